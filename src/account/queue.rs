@@ -1,0 +1,117 @@
+//! The line of callers who wait for one key.
+
+use std::collections::BTreeMap;
+use std::task::Waker;
+
+use smallvec::SmallVec;
+
+#[derive(Debug)]
+pub(super) struct Queue {
+    /// By order of arrival.
+    waiters: BTreeMap<u64, Waiter>,
+    arrivals: u64,
+    tokens: u128,
+    /// No grant is dated earlier than this: the time of the last grant or credit.
+    pub(super) dated: u64,
+}
+
+#[derive(Debug)]
+struct Waiter {
+    cost: u64,
+    /// Taken when it is woken.
+    waker: Option<Waker>,
+}
+
+impl Queue {
+    pub(super) fn new(now: u64) -> Self {
+        Self {
+            waiters: BTreeMap::new(),
+            arrivals: 0,
+            tokens: 0,
+            dated: now,
+        }
+    }
+
+    #[inline]
+    pub(super) fn tokens(&self) -> u128 {
+        self.tokens
+    }
+
+    pub(super) fn costs(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.waiters.values().map(|waiter| waiter.cost)
+    }
+
+    pub(super) fn is_head(&self, id: u64) -> bool {
+        self.waiters.keys().next() == Some(&id)
+    }
+
+    pub(super) fn push(&mut self, cost: u64, waker: &Waker) -> u64 {
+        let waker = Some(waker.clone());
+        self.arrivals += 1;
+        self.tokens += u128::from(cost);
+        self.waiters.insert(self.arrivals, Waiter { cost, waker });
+        self.arrivals
+    }
+
+    pub(super) fn set_waker(&mut self, id: u64, waker: &Waker, wakeups: &mut Wakeups) {
+        if let Some(waiter) = self.waiters.get_mut(&id)
+            && !waiter.waker.as_ref().is_some_and(|w| w.will_wake(waker))
+        {
+            wakeups.push(waiter.waker.replace(waker.clone()), false);
+        }
+    }
+
+    /// Takes a waiter out, and wakes the next if it was first.
+    pub(super) fn remove(&mut self, id: u64, wakeups: &mut Wakeups) {
+        let was_head = self.is_head(id);
+        if let Some(waiter) = self.waiters.remove(&id) {
+            self.tokens -= u128::from(waiter.cost);
+            wakeups.push(waiter.waker, false);
+        }
+        if was_head {
+            self.wake_head(wakeups);
+        }
+    }
+
+    pub(super) fn wake_head(&mut self, wakeups: &mut Wakeups) {
+        let head = self.waiters.values_mut().next();
+        wakeups.push(head.and_then(|waiter| waiter.waker.take()), true);
+    }
+
+    pub(super) fn wake_all(&mut self, wakeups: &mut Wakeups) {
+        for waiter in self.waiters.values_mut() {
+            wakeups.push(waiter.waker.take(), true);
+        }
+    }
+}
+
+/// Wakers to wake, or merely to drop, when this is dropped. Either can run a task's code, which
+/// may call the limiter, so this has to outlive every lock.
+#[derive(Default)]
+pub(crate) struct Wakeups(Option<SmallVec<[(Waker, bool); 2]>>);
+
+impl Wakeups {
+    fn push(&mut self, waker: Option<Waker>, wake: bool) {
+        if let Some(waker) = waker {
+            self.0.get_or_insert_default().push((waker, wake));
+        }
+    }
+
+    #[cold]
+    fn fire(&mut self) {
+        for (waker, wake) in self.0.take().unwrap_or_default() {
+            if wake {
+                waker.wake();
+            }
+        }
+    }
+}
+
+impl Drop for Wakeups {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            self.fire();
+        }
+    }
+}

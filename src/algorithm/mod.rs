@@ -1,0 +1,106 @@
+//! Pure arithmetic, one file an algorithm: no atomics, no clock, no keys.
+//!
+//! Times are nanoseconds on the limit's own clock: since the limiter was built, or Unix time if
+//! the limit is aligned. A time older than the state mints nothing.
+
+mod bucket;
+mod log;
+mod meter;
+mod refill;
+mod rule;
+mod sliding;
+
+pub(crate) use bucket::Bucket;
+pub(crate) use meter::{Meter, State, with_one_word};
+pub(crate) use refill::{Smooth, Steps};
+pub(crate) use rule::{Change, Now, Rule, States};
+pub(crate) use sliding::Sliding;
+
+use crate::decision::{Decision, Denied, Granted, Span};
+
+/// The bits of a word that an algorithm may use. The top one is not among them.
+pub(crate) const WORD_BITS: u32 = 63;
+
+/// What every algorithm can do, on state that is not confined to a word.
+pub(crate) trait Algorithm {
+    type State;
+
+    /// The state in which every key starts.
+    fn full(&self, now: u64) -> Self::State;
+
+    /// Whole tokens, rounded down; negative in debt.
+    fn balance(&self, state: &mut Self::State, now: u64) -> i64;
+
+    /// The time until the balance reaches `tokens`. Past the burst, the excess counts as taken
+    /// the moment that it arrives, so no queue of that many tokens is served sooner.
+    fn wait(&self, state: &mut Self::State, now: u64, tokens: u128) -> Span;
+
+    /// Takes tokens, into debt if need be. The caller keeps the debt within the limit's bound.
+    fn debit(&self, state: &mut Self::State, now: u64, tokens: u64);
+
+    /// Gives tokens back, never above the burst.
+    fn credit(&self, state: &mut Self::State, now: u64, tokens: u64);
+
+    /// Takes over the state of `old`, with the balance `max(0, burst - spent) - debt`.
+    /// Each has its own reading of the same moment.
+    fn carry(&self, now: u64, old: &Self, state: Self::State, old_now: u64) -> Self::State;
+
+    /// A value that every debit changes and that the passing of time does not.
+    fn mark(&self, state: &Self::State) -> u128;
+
+    fn burst(&self) -> u64;
+
+    /// How the state stands, in the terms of a grant.
+    #[inline(always)]
+    fn standing(&self, state: &mut Self::State, now: u64) -> Granted {
+        Granted {
+            remaining: self.balance(state, now).max(0) as u64,
+            reset: self.wait(state, now, self.burst().into()),
+        }
+    }
+
+    /// Whether `cost` fits after `ahead` tokens have gone to waiters. Takes nothing.
+    #[inline(always)]
+    fn check(
+        &self,
+        state: &mut Self::State,
+        now: u64,
+        ahead: u128,
+        cost: u64,
+    ) -> Result<(), Denied> {
+        let balance = self.balance(state, now).max(0) as u128;
+        let tokens = ahead + u128::from(cost);
+        if tokens <= balance || cost == 0 {
+            return Ok(());
+        }
+        let wait = (cost <= self.burst()).then(|| self.wait(state, now, tokens));
+        Err(Denied::new(wait, balance.saturating_sub(ahead) as u64))
+    }
+}
+
+/// An algorithm whose usual states fit the low [`WORD_BITS`] of one word.
+pub(crate) trait OneWord: Algorithm + Copy {
+    /// The word for a state, unless it is too large, too deep in debt or too late in time.
+    fn pack(&self, state: &Self::State, now: u64) -> Option<u64>;
+
+    fn unpack(&self, word: u64) -> Self::State;
+
+    /// Decides a call, and gives the word to store if it is granted. `None` if that has no word.
+    #[inline(always)]
+    fn decide(&self, word: u64, now: u64, cost: u64) -> Option<(u64, Decision)> {
+        let mut state = self.unpack(word);
+        if let Err(denied) = self.check(&mut state, now, 0, cost) {
+            return Some((word, Err(denied)));
+        }
+        self.debit(&mut state, now, cost);
+        Some((self.pack(&state, now)?, Ok(self.standing(&mut state, now))))
+    }
+
+    /// Writes out the parameters, as at most [`PARAMETERS`] numbers.
+    fn save(&self, put: &mut impl FnMut(u64));
+
+    /// Reads back what [`OneWord::save`] wrote. Any mix of saved numbers is safe to read.
+    fn restore(get: &mut impl FnMut() -> u64) -> Self;
+}
+
+pub(crate) const PARAMETERS: usize = 7;

@@ -1,0 +1,312 @@
+//! The atomic word in which one bucket lives.
+//!
+//! | Top bit | The word is | Changed by |
+//! |---|---|---|
+//! | 0 | the whole state, packed by its algorithm | compare-and-swap, lock-free |
+//! | 1 | a pointer to a [`Spill`], for state that no word holds | swapping in `HELD` to own it |
+//! | 1 | `HELD`: a thread owns the state for a moment | that thread |
+//! | 1 | `MOVED`: the state has left for a rebuilt shard, or was evicted | nobody |
+//!
+//! A state moves between the first two forms whenever it starts or stops fitting.
+//!
+//! Every write releases and every read acquires. That hands over a spill, and it makes the clock
+//! reading behind a word visible to whoever loads the word and then reads the clock.
+
+mod word;
+
+use smallvec::smallvec;
+
+use self::word::Spill;
+pub(crate) use self::word::{DebtPolicy, Tenure, Word};
+use self::word::{HELD, MOVED, is_packed};
+use crate::account::{Account, Books, Wakeups};
+use crate::algorithm::{Now, OneWord, Rule};
+use crate::clock::Timeline;
+use crate::decision::{Decision, Denied};
+use crate::sync::{AcqRel, Acquire, Arc, AtomicU64, Backoff, store_release};
+
+#[derive(Debug)]
+pub(crate) struct Cell(AtomicU64);
+
+/// Why one attempt at a decision gave none.
+pub(crate) enum Miss {
+    /// Another thread wrote first.
+    Lost,
+    /// The answer is a denial, but the time may have been stale.
+    Doubted,
+    /// The state is not in the word, or would not fit it.
+    Unpacked,
+}
+
+/// What an operation on an account needs besides the cell.
+pub(crate) struct Visit<'a> {
+    pub(crate) time: &'a Timeline,
+    pub(crate) shared: bool,
+    pub(crate) wakeups: Wakeups,
+}
+
+impl<'a> Visit<'a> {
+    #[inline]
+    pub(crate) fn new(time: &'a Timeline) -> Self {
+        Self {
+            time,
+            shared: false,
+            wakeups: Wakeups::default(),
+        }
+    }
+
+    /// Runs `op`, and says whether it changed the books.
+    #[inline(always)]
+    pub(crate) fn run<R>(
+        &mut self,
+        rule: &Rule,
+        books: &mut Books,
+        now: Now,
+        op: &mut impl FnMut(&mut Account<'_>) -> R,
+    ) -> (R, bool) {
+        let mut account = Account {
+            rule,
+            books,
+            now,
+            shared: self.shared,
+            changed: false,
+            wakeups: &mut self.wakeups,
+        };
+        (op(&mut account), account.changed)
+    }
+}
+
+/// The moment `mono`, with the wall clock's reading if it is needed.
+#[inline(always)]
+pub(crate) fn moment(time: &Timeline, mono: u64, aligned: bool) -> Now {
+    let wall = if aligned { time.wall(mono) } else { 0 };
+    Now { mono, wall }
+}
+
+impl Cell {
+    pub(crate) fn new(word: Word) -> Self {
+        Self(AtomicU64::new(word.into_raw()))
+    }
+
+    /// A cell that waits for [`Cell::put`].
+    pub(crate) fn vacant() -> Self {
+        Self(AtomicU64::new(MOVED))
+    }
+
+    #[inline(always)]
+    pub(crate) fn load(&self) -> u64 {
+        self.0.load(Acquire)
+    }
+
+    /// One try at a decision on `word`, which was loaded before the clock is read.
+    /// `doubts` says whether a denial needs a second look at the clock.
+    #[inline(always)]
+    pub(crate) fn attempt(
+        &self,
+        (word, algorithm): (u64, &impl OneWord),
+        now: impl FnOnce() -> u64,
+        cost: u64,
+        doubts: impl FnOnce(&Denied) -> bool,
+    ) -> Result<Decision, Miss> {
+        if !is_packed(word) {
+            return Err(Miss::Unpacked);
+        }
+        match algorithm.decide(word, now(), cost).ok_or(Miss::Unpacked)? {
+            (_, Err(denied)) if doubts(&denied) => Err(Miss::Doubted),
+            (next, Ok(_)) if cost > 0 && !self.replace(word, next) => Err(Miss::Lost),
+            (_, decision) => Ok(decision),
+        }
+    }
+
+    #[inline(always)]
+    fn replace(&self, word: u64, next: u64) -> bool {
+        self.0.compare_exchange(word, next, AcqRel, Acquire).is_ok()
+    }
+
+    /// The compare-and-swap loop, for as long as the state stays in the word. `read` gives the
+    /// word with the algorithm that encoded it and whether that is aligned, or nothing if it lost a
+    /// race; `miss` is how an earlier attempt ended. Gives the decision and its time.
+    #[inline(always)]
+    pub(crate) fn decide<A: OneWord>(
+        &self,
+        read: impl Fn() -> Option<(u64, A, bool)>,
+        time: &Timeline,
+        cost: u64,
+        mut miss: Option<Miss>,
+    ) -> Option<(Decision, u64)> {
+        let mut backoff = Backoff::default();
+        loop {
+            let exact = match miss {
+                Some(Miss::Unpacked) => return None,
+                Some(Miss::Doubted) => true,
+                Some(Miss::Lost) => {
+                    backoff.lost_race();
+                    false
+                }
+                None => false,
+            };
+            let Some((word, algorithm, aligned)) = read() else {
+                miss = Some(Miss::Lost);
+                continue;
+            };
+            let mut mono = 0;
+            let now = || {
+                mono = if exact { time.now_exact() } else { time.now() };
+                if aligned { time.wall(mono) } else { mono }
+            };
+            match self.attempt((word, &algorithm), now, cost, |d| !exact && time.doubts(d)) {
+                Ok(decision) => return Some((decision, mono)),
+                Err(next) => miss = Some(next),
+            }
+        }
+    }
+
+    /// Applies `op` atomically. It is lock-free while the state is in the word, which `rule` must
+    /// have packed. `None` if the cell has moved, or if it is packed and no rule is given.
+    #[inline(always)]
+    pub(crate) fn update<R>(
+        &self,
+        rule: Option<&Arc<Rule>>,
+        visit: &mut Visit<'_>,
+        op: &mut impl FnMut(&mut Account<'_>) -> R,
+    ) -> Option<R> {
+        let (mut backoff, time) = (Backoff::default(), visit.time);
+        loop {
+            let word = self.settled()?;
+            if is_packed(word) {
+                let rule = rule?;
+                let mut books = Books::new(smallvec![rule.unpack(word)]);
+                let now = moment(time, time.now_exact(), rule.aligned);
+                let (result, changed) = visit.run(rule, &mut books, now, op);
+                if !changed || self.commit(word, Word::new(rule, books, now)) {
+                    return Some(result);
+                }
+                backoff.lost_race();
+            } else if let Some(mut held) = self.hold_if(word) {
+                let spill = held.spill()?;
+                let now = spill.advance(time, time.now_uncached());
+                let (result, _) = visit.run(&spill.rule, &mut spill.books, now, op);
+                held.word.repack(now);
+                return Some(result);
+            }
+        }
+    }
+
+    fn commit(&self, word: u64, next: Word) -> bool {
+        let replaced = self.replace(word, next.raw());
+        if replaced {
+            next.into_raw();
+        }
+        replaced
+    }
+
+    /// The word, once no thread holds it. `None` if it has moved.
+    #[inline(always)]
+    fn settled(&self) -> Option<u64> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.load() {
+                MOVED => return None,
+                HELD => backoff.blocked(),
+                word => return Some(word),
+            }
+        }
+    }
+
+    /// Takes the state out, leaving `mark`, if the word is still `word`, which is not a mark.
+    #[inline(always)]
+    fn take_if(&self, word: u64, mark: u64) -> Option<Word> {
+        // SAFETY: the cell owned `word`, and the swap that took it out has passed it to this thread
+        // alone. If it was a pointer that was freed and came back, it is still the cell's own.
+        self.replace(word, mark)
+            .then(|| unsafe { Word::from_raw(word) })
+    }
+
+    #[inline(always)]
+    fn hold_if(&self, word: u64) -> Option<Held<'_>> {
+        let word = self.take_if(word, HELD)?;
+        Some(Held { cell: self, word })
+    }
+
+    /// Owns the state until the guard is dropped; everyone else waits. `None` if it has moved.
+    pub(crate) fn hold(&self) -> Option<Held<'_>> {
+        loop {
+            if let Some(held) = self.hold_if(self.settled()?) {
+                return Some(held);
+            }
+        }
+    }
+
+    /// Takes the state out for good. `None` if it has moved already.
+    #[inline]
+    pub(crate) fn take(&self) -> Option<Word> {
+        loop {
+            if let Some(word) = self.take_if(self.settled()?, MOVED) {
+                return Some(word);
+            }
+        }
+    }
+
+    /// Fills a cell that is vacant or has moved.
+    #[inline]
+    pub(crate) fn put(&self, word: Word) {
+        store_release(&self.0, word.into_raw());
+    }
+
+    /// Whether the bucket has been full since `since`, and has no waiter and no quota of its own.
+    #[inline]
+    pub(crate) fn is_idle(&self, rule: &Rule, since: Now) -> bool {
+        match self.load() {
+            word if is_packed(word) => rule.is_full_word(word, since),
+            _ => self
+                .hold()
+                .is_some_and(|mut held| held.word.is_idle(rule, since)),
+        }
+    }
+
+    /// Takes the state out for good if it [is idle](Cell::is_idle).
+    #[inline]
+    pub(crate) fn take_idle(&self, rule: &Rule, since: Now) -> Option<Word> {
+        let word = self.load();
+        if is_packed(word) {
+            let idle = rule.is_full_word(word, since);
+            return if idle {
+                self.take_if(word, MOVED)
+            } else {
+                None
+            };
+        }
+        let mut held = self.hold()?;
+        let idle = held.word.is_idle(rule, since);
+        idle.then(|| std::mem::replace(&mut held.word, Word::MOVED))
+    }
+}
+
+impl Drop for Cell {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the cell owns its word, and `&mut self` shows that no guard holds it.
+        drop(unsafe { Word::from_raw(self.load()) });
+    }
+}
+
+/// A cell's state, owned for a moment. It goes back on drop, after a panic too.
+pub(crate) struct Held<'a> {
+    cell: &'a Cell,
+    pub(crate) word: Word,
+}
+
+impl Held<'_> {
+    #[inline(always)]
+    fn spill(&mut self) -> Option<&mut Spill> {
+        self.word.spill()
+    }
+}
+
+impl Drop for Held<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.cell
+            .put(std::mem::replace(&mut self.word, Word::MOVED));
+    }
+}

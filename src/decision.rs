@@ -1,0 +1,259 @@
+//! The answer to a request for tokens.
+
+use std::fmt;
+use std::time::Duration;
+
+pub(crate) type Decision = Result<Granted, Denied>;
+
+/// A length of time as a fraction of nanoseconds, divided and rounded up only when asked for.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    // In halves, because a `u128` would pad every decision to its alignment.
+    low: u64,
+    high: u64,
+    denominator: u64,
+}
+
+impl Span {
+    pub(crate) const ZERO: Self = Self::ratio(0, 1);
+
+    #[inline]
+    pub(crate) const fn ratio(numerator: u128, denominator: u64) -> Self {
+        Self {
+            low: numerator as u64,
+            high: (numerator >> 64) as u64,
+            denominator,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn from_nanos(nanos: impl Into<u128>) -> Self {
+        Self::ratio(nanos.into(), 1)
+    }
+
+    #[inline]
+    fn numerator(self) -> u128 {
+        u128::from(self.high) << 64 | u128::from(self.low)
+    }
+
+    #[inline]
+    pub(crate) fn is_zero(self) -> bool {
+        self.numerator() == 0
+    }
+
+    /// Whole nanoseconds. Only a queue of centuries reaches `u64::MAX`, which then stands for more.
+    #[inline]
+    pub(crate) fn nanos(self) -> u64 {
+        let nanos = self.numerator().div_ceil(self.denominator.into());
+        nanos.try_into().unwrap_or(u64::MAX)
+    }
+
+    #[inline]
+    pub(crate) fn duration(self) -> Duration {
+        Duration::from_nanos(self.nanos())
+    }
+
+    #[inline]
+    pub(crate) fn is_under(self, nanos: u64) -> bool {
+        self.numerator() < u128::from(self.denominator) * u128::from(nanos)
+    }
+
+    /// Whether this is the longer span. Divides only when the two are of like size.
+    #[inline]
+    pub(crate) fn exceeds(self, other: Self) -> bool {
+        if self.is_zero() || other.is_zero() {
+            return !self.is_zero();
+        }
+        let log = |span: Self| span.numerator().ilog2() as i32 - span.denominator.ilog2() as i32;
+        match log(self) - log(other) {
+            2.. => true,
+            ..=-2 => false,
+            _ => self.nanos() > other.nanos(),
+        }
+    }
+}
+
+/// The tokens were taken.
+#[derive(Clone, Copy)]
+pub struct Granted {
+    pub(crate) remaining: u64,
+    pub(crate) reset: Span,
+}
+
+impl Granted {
+    /// What no limit restricts: the start of a fold with [`Granted::and`].
+    pub(crate) const UNLIMITED: Self = Self {
+        remaining: u64::MAX,
+        reset: Span::ZERO,
+    };
+
+    /// The whole tokens left after this call; under several limits, the fewest.
+    #[inline]
+    pub fn remaining(&self) -> u64 {
+        self.remaining
+    }
+
+    /// How long until every limit is full again, if nothing more is taken. Rounded up.
+    #[inline]
+    pub fn reset_after(&self) -> Duration {
+        self.reset.duration()
+    }
+
+    /// The tighter of two limits, in each respect.
+    #[inline]
+    pub(crate) fn and(self, other: Self) -> Self {
+        let later = other.reset.exceeds(self.reset);
+        Self {
+            remaining: self.remaining.min(other.remaining),
+            reset: if later { other.reset } else { self.reset },
+        }
+    }
+}
+
+/// Why a request was [`Denied`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The tokens are not there yet, or earlier waiters are due to get them.
+    Exhausted,
+    /// The cost is above the burst, so no wait would help.
+    NeverFits,
+    /// The quota's `queue` has no room for this cost.
+    QueueFull,
+    /// The tokens cannot come within the longest wait that the caller gave.
+    WaitTooLong,
+}
+
+/// The tokens were not taken, and nothing was charged.
+#[derive(Clone, Copy)]
+pub struct Denied {
+    pub(crate) wait: Span,
+    pub(crate) remaining: u64,
+    pub(crate) claim: u32,
+    pub(crate) limit: u8,
+    pub(crate) reason: Reason,
+}
+
+impl Denied {
+    /// A denial by a quota's first limit. `None` is a cost that never fits.
+    #[inline]
+    pub(crate) fn new(wait: Option<Span>, remaining: u64) -> Self {
+        Self {
+            wait: wait.unwrap_or(Span::ZERO),
+            remaining,
+            claim: 0,
+            limit: 0,
+            reason: wait.map_or(Reason::NeverFits, |_| Reason::Exhausted),
+        }
+    }
+
+    /// How long until the same call passes, if nothing else is taken meanwhile. Rounded up.
+    ///
+    /// `None` means that the cost can never fit. After [`Reason::QueueFull`] it is the time until
+    /// the queue has room.
+    #[inline]
+    pub fn retry_after(&self) -> Option<Duration> {
+        (self.reason != Reason::NeverFits).then(|| self.wait.duration())
+    }
+
+    /// The whole tokens that were there to take; under several limits, the fewest.
+    #[inline]
+    pub fn remaining(&self) -> u64 {
+        self.remaining
+    }
+
+    /// Why the request was denied.
+    #[inline]
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// The limit with the longest wait, as an index into [`Quota::limits`](crate::Quota::limits).
+    ///
+    /// ```
+    /// # use penstock::{Limiter, Quota};
+    /// let quota: Quota = "10/s and 3/h".parse()?;
+    /// let limiter = Limiter::new(quota.clone())?;
+    /// limiter.try_acquire(3)?;
+    /// let denied = limiter.try_acquire(1).unwrap_err();
+    /// assert_eq!(quota.limits()[denied.limit_index()].to_string(), "3/h");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[inline]
+    pub fn limit_index(&self) -> usize {
+        self.limit.into()
+    }
+
+    /// The claim with the longest wait, as an index into the claims given to
+    /// [`try_acquire_all`](crate::try_acquire_all). It is 0 after any other call.
+    #[inline]
+    pub fn claim_index(&self) -> usize {
+        self.claim as usize
+    }
+
+    /// The denial with the longer wait; on a tie, this one.
+    #[inline]
+    pub(crate) fn and(self, other: Self) -> Self {
+        let longer = self.reason != Reason::NeverFits
+            && (other.reason == Reason::NeverFits || other.wait.exceeds(self.wait));
+        Self {
+            remaining: self.remaining.min(other.remaining),
+            ..if longer { other } else { self }
+        }
+    }
+}
+
+impl PartialEq for Granted {
+    fn eq(&self, other: &Self) -> bool {
+        (self.remaining, self.reset_after()) == (other.remaining, other.reset_after())
+    }
+}
+
+impl Eq for Granted {}
+
+impl PartialEq for Denied {
+    fn eq(&self, other: &Self) -> bool {
+        let parts = |d: &Self| (d.reason, d.retry_after(), d.remaining, d.limit, d.claim);
+        parts(self) == parts(other)
+    }
+}
+
+impl Eq for Denied {}
+
+impl fmt::Debug for Granted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Granted")
+            .field("remaining", &self.remaining)
+            .field("reset_after", &self.reset_after())
+            .finish()
+    }
+}
+
+impl fmt::Debug for Denied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Denied")
+            .field("reason", &self.reason)
+            .field("retry_after", &self.retry_after())
+            .field("remaining", &self.remaining)
+            .field("limit_index", &self.limit)
+            .field("claim_index", &self.claim)
+            .finish()
+    }
+}
+
+impl fmt::Display for Denied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.reason {
+            Reason::Exhausted => "rate limit reached",
+            Reason::NeverFits => "the cost is above the burst and can never fit",
+            Reason::QueueFull => "the rate limiter's queue is full",
+            Reason::WaitTooLong => "the tokens cannot come within the longest wait",
+        })?;
+        match self.retry_after() {
+            Some(wait) => write!(f, "; retry after {wait:?}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::error::Error for Denied {}

@@ -1,0 +1,59 @@
+//! What can be wrong with a quota, a setting or a change.
+
+use std::fmt;
+
+/// A quota, setting or change that was refused. The call that returns one has changed nothing.
+///
+/// A denied request is not an error of this kind: see [`Denied`](crate::Denied).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Box<str>,
+}
+
+/// The cause of an [`Error`], for code to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Text could not be read. The message points at the place.
+    Syntax,
+    /// A value is outside its valid range. The message gives both.
+    OutOfRange,
+    /// Two settings do not go together, such as a burst and a fixed window.
+    Conflict,
+    /// A new quota has other algorithms than the one that it would replace.
+    KindChange,
+    /// A charge or a new quota would leave more debt than a limit can hold.
+    DebtLimit,
+    /// The operating system refused something, such as the coarse clock's thread.
+    System,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let message = message.to_string().into();
+        Self { kind, message }
+    }
+
+    pub(crate) fn out_of_range(
+        what: impl fmt::Display,
+        value: impl fmt::Display,
+        valid: impl fmt::Display,
+    ) -> Self {
+        let message = format_args!("{what} is {value}, but the valid range is {valid}").to_string();
+        Self::new(ErrorKind::OutOfRange, message)
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

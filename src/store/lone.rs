@@ -1,0 +1,170 @@
+//! One cell, with parameters that can change under it.
+//!
+//! A change of quota holds the cell, rewrites the parameters and puts back a word with a new salt.
+//! A decision loads the word, then the parameters, then the word again. If that is unchanged, they
+//! belong together; and since no other generation makes the same word, a compare-and-swap that
+//! succeeds later proves that they still do. This costs no write and no lock.
+
+use crossbeam_utils::CachePadded;
+
+use super::{Intent, Place};
+use crate::account::{Account, Books, Manner};
+use crate::algorithm::{
+    Bucket, Meter, OneWord, PARAMETERS, Rule, Sliding, Smooth, Steps, with_one_word,
+};
+use crate::cell::{Cell, DebtPolicy, Miss, Tenure, Visit, Word, moment};
+use crate::clock::Timeline;
+use crate::decision::Decision;
+use crate::error::Error;
+use crate::quota::Quota;
+use crate::sync::{Acquire, Arc, AtomicU64, Relaxed, Release, RwLock, fence};
+
+pub(crate) struct Lone {
+    cell: CachePadded<Cell>,
+    /// What [`OneWord::save`] wrote, and last whether the limit is aligned.
+    parameters: [AtomicU64; PARAMETERS + 1],
+    /// Never changes, since a change of kind is refused.
+    path: Path,
+    time: Timeline,
+    rule: CachePadded<RwLock<Arc<Rule>>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Path {
+    Smooth,
+    Stepped,
+    Sliding,
+    Spilled,
+}
+
+impl Lone {
+    /// A bucket that starts with `initial` tokens in each limit that holds that many, or full.
+    pub(crate) fn new(quota: Quota, time: Timeline, initial: Option<u64>) -> Result<Self, Error> {
+        let now = moment(&time, 0, quota.is_aligned());
+        let rule = Arc::new(Rule::new(quota, now, 0)?);
+        let states = match initial {
+            Some(tokens) => rule.holding(tokens, now)?,
+            None => rule.full(now),
+        };
+        let lone = Self {
+            cell: CachePadded::new(Cell::new(Word::new(&rule, Books::new(states), now))),
+            parameters: Default::default(),
+            path: match rule.one_word {
+                Some(Meter::Smooth(_)) => Path::Smooth,
+                Some(Meter::Stepped(_)) => Path::Stepped,
+                Some(Meter::Sliding(_)) => Path::Sliding,
+                _ => Path::Spilled,
+            },
+            time,
+            rule: CachePadded::new(RwLock::new(rule.clone())),
+        };
+        lone.write_parameters(&rule);
+        Ok(lone)
+    }
+
+    pub(crate) fn quota(&self) -> Quota {
+        self.rule.read().quota.clone()
+    }
+
+    pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
+        let mut visit = Visit::new(&self.time);
+        let mut rule = self.rule.write();
+        let now = moment(&self.time, self.time.now_exact(), quota.is_aligned());
+        let new = Arc::new(rule.successor(quota, now)?);
+        let mut held = self.cell.hold().expect("a lone cell never moves");
+        let (terms, wakeups) = ((&new, Tenure::Counted), &mut visit.wakeups);
+        held.word
+            .change_rule(&rule, terms, &self.time, wakeups, DebtPolicy::Check)?;
+        self.write_parameters(&new);
+        *rule = new;
+        Ok(())
+    }
+
+    fn write_parameters(&self, rule: &Rule) {
+        // Pairs with the fence in `read`: whoever sees a new parameter sees the cell held, or later.
+        fence(Release);
+        let mut slots = self.parameters.iter();
+        let mut put = |value| {
+            slots
+                .next()
+                .into_iter()
+                .for_each(|s| s.store(value, Relaxed))
+        };
+        if let Some(meter) = &rule.one_word {
+            with_one_word!(meter, |algorithm| algorithm.save(&mut put), ());
+        }
+        self.parameters[PARAMETERS].store(rule.aligned.into(), Relaxed);
+    }
+
+    /// The word and the parameters. They belong together if the word has not changed by the end.
+    #[inline(always)]
+    fn read<A: OneWord>(&self, can_align: bool) -> Option<(u64, A, bool)> {
+        // Acquires the parameters that were written before this word.
+        let word = self.cell.load();
+        let mut slots = self.parameters.iter();
+        let algorithm = A::restore(&mut || slots.next().map_or(0, |slot| slot.load(Relaxed)));
+        let aligned = can_align && self.parameters[PARAMETERS].load(Relaxed) != 0;
+        // Pairs with the fence in `write_parameters`.
+        fence(Acquire);
+        (self.cell.load() == word).then_some((word, algorithm, aligned))
+    }
+
+    #[inline(never)]
+    fn decide_again(&self, cost: u64, manner: Manner, miss: Option<Miss>) -> Decision {
+        let (cell, time) = (&self.cell, &self.time);
+        let decided = match self.path {
+            Path::Smooth => cell.decide(|| self.read::<Bucket<Smooth>>(false), time, cost, miss),
+            Path::Stepped => cell.decide(|| self.read::<Bucket<Steps>>(true), time, cost, miss),
+            Path::Sliding => cell.decide(|| self.read::<Sliding>(true), time, cost, miss),
+            Path::Spilled => None,
+        };
+        match decided {
+            Some((decision, _)) => decision,
+            None => self.update(Intent::Change, |account| account.take(cost, manner)),
+        }
+    }
+}
+
+impl Place for Lone {
+    fn time(&self) -> &Timeline {
+        &self.time
+    }
+
+    #[inline(always)]
+    fn decide(&self, cost: u64, manner: Manner) -> Decision {
+        let mut miss = None;
+        if self.path == Path::Smooth {
+            let attempt = match self.read::<Bucket<Smooth>>(false) {
+                Some((word, bucket, _)) => {
+                    let doubts = |denied: &_| self.time.doubts(denied);
+                    self.cell
+                        .attempt((word, &bucket), || self.time.now(), cost, doubts)
+                }
+                None => Err(Miss::Lost),
+            };
+            match attempt {
+                Ok(decision) => return decision,
+                Err(reason) => miss = Some(reason),
+            }
+        }
+        self.decide_again(cost, manner, miss)
+    }
+
+    #[inline]
+    fn update<R>(&self, _: Intent, mut op: impl FnMut(&mut Account<'_>) -> R) -> R {
+        let mut visit = Visit::new(&self.time);
+        // A spill carries its own rule; only a packed word needs the lock that keeps it in step.
+        let mut rule = None;
+        loop {
+            match self.cell.update(rule.as_deref(), &mut visit, &mut op) {
+                Some(result) => return result,
+                None => rule = Some(self.rule.read()),
+            }
+        }
+    }
+
+    fn with_quota_fixed<R>(&self, body: impl FnOnce() -> R) -> R {
+        // A change of quota checks this one cell's debt while it holds the cell.
+        body()
+    }
+}
