@@ -1,0 +1,213 @@
+//! The contract suite on each way into a local limiter.
+
+#[macro_use]
+mod suite;
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use penstock::{Denied, Granted, Key, KeyedLimiter, Kind, Limiter, MockClock, Quota};
+
+use suite::{DAY, Face};
+
+contract!(lone, Lone<false>);
+contract!(lone_aligned, Lone<true>);
+contract!(integer_key, Keyed<Integer>);
+contract!(short_string_key, Keyed<Text<39>>);
+contract!(long_string_key, Keyed<Text<40>>);
+contract!(key_with_its_own_quota, Keyed<OwnQuota>);
+contract!(batches, Keyed<Batched>);
+
+/// A [`Limiter`]. If `ALIGNED`, its steps and windows follow a wall clock that reads 2027.
+struct Lone<const ALIGNED: bool> {
+    limiter: Limiter,
+    clock: MockClock,
+}
+
+impl<const ALIGNED: bool> Lone<ALIGNED> {
+    fn adapted(quota: Quota) -> Quota {
+        let limits = quota.limits().iter().map(|&limit| match limit.kind() {
+            Kind::Stepped | Kind::Fixed | Kind::Sliding if ALIGNED => Quota::from(limit).aligned(),
+            _ => limit.into(),
+        });
+        limits.reduce(Quota::and).unwrap()
+    }
+}
+
+impl<const ALIGNED: bool> Face for Lone<ALIGNED> {
+    const START: u64 = if ALIGNED { 20_820 * DAY } else { 0 };
+    const SEQUENCES: u64 = if ALIGNED { 200 } else { 600 };
+
+    fn new(quota: Quota) -> Self {
+        let clock = MockClock::new();
+        clock.advance(Duration::from_nanos(5_000_000_123));
+        clock.set_unix_time(Duration::from_nanos(Self::START));
+        let builder = Limiter::builder(Self::adapted(quota)).clock(clock.clone());
+        let limiter = builder.build().unwrap();
+        Self { limiter, clock }
+    }
+
+    fn advance(&mut self, nanos: u64) {
+        self.clock.advance(Duration::from_nanos(nanos));
+    }
+
+    fn try_acquire(&mut self, cost: u64) -> Result<Granted, Denied> {
+        self.limiter.try_acquire(cost)
+    }
+
+    fn available(&mut self) -> u64 {
+        self.limiter.available()
+    }
+
+    fn take_up_to(&mut self, tokens: u64) -> u64 {
+        self.limiter.take_up_to(tokens)
+    }
+
+    fn refund(&mut self, tokens: u64) {
+        self.limiter.refund(tokens);
+    }
+
+    fn charge(&mut self, tokens: u64) -> bool {
+        self.limiter.charge(tokens).is_ok()
+    }
+
+    fn reset(&mut self) {
+        self.limiter.reset();
+    }
+
+    fn set_quota(&mut self, quota: Quota) -> bool {
+        self.limiter.set_quota(Self::adapted(quota)).is_ok()
+    }
+}
+
+/// A way to use a [`KeyedLimiter`].
+trait Style {
+    type Key: Key;
+    const OWN_QUOTA: bool = false;
+    const BATCHED: bool = false;
+
+    fn key(number: u8) -> Self::Key;
+}
+
+struct Integer;
+struct Text<const BYTES: usize>;
+struct OwnQuota;
+struct Batched;
+
+impl Style for Integer {
+    type Key = u64;
+
+    fn key(number: u8) -> u64 {
+        number.into()
+    }
+}
+
+impl<const BYTES: usize> Style for Text<BYTES> {
+    type Key = String;
+
+    fn key(number: u8) -> String {
+        format!("{number:x>BYTES$}")
+    }
+}
+
+impl Style for OwnQuota {
+    type Key = (u8, bool);
+    const OWN_QUOTA: bool = true;
+
+    fn key(number: u8) -> (u8, bool) {
+        (number, true)
+    }
+}
+
+impl Style for Batched {
+    type Key = u8;
+    const BATCHED: bool = true;
+
+    fn key(number: u8) -> u8 {
+        number
+    }
+}
+
+/// One key of a [`KeyedLimiter`]. It is evicted now and then, which must change no answer.
+struct Keyed<S: Style> {
+    limiter: KeyedLimiter<S::Key>,
+    key: S::Key,
+    clock: MockClock,
+    pauses: u32,
+    style: PhantomData<S>,
+}
+
+impl<S: Style> Face for Keyed<S> {
+    const SEQUENCES: u64 = 60;
+
+    fn new(quota: Quota) -> Self {
+        let (clock, key) = (MockClock::new(), S::key(0));
+        let common = quota.limits().iter().map(|limit| {
+            let other = Quota::per_minute(3);
+            match limit.kind() {
+                _ if !S::OWN_QUOTA => Quota::from(*limit),
+                Kind::Stepped => other.stepped(),
+                Kind::Fixed => other.fixed(),
+                Kind::Sliding => other.sliding(),
+                Kind::Log => other.log(),
+                _ => other,
+            }
+        });
+        let builder = KeyedLimiter::builder(common.reduce(Quota::and).unwrap());
+        let limiter = builder.clock(clock.clone()).build().unwrap();
+        if S::OWN_QUOTA {
+            limiter.set_key_quota(&key, quota).unwrap();
+        }
+        Self {
+            limiter,
+            key,
+            clock,
+            pauses: 0,
+            style: PhantomData,
+        }
+    }
+
+    fn advance(&mut self, nanos: u64) {
+        self.clock.advance(Duration::from_nanos(nanos));
+        self.pauses += 1;
+        if self.pauses.is_power_of_two() {
+            self.limiter.sweep();
+        }
+    }
+
+    fn try_acquire(&mut self, cost: u64) -> Result<Granted, Denied> {
+        if !S::BATCHED {
+            return self.limiter.try_acquire(&self.key, cost);
+        }
+        let other = S::key(1);
+        let batch = [(&other, 1), (&self.key, 0), (&self.key, cost), (&other, 1)];
+        self.limiter.try_acquire_batch(batch)[2]
+    }
+
+    fn available(&mut self) -> u64 {
+        self.limiter.available(&self.key)
+    }
+
+    fn take_up_to(&mut self, tokens: u64) -> u64 {
+        self.limiter.take_up_to(&self.key, tokens)
+    }
+
+    fn refund(&mut self, tokens: u64) {
+        self.limiter.refund(&self.key, tokens);
+    }
+
+    fn charge(&mut self, tokens: u64) -> bool {
+        self.limiter.charge(&self.key, tokens).is_ok()
+    }
+
+    fn reset(&mut self) {
+        self.limiter.reset(&self.key);
+    }
+
+    fn set_quota(&mut self, quota: Quota) -> bool {
+        if S::OWN_QUOTA {
+            return self.limiter.set_key_quota(&self.key, quota).is_ok();
+        }
+        self.limiter.set_quota(quota).is_ok()
+    }
+}

@@ -1,0 +1,296 @@
+//! What each quota means, written plainly in wide integers. Nothing here is packed or rounded.
+//!
+//! A token bucket may be a little early, so a limiter is held between two models: it must allow all
+//! that the [`Side::Floor`] allows, and nothing that the [`Side::Ceiling`] refuses. For every other
+//! algorithm the two are the same.
+
+use std::collections::VecDeque;
+
+use penstock::{Kind, Limit, Quota};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Side {
+    Floor,
+    /// Token buckets run ahead by this many nanoseconds.
+    Ceiling(u64),
+}
+
+/// All the limits of one key.
+#[derive(Clone, Debug)]
+pub struct Model {
+    meters: Vec<Meter>,
+}
+
+impl Model {
+    /// A full model, at `now` on the clock that its windows follow.
+    pub fn new(quota: &Quota, side: Side, now: u64) -> Self {
+        let meter = |&limit| Meter::full(limit, side, now.into());
+        let meters = quota.limits().iter().map(meter).collect();
+        Self { meters }
+    }
+
+    pub fn advance(&mut self, nanos: u64) {
+        self.meters.iter_mut().for_each(|m| m.advance(nanos.into()));
+    }
+
+    /// This model, `nanos` later.
+    pub fn after(&self, nanos: u64) -> Self {
+        let mut later = self.clone();
+        later.advance(nanos);
+        later
+    }
+
+    /// Each limit's whole tokens; negative in debt.
+    pub fn balances(&self) -> impl Iterator<Item = i128> {
+        self.meters.iter().map(Meter::balance)
+    }
+
+    pub fn balance(&self) -> i128 {
+        self.balances().min().unwrap()
+    }
+
+    pub fn available(&self) -> u64 {
+        self.balance().max(0) as u64
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.meters.iter().all(|m| m.balance() == m.burst())
+    }
+
+    /// The most that can be charged before some limit's debt passes its bound.
+    pub fn headroom(&self) -> i128 {
+        let room = |m: &Meter| m.balance() + i128::from(m.limit.max_debt());
+        self.meters.iter().map(room).min().unwrap()
+    }
+
+    pub fn charge(&mut self, tokens: u64) {
+        self.meters.iter_mut().for_each(|m| m.charge(tokens.into()));
+    }
+
+    pub fn refund(&mut self, tokens: u64) {
+        self.meters.iter_mut().for_each(|m| m.refund(tokens.into()));
+    }
+
+    pub fn reset(&mut self) {
+        for meter in &mut self.meters {
+            *meter = Meter::full(meter.limit, meter.side, meter.now);
+        }
+    }
+
+    /// This model under a quota of the same kinds. Limits of one kind pair up by period.
+    pub fn changed(&self, quota: &Quota) -> Self {
+        let rank = |limit: &Limit| (family(limit), limit.period());
+        let mut old: Vec<_> = self.meters.iter().collect();
+        old.sort_by_key(|meter| rank(&meter.limit));
+        let mut new: Vec<_> = quota.limits().iter().enumerate().collect();
+        new.sort_by_key(|(_, limit)| rank(limit));
+        let mut pairs: Vec<_> = new.into_iter().zip(old).collect();
+        pairs.sort_by_key(|((index, _), _)| *index);
+        let meters = pairs.iter().map(|((_, new), old)| old.changed(**new));
+        Self {
+            meters: meters.collect(),
+        }
+    }
+}
+
+fn family(limit: &Limit) -> Kind {
+    match limit.kind() {
+        Kind::Leaky => Kind::Bucket,
+        kind => kind,
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Meter {
+    limit: Limit,
+    side: Side,
+    now: i128,
+    state: State,
+}
+
+#[derive(Clone, Debug)]
+enum State {
+    /// Tokens times the period, so that each nanosecond adds the count.
+    Smooth(i128),
+    Stepped(i128),
+    /// A current count above the limit is debt, which the following windows take over.
+    Sliding {
+        previous: i128,
+        current: i128,
+    },
+    /// Each call's expiry and cost. Debt takes over tokens for another period as they expire.
+    Log {
+        calls: VecDeque<(i128, i128)>,
+        debt: i128,
+    },
+}
+
+impl Meter {
+    fn full(limit: Limit, side: Side, now: i128) -> Self {
+        let burst = i128::from(limit.burst());
+        let state = match family(&limit) {
+            Kind::Bucket => State::Smooth(burst * limit.period().as_nanos() as i128),
+            Kind::Stepped | Kind::Fixed => State::Stepped(burst),
+            Kind::Sliding => State::Sliding {
+                previous: 0,
+                current: 0,
+            },
+            Kind::Log => State::Log {
+                calls: VecDeque::new(),
+                debt: 0,
+            },
+            kind => panic!("the model has no {kind:?}"),
+        };
+        Self {
+            limit,
+            side,
+            now,
+            state,
+        }
+    }
+
+    fn burst(&self) -> i128 {
+        self.limit.burst().into()
+    }
+
+    /// The count, the period and the burst.
+    fn terms(&self) -> (i128, i128, i128) {
+        let period = self.limit.period().as_nanos() as i128;
+        (self.limit.count().into(), period, self.burst())
+    }
+
+    fn advance(&mut self, nanos: i128) {
+        let (count, period, burst) = self.terms();
+        let boundaries = (self.now + nanos) / period - self.now / period;
+        self.now += nanos;
+        match &mut self.state {
+            State::Smooth(level) => *level = (*level + nanos * count).min(burst * period),
+            State::Stepped(level) => *level = (*level + boundaries * count).min(burst),
+            State::Sliding { previous, current } => {
+                for _ in 0..boundaries {
+                    if (*previous, *current) == (0, 0) {
+                        break;
+                    }
+                    *previous = count.min(*current);
+                    *current -= *previous;
+                }
+            }
+            State::Log { calls, debt } => {
+                while let Some(&(expiry, cost)) = calls.front().filter(|call| call.0 <= self.now) {
+                    calls.pop_front();
+                    let paid = cost.min(*debt);
+                    *debt -= paid;
+                    calls.extend((paid > 0).then_some((expiry + period, paid)));
+                }
+            }
+        }
+    }
+
+    /// A token bucket's level, as far ahead as this side may be.
+    fn ahead(&self, level: i128) -> i128 {
+        let (count, period, burst) = self.terms();
+        match self.side {
+            Side::Floor => level,
+            Side::Ceiling(early) => (level + i128::from(early) * count).min(burst * period),
+        }
+    }
+
+    fn balance(&self) -> i128 {
+        let (count, period, _) = self.terms();
+        match &self.state {
+            State::Smooth(level) => self.ahead(*level).div_euclid(period),
+            State::Stepped(level) => *level,
+            State::Sliding { previous, current } => {
+                let unexpired = period - self.now % period;
+                ((count - current) * period - previous * unexpired).div_euclid(period)
+            }
+            State::Log { calls, debt } => count - debt - calls.iter().map(|c| c.1).sum::<i128>(),
+        }
+    }
+
+    fn charge(&mut self, tokens: i128) {
+        let ((_, period, _), balance) = (self.terms(), self.balance());
+        match &mut self.state {
+            State::Smooth(level) => *level -= tokens * period,
+            State::Stepped(level) => *level -= tokens,
+            State::Sliding { current, .. } => *current += tokens,
+            State::Log { calls, debt } => {
+                let logged = tokens.min(balance.max(0));
+                calls.extend((logged > 0).then_some((self.now + period, logged)));
+                *debt += tokens - logged;
+            }
+        }
+    }
+
+    /// Debt is forgiven first, then the latest calls.
+    fn refund(&mut self, mut tokens: i128) {
+        let (_, period, burst) = self.terms();
+        let mut forgive = |owed: &mut i128| {
+            let part = tokens.min(*owed);
+            *owed -= part;
+            tokens -= part;
+        };
+        match &mut self.state {
+            State::Smooth(level) => *level = (*level + tokens * period).min(burst * period),
+            State::Stepped(level) => *level = (*level + tokens).min(burst),
+            State::Sliding { previous, current } => {
+                forgive(current);
+                forgive(previous);
+            }
+            State::Log { calls, debt } => {
+                forgive(debt);
+                calls.iter_mut().rev().for_each(|call| forgive(&mut call.1));
+                calls.retain(|call| call.1 > 0);
+            }
+        }
+    }
+
+    /// The balance becomes `max(0, new burst - spent) - debt`.
+    fn changed(&self, limit: Limit) -> Self {
+        let mut new = Self::full(limit, self.side, self.now);
+        let ((old_count, old_period, old_burst), (count, period, burst)) =
+            (self.terms(), new.terms());
+        let balance = self.balance();
+        let (spent, debt) = (old_burst - balance.max(0), -balance.min(0));
+        match &self.state {
+            State::Smooth(level) => {
+                // A limiter need not hold a fraction of a token finer than a nanosecond's refill.
+                let (level, rounding) = match self.side {
+                    Side::Floor if level % old_period == 0 => (*level, 0),
+                    Side::Floor => (
+                        (level - old_count).max(level - level.rem_euclid(old_period)),
+                        -count,
+                    ),
+                    Side::Ceiling(_) => (self.ahead(*level), 1),
+                };
+                let whole = level.div_euclid(old_period) * period;
+                let fraction = level.rem_euclid(old_period) * period / old_period;
+                let level = whole + (fraction + rounding).max(0);
+                let spent = (old_burst * period - level.max(0)).max(0);
+                new.state = State::Smooth((burst * period - spent).max(0) + level.min(0));
+            }
+            // The same windows go on, as long as the new count holds what they hold.
+            State::Sliding { .. } if period == old_period && spent <= count => {
+                new.state = self.state.clone();
+            }
+            // Calls keep their dates. None is counted for more than a new period from now.
+            State::Log { calls, .. } => {
+                let expiry = |old| i128::min(old + (period - old_period).max(0), self.now + period);
+                let (mut kept, mut room) = (VecDeque::new(), count);
+                for &(old, cost) in calls.iter().rev() {
+                    if room > 0 {
+                        kept.push_front((expiry(old), cost.min(room)));
+                    }
+                    room -= cost;
+                }
+                new.state = State::Log {
+                    calls: kept,
+                    debt: 0,
+                };
+                new.charge(debt);
+            }
+            _ => new.charge(spent.min(burst) + debt),
+        }
+        new
+    }
+}

@@ -1,0 +1,211 @@
+//! Seeded sequences of every operation, from 1 a year to 12.5 x 10^9 a second, over centuries.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use penstock::{Kind, Quota};
+
+use super::checked::Checked;
+use super::{DAY, Face, HOUR, MS, SECOND, YEAR};
+
+const STEPS: usize = 80;
+const KINDS: [Kind; 6] = [
+    Kind::Bucket,
+    Kind::Leaky,
+    Kind::Stepped,
+    Kind::Fixed,
+    Kind::Sliding,
+    Kind::Log,
+];
+
+/// From 1 to `most`, with every order of magnitude as likely, and both ends favoured.
+fn spread(rng: &mut Rng, most: u64) -> u64 {
+    match rng.u8(..8) {
+        0 => 1,
+        1 => most,
+        _ => {
+            let top = most >> rng.u32(..=most.ilog2());
+            rng.u64(top.div_ceil(2)..=top)
+        }
+    }
+}
+
+fn limit<F: Face>(rng: &mut Rng, kind: Kind) -> Quota {
+    let period = match rng.u8(..12) {
+        0..4 => SECOND,
+        round @ 4..9 => [MS, 60 * SECOND, HOUR, DAY, YEAR][usize::from(round - 4)],
+        _ => spread(rng, YEAR).next_multiple_of(F::GRAIN),
+    };
+    let fastest = (u128::from(period) * 25 / 2) as u64;
+    let most = if rng.bool() { fastest } else { fastest.min(50) };
+    let count = spread(rng, most);
+    let plain = Quota::new(count, Duration::from_nanos(period));
+    let deepest = plain.limits()[0].max_debt();
+    let burst = match rng.u8(..4) {
+        0 => count,
+        1 => spread(rng, deepest),
+        _ => spread(rng, deepest.min(count.saturating_mul(20))),
+    };
+    match kind {
+        Kind::Bucket => plain.burst(burst),
+        Kind::Leaky => plain.leaky(),
+        Kind::Stepped => plain.stepped().burst(burst),
+        Kind::Fixed => plain.fixed(),
+        Kind::Sliding => plain.sliding(),
+        _ => plain.log(),
+    }
+}
+
+fn random_quota<F: Face>(rng: &mut Rng, kinds: &[Kind]) -> Quota {
+    let mut draw = || {
+        let limits = kinds.iter().map(|&kind| limit::<F>(rng, kind));
+        limits.reduce(Quota::and).filter(F::holds)
+    };
+    let found = (0..10_000).find_map(|_| draw());
+    found.expect("the face holds almost no quota")
+}
+
+fn some_kinds(rng: &mut Rng, least: usize) -> Vec<Kind> {
+    let number = if rng.bool() {
+        least
+    } else {
+        rng.usize(least..=3)
+    };
+    (0..number).map(|_| KINDS[rng.usize(..6)]).collect()
+}
+
+fn tokens<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
+    let (burst, there) = (subject.burst(), subject.floor.available());
+    match rng.u8(..16) {
+        0 => 0,
+        1 => burst + 1,
+        2 => spread(rng, u64::MAX),
+        3..5 => there,
+        5..7 => there + 1,
+        7..11 => rng.u64(1..=burst),
+        _ => spread(rng, burst),
+    }
+}
+
+fn pause<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
+    let limit = rng.choice(subject.quota.limits()).unwrap();
+    let period = limit.period().as_nanos() as u64;
+    let to_boundary = period - (F::START + subject.elapsed) % period;
+    match rng.u8(..32) {
+        0 => spread(rng, F::LIFETIME / 8),
+        1..3 => to_boundary,
+        3..5 => to_boundary - F::GRAIN,
+        5..7 => period,
+        7..16 => spread(rng, 3 * (period / limit.count()).max(F::GRAIN)),
+        16..24 => rng.u64(..period),
+        _ => spread(rng, 3 * period),
+    }
+}
+
+fn step<F: Face>(rng: &mut Rng, subject: &mut Checked<F>) {
+    let tokens = tokens(rng, subject);
+    match rng.u8(..40) {
+        0 => subject.reset(),
+        1..4 => subject.refund(tokens),
+        4..6 => subject.take_up_to(tokens),
+        6..8 => drop(subject.available()),
+        // The model pays debt off one period at a time, so it is kept to a few bursts.
+        8..11 if subject.floor.balance() > -i128::from(subject.burst()) => {
+            subject.charge(spread(rng, 3 * subject.burst()));
+        }
+        11..24 => drop(subject.advance(pause(rng, subject))),
+        _ => drop(subject.try_acquire(tokens)),
+    }
+}
+
+/// Runs `sequence` on fresh buckets. Some have been up for so long that no word holds their time.
+fn sequences<F: Face>(
+    seed: u64,
+    kinds: impl Fn(&mut Rng) -> Vec<Kind>,
+    sequence: impl Fn(&mut Rng, &mut Checked<F>),
+) {
+    for number in 0..F::SEQUENCES {
+        let rng = &mut Rng::with_seed(seed << 32 | number);
+        let kinds = kinds(rng);
+        let mut subject = Checked::<F>::new(random_quota::<F>(rng, &kinds));
+        if rng.bool() {
+            subject.advance(rng.u64(..F::LIFETIME / 2));
+        }
+        sequence(rng, &mut subject);
+    }
+}
+
+fn follows_the_model<F: Face>(seed: u64, kinds: impl Fn(&mut Rng) -> Vec<Kind>) {
+    sequences::<F>(seed, kinds, |rng, subject| {
+        (0..STEPS).for_each(|_| step(rng, subject));
+    });
+}
+
+pub fn token_buckets_follow_the_model<F: Face>() {
+    follows_the_model::<F>(1, |rng| vec![KINDS[usize::from(rng.u8(..8) == 0)]]);
+}
+
+pub fn steps_and_fixed_windows_follow_the_model<F: Face>() {
+    follows_the_model::<F>(2, |rng| vec![KINDS[rng.usize(2..4)]]);
+}
+
+pub fn sliding_counters_follow_the_model<F: Face>() {
+    follows_the_model::<F>(3, |_| vec![Kind::Sliding]);
+}
+
+pub fn logs_follow_the_model<F: Face>() {
+    follows_the_model::<F>(4, |_| vec![Kind::Log]);
+}
+
+pub fn joined_limits_follow_the_model<F: Face>() {
+    follows_the_model::<F>(5, |rng| some_kinds(rng, 2));
+}
+
+pub fn changes_of_quota_follow_the_model<F: Face>() {
+    let change = |rng: &mut Rng, subject: &mut Checked<F>| {
+        let mut kinds: Vec<_> = subject.quota.limits().iter().map(|l| l.kind()).collect();
+        rng.shuffle(&mut kinds);
+        let quota = random_quota::<F>(rng, &kinds);
+        // As in `step`, the debt stays within what the model can pay off quickly.
+        let least = quota.limits().iter().map(|l| l.count()).min().unwrap();
+        let slow = kinds.iter().any(|k| matches!(k, Kind::Sliding | Kind::Log));
+        if !slow || subject.floor.balance() > -10 * i128::from(least) {
+            subject.set_quota(quota);
+        }
+    };
+    sequences::<F>(
+        6,
+        |rng| some_kinds(rng, 1),
+        |rng, subject| {
+            for _ in 0..4 {
+                (0..STEPS / 8).for_each(|_| step(rng, subject));
+                change(rng, subject);
+                subject.available();
+            }
+            (0..STEPS / 8).for_each(|_| step(rng, subject));
+        },
+    );
+}
+
+pub fn a_retry_passes_at_exactly_its_time<F: Face>() {
+    let retry = |rng: &mut Rng, subject: &mut Checked<F>| {
+        let cost = spread(rng, subject.burst());
+        subject.take_up_to(u64::MAX);
+        let wait = subject.try_acquire(cost).unwrap_err().retry_after();
+        let wait = wait.unwrap().as_nanos() as u64;
+        if wait <= F::LIFETIME - subject.elapsed {
+            subject.advance(wait - F::GRAIN);
+            let early = subject.try_acquire(cost);
+            subject.expect(early.is_err(), "passed before its time");
+            subject.advance(F::GRAIN);
+            let on_time = subject.try_acquire(cost);
+            subject.expect(on_time.is_ok(), "denied at its time");
+        }
+        subject.advance(pause(rng, subject));
+    };
+    sequences::<F>(
+        7,
+        |rng| some_kinds(rng, 1),
+        |rng, subject| (0..8).for_each(|_| retry(rng, subject)),
+    );
+}
