@@ -30,6 +30,8 @@ mod claim;
 mod clock;
 mod decision;
 mod error;
+#[cfg(feature = "tower")]
+pub mod http;
 mod keyed;
 mod lease;
 mod limiter;

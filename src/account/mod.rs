@@ -4,11 +4,15 @@
 //! nothing but the [`Account`] that it is given.
 
 mod queue;
+#[cfg(feature = "tower")]
+mod report;
 mod turn;
 
 use smallvec::SmallVec;
 
 pub(crate) use queue::Wakeups;
+#[cfg(feature = "tower")]
+pub(crate) use report::{Report, Standing};
 pub(crate) use turn::{Patience, Ticket, Turn};
 
 use self::queue::Queue;

@@ -1,0 +1,101 @@
+//! A server with a rate limit for each client, to try out or to load.
+//!
+//! ```sh
+//! cargo run --release --all-features --example gateway -- --quota '10/s burst 100'
+//! curl -i http://127.0.0.1:3000/
+//! ```
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use axum::extract::Request;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::{Router, ServiceExt};
+use clap::{Parser, ValueEnum};
+use penstock::Quota;
+use penstock::http::{Headers, RateLimitLayer, TrustedProxies};
+use tokio::net::TcpListener;
+use tower::ServiceBuilder;
+
+/// Serves {"ok":true} at /, behind a rate limit for each client address.
+#[derive(Parser)]
+#[command(name = "gateway")]
+struct Options {
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:3000")]
+    listen: String,
+
+    /// Each client's quota; with a queue, as in '10/s leaky queue 20', requests are delayed
+    #[arg(long, default_value = "10/s burst 100")]
+    quota: Quota,
+
+    /// A proxy, or range of them, whose X-Forwarded-For is believed; may be repeated
+    #[arg(long, value_name = "CIDR")]
+    trusted_proxy: Vec<String>,
+
+    /// Which rate-limit headers to send
+    #[arg(long, value_enum, ignore_case = true, default_value = "standard")]
+    headers: HeaderStyle,
+
+    /// Serve without the layer, as a baseline for load tests
+    #[arg(long, conflicts_with_all = ["quota", "trusted_proxy", "headers"])]
+    no_limit: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum HeaderStyle {
+    /// RateLimit and RateLimit-Policy
+    Standard,
+    /// X-RateLimit-Limit, -Remaining and -Reset
+    Legacy,
+    /// Only Retry-After
+    #[value(alias = "off")]
+    None,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .init();
+    match serve(Options::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
+    let layer = RateLimitLayer::new(options.quota)?
+        .trusted_proxies(TrustedProxies::ranges(&options.trusted_proxy)?)
+        .headers(match options.headers {
+            HeaderStyle::Standard => Headers::Standard,
+            HeaderStyle::Legacy => Headers::Legacy,
+            HeaderStyle::None => Headers::None,
+        });
+    let ok = || async { ([(CONTENT_TYPE, "application/json")], r#"{"ok":true}"#) };
+    let app = Router::new().route("/", get(ok)).with_state(());
+
+    let listener = TcpListener::bind(&options.listen)
+        .await
+        .map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
+    println!("listening on http://{}", listener.local_addr()?);
+
+    if options.no_limit {
+        let app = app.into_make_service_with_connect_info::<SocketAddr>();
+        return Ok(axum::serve(listener, app).await?);
+    }
+    // `app.layer(layer)` does the same. Around the router, it spares the boxes that axum puts
+    // around each layer inside one.
+    let app = ServiceBuilder::new()
+        .map_response(IntoResponse::into_response)
+        .layer(layer)
+        .service(app);
+    let app = ServiceExt::<Request>::into_make_service_with_connect_info::<SocketAddr>(app);
+    Ok(axum::serve(listener, app).await?)
+}

@@ -1,0 +1,43 @@
+//! How each limit stands after a decision, for those who tell their clients.
+
+use smallvec::SmallVec;
+
+use super::Account;
+use crate::algorithm::Algorithm;
+use crate::decision::Span;
+use crate::quota::Limit;
+
+/// One [`Standing`] for each limit of the quota in force, in its order.
+pub(crate) type Report = SmallVec<[Standing; 2]>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Standing {
+    pub(crate) limit: Limit,
+    /// The whole tokens that no waiter is in line for.
+    pub(crate) remaining: u64,
+    /// The time until `remaining` grows; zero if it cannot.
+    pub(crate) next: Span,
+    /// The time until the limit is full.
+    pub(crate) full: Span,
+}
+
+impl Account<'_> {
+    /// Replaces the contents of `report`, so that an operation which runs again leaves only its last.
+    #[inline]
+    pub(crate) fn report(&mut self, report: &mut Report) {
+        report.clear();
+        let queued = self.books.queued();
+        let meters = self.rule.meters(self.now).zip(&mut self.books.states);
+        for (((meter, now), state), &limit) in meters.zip(self.rule.quota.limits()) {
+            let standing = meter.standing(state, now);
+            let remaining = u128::from(standing.remaining).saturating_sub(queued) as u64;
+            let next = (remaining + 1).min(limit.burst());
+            report.push(Standing {
+                limit,
+                remaining,
+                next: meter.wait(state, now, queued + u128::from(next)),
+                full: standing.reset,
+            });
+        }
+    }
+}

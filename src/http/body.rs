@@ -1,0 +1,79 @@
+//! A response's body: the service's, or the layer's own.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+pin_project! {
+    /// The body of a response from [`RateLimit`](super::RateLimit): the inner service's `B`, or
+    /// that of a refusal.
+    #[derive(Debug)]
+    pub struct ResponseBody<B> {
+        #[pin]
+        source: Source<B>,
+    }
+}
+
+pin_project! {
+    #[project = SourceProjection]
+    #[derive(Debug)]
+    enum Source<B> {
+        Inner { #[pin] body: B },
+        Own { rest: Bytes },
+    }
+}
+
+impl<B> ResponseBody<B> {
+    #[inline]
+    pub(super) fn inner(body: B) -> Self {
+        let source = Source::Inner { body };
+        Self { source }
+    }
+
+    pub(super) fn own(rest: Bytes) -> Self {
+        let source = Source::Own { rest };
+        Self { source }
+    }
+}
+
+/// An empty body, which outer layers such as CORS need for replies of their own.
+impl<B> Default for ResponseBody<B> {
+    fn default() -> Self {
+        Self::own(Bytes::new())
+    }
+}
+
+impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        match self.project().source.project() {
+            SourceProjection::Inner { body } => body.poll_frame(context),
+            SourceProjection::Own { rest } => {
+                Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest)))))
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.source {
+            Source::Inner { body } => body.is_end_stream(),
+            Source::Own { rest } => rest.is_empty(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.source {
+            Source::Inner { body } => body.size_hint(),
+            Source::Own { rest } => SizeHint::with_exact(rest.len() as u64),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Where the layer's buckets are kept. The rest of the layer reaches a limiter only through here.
+
+use std::task::{Context, Poll};
+
+use super::key::{ClientKey, KeyRef};
+use crate::account::{Account, Manner, Report};
+use crate::clock::Timeline;
+use crate::decision::{Decision, Reason};
+use crate::keyed::KeyedLimiter;
+use crate::store::{Intent, Place};
+use crate::sync::Arc;
+use crate::wait::Acquire;
+
+/// A shared handle on a limiter that the layer can charge.
+///
+/// It is made, with [`From`], of a `KeyedLimiter<ClientKey>` or an `Arc` of one.
+#[derive(Clone, Debug)]
+pub struct Store {
+    pub(super) local: Arc<KeyedLimiter<ClientKey>>,
+}
+
+impl From<Arc<KeyedLimiter<ClientKey>>> for Store {
+    fn from(local: Arc<KeyedLimiter<ClientKey>>) -> Self {
+        Self { local }
+    }
+}
+
+impl From<KeyedLimiter<ClientKey>> for Store {
+    fn from(local: KeyedLimiter<ClientKey>) -> Self {
+        Arc::new(local).into()
+    }
+}
+
+impl Store {
+    /// Takes `cost` by the fastest path, which reports nothing. If not, [`Store::decide`] says why.
+    #[inline(always)]
+    pub(super) fn admits(&self, key: KeyRef<'_>, cost: u64) -> bool {
+        self.local.try_acquire(&key, cost).is_ok()
+    }
+
+    /// Decides and fills `report` in one atomic step. `None` if the request has to [`Store::wait`].
+    #[inline]
+    pub(super) fn decide(
+        &self,
+        key: KeyRef<'_>,
+        cost: u64,
+        report: &mut Report,
+    ) -> Option<Decision> {
+        self.local.place(&key).update(Intent::Change, |account| {
+            let decision = account.take(cost, Manner::Try);
+            if decision.is_err_and(|denied| denied.reason == Reason::Exhausted)
+                && account.rule.quota.queue_size().is_some()
+            {
+                return None;
+            }
+            account.report(report);
+            Some(decision)
+        })
+    }
+
+    pub(super) fn wait(&self, key: ClientKey, cost: u64) -> Wait {
+        let limiter = self.local.clone();
+        Wait(Acquire::new(OwnedPlace { limiter, key }, cost, None))
+    }
+
+    pub(super) fn refund(&self, key: &ClientKey, cost: u64) {
+        self.local.refund(key, cost);
+    }
+}
+
+/// A decision that takes time. Dropping it gives up its place in the queue.
+pub(super) struct Wait(Acquire<OwnedPlace>);
+
+impl Wait {
+    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<(Decision, Report)> {
+        let mut report = Report::new();
+        let decision = self.0.poll(context, |account| account.report(&mut report));
+        decision.map(|decision| (decision, report))
+    }
+}
+
+struct OwnedPlace {
+    limiter: Arc<KeyedLimiter<ClientKey>>,
+    key: ClientKey,
+}
+
+impl Place for OwnedPlace {
+    fn time(&self) -> &Timeline {
+        self.limiter.time()
+    }
+
+    fn decide(&self, cost: u64, manner: Manner) -> Decision {
+        self.limiter.place(&self.key).decide(cost, manner)
+    }
+
+    fn update<R>(&self, intent: Intent, op: impl FnMut(&mut Account<'_>) -> R) -> R {
+        self.limiter.place(&self.key).update(intent, op)
+    }
+
+    fn with_quota_fixed<R>(&self, body: impl FnOnce() -> R) -> R {
+        self.limiter.place(&self.key).with_quota_fixed(body)
+    }
+}
