@@ -54,7 +54,10 @@ pub fn time_threads(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64
 
 /// Whether the command line asks for a section: by its name, or by naming none.
 pub fn selected(section: &str) -> bool {
-    let names: Vec<_> = std::env::args().skip(1).filter(|a| !a.starts_with('-')).collect();
+    let names: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|a| !a.starts_with('-'))
+        .collect();
     names.is_empty() || names.iter().any(|name| name == section)
 }
 

@@ -1,0 +1,60 @@
+//! The example servers, run as their docs say.
+
+use std::io::Write;
+
+use crate::process::{Process, example};
+use crate::server::*;
+
+#[tokio::test]
+async fn the_gateway_has_its_defaults() {
+    let (_process, address) = Process::start(&mut example("gateway"));
+    let reply = Server(address).get("/").await;
+    assert_eq!(reply.0.body(), r#"{"ok":true}"#);
+    assert_eq!(reply.header("content-type"), Some("application/json"));
+    assert_eq!(reply.items("ratelimit"), ["10/s burst 100: r=99 t=1"]);
+}
+
+#[tokio::test]
+async fn the_gateway_believes_only_trusted_proxies() {
+    for (proxy, expected) in [
+        ("127.0.0.0/8", [200, 200, 429]),
+        ("192.168.0.0/16", [200, 429, 429]),
+    ] {
+        let mut command = example("gateway");
+        command.args(["--quota", "1/day"]);
+        command.args(["--trusted-proxy", proxy, "--trusted-proxy", "10.0.0.0/8"]);
+        let (_process, address) = Process::start(&mut command);
+        let lines = ["192.0.2.1", "192.0.2.2", "192.0.2.1, 10.0.0.1"];
+        assert_eq!(Server(address).statuses_by(XFF, lines).await, expected);
+    }
+}
+
+#[test]
+fn the_gateway_explains_itself() {
+    for (arguments, succeeds, text) in [
+        (["--help", "--help"], true, "127.0.0.1:3000"),
+        (["--quota", "0/s"], false, "valid range"),
+        (["--trusted-proxy", "10.0.0.0/40"], false, "CIDR"),
+        (["--listen", "3000"], false, "cannot listen on 3000"),
+    ] {
+        let output = example("gateway").args(arguments).output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(output.status.success(), succeeds, "{said}");
+        assert!(said.contains(text), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn tiers_costs_and_a_change_of_quota() {
+    let (mut process, address) = Process::start(&mut example("tiers"));
+    let server = Server(address);
+    let reply = server.send("/search", &[("x-api-key", "pro-demo")]).await;
+    assert_eq!(reply.items("ratelimit")[0], "100/s: r=95 t=1");
+    assert_eq!(server.get("/health").await.header("ratelimit"), None);
+
+    writeln!(process.0.stdin.as_ref().unwrap(), "2/day").unwrap();
+    assert_eq!(process.read_line().trim(), "the free tier is now 2/day");
+    let keys = ["made", "up", "keys", "free-demo"];
+    let statuses = server.statuses_by("x-api-key", keys).await;
+    assert_eq!(statuses, [200, 200, 429, 200]);
+}
