@@ -3,6 +3,8 @@
 // Each benchmark uses its own part of this.
 #![allow(dead_code)]
 
+pub mod heap;
+
 use std::sync::Barrier;
 use std::time::Instant;
 
