@@ -5,6 +5,25 @@ use std::time::Duration;
 
 pub(crate) type Decision = Result<Granted, Denied>;
 
+/// The same decision, copied field by field.
+///
+/// A call that is not inlined returns through memory. If that memory were also the caller's result,
+/// the inlined hot path beside it would have to work out and store every field, wanted or not.
+#[inline(always)]
+pub(crate) fn in_registers(decision: Decision) -> Decision {
+    let span = |span: Span| Span::ratio(span.numerator(), span.denominator);
+    match decision {
+        Ok(granted) => Ok(Granted {
+            reset: span(granted.reset),
+            ..granted
+        }),
+        Err(denied) => Err(Denied {
+            wait: span(denied.wait),
+            ..denied
+        }),
+    }
+}
+
 /// A length of time as a fraction of nanoseconds, divided and rounded up only when asked for.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {

@@ -51,7 +51,7 @@ macro_rules! with_store {
     ($limiter:expr, |$store:ident $(, $probe:ident)?| $body:expr) => {
         match &$limiter.keys {
             Keys::AsText($store) if Text::stands_for::<K>() => {
-                $(let $probe = TextProbe::new::<K, Q>;)?
+                $(let $probe = TextProbe::<K, Q>::new;)?
                 $body
             }
             Keys::AsGiven($store) if !Text::stands_for::<K>() => {
@@ -323,7 +323,7 @@ impl<K: Key, Q: Lookup<K> + ?Sized> Place for KeyPlace<'_, K, Q> {
     #[inline(always)]
     fn decide(&self, cost: u64, manner: Manner) -> Decision {
         with_store!(self.limiter, |store, probe| store.decide(
-            &probe(self.key),
+            probe(self.key),
             cost,
             manner
         ))

@@ -1,6 +1,8 @@
 //! The only importer of atomics and locks, so that loom can stand in for all of them.
 
 pub(crate) use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+#[cfg(not(penstock_loom))]
+pub(crate) use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 pub(crate) use std::sync::{Arc, OnceLock};
 use std::sync::{PoisonError, TryLockError};
 
@@ -67,28 +69,45 @@ pub(crate) fn store_release(atomic: &AtomicU64, value: u64) {
     }
 }
 
-/// Spaces out the attempts of one call.
+/// Called after a lost compare-and-swap at the time `now`. Says whether it paused.
+///
+/// A chance collision is best retried at once, while this core has the cache line. A thread that
+/// keeps losing instead stands back for a few microseconds, so that the line stops bouncing.
+pub(crate) fn lost_race(now: u64) -> bool {
+    const STREAK_GAP_NANOS: u64 = 400;
+    const STREAK: u32 = 3;
+    const SPINS: u32 = 128;
+    thread_local! {
+        /// The time of the last loss, and the losses that came in quick succession up to it.
+        static LOSSES: std::cell::Cell<(u64, u32)> = const { std::cell::Cell::new((0, 0)) };
+    }
+    let (last, streak) = LOSSES.get();
+    let streak = if now.wrapping_sub(last) < STREAK_GAP_NANOS {
+        streak + 1
+    } else {
+        1
+    };
+    let pause = streak >= STREAK && !LOOM;
+    LOSSES.set((now, streak % STREAK));
+    if pause {
+        (0..SPINS).for_each(|_| std::hint::spin_loop());
+    }
+    pause
+}
+
+/// Spaces out the looks of a thread that needs what another holds; that one may be pre-empted.
 #[derive(Default)]
 pub(crate) struct Backoff(u32);
 
 impl Backoff {
-    /// Pauses after a lost compare-and-swap, so that the winner keeps the cache line for a while.
-    pub(crate) fn lost_race(&mut self) {
-        if !LOOM {
-            let spins = [0, 64, 32, 16][self.0.min(3) as usize];
-            (0..spins).for_each(|_| std::hint::spin_loop());
-        }
-        self.0 += 1;
-    }
-
-    /// Pauses while another thread holds what this one needs; that thread may be pre-empted.
-    pub(crate) fn blocked(&mut self) {
+    #[cold]
+    pub(crate) fn pause(&mut self) {
         #[cfg(penstock_loom)]
         loom::thread::yield_now();
         #[cfg(not(penstock_loom))]
         match self.0 {
-            0..6 => (0..2 << self.0).for_each(|_| std::hint::spin_loop()),
-            6..24 => std::thread::yield_now(),
+            0..7 => (0..2 << self.0).for_each(|_| std::hint::spin_loop()),
+            7..24 => std::thread::yield_now(),
             // Yielding alone never lets a holder of lower priority run.
             _ => std::thread::sleep(std::time::Duration::from_micros(50)),
         }

@@ -10,8 +10,8 @@
 //! tokens are signed, stored with a bias of `2^(k-1)`.
 
 use super::refill::{Refill, Tick};
-use super::{Algorithm, OneWord, WORD_BITS};
-use crate::decision::{Decision, Denied, Granted, Span};
+use super::{Algorithm, OneWord, Outcome, WORD_BITS};
+use crate::decision::{Denied, Granted, Span};
 
 /// The word holds a debt of at least two to this power in bursts, where the bits allow.
 const DEBT_BITS: u32 = 7;
@@ -23,10 +23,13 @@ const LOWEST_LEVEL: i128 = -(1 << 62);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bucket<R> {
     refill: R,
+    burst: u64,
     /// The burst, in units.
     capacity: u64,
     /// The low `k` bits.
     token_mask: u64,
+    /// `2^(k-1)`.
+    bias: u64,
     /// Mixed into the word, so that equal states under two quotas are different words.
     salt: u64,
 }
@@ -41,7 +44,9 @@ impl<R: Refill> Bucket<R> {
         let token_bits = (capacity.ilog2() + 1 + DEBT_BITS + 2).min(WORD_BITS - 2);
         Self {
             refill,
+            burst,
             capacity,
+            bias: 1 << (token_bits - 1),
             token_mask: (1 << token_bits) - 1,
             salt,
         }
@@ -87,23 +92,18 @@ impl<R: Refill> Bucket<R> {
     }
 
     #[inline(always)]
-    fn bias(&self) -> i64 {
-        (self.token_mask >> 1) as i64 + 1
-    }
-
-    #[inline(always)]
     fn encode(&self, level: i64, units: u64) -> u64 {
         let since_tick = units & (self.token_mask >> 2);
-        let tokens = level + (self.bias() - since_tick as i64);
-        ((units - since_tick) << 2 | tokens as u64) ^ self.salt
+        let tokens = level + (self.bias as i64 - since_tick as i64);
+        ((units - since_tick) << 2).wrapping_add_signed(tokens) ^ self.salt
     }
 
     /// The word's [`Base`], which always fits 64 bits.
     #[inline(always)]
     fn decode(&self, word: u64) -> i64 {
         let word = word ^ self.salt;
-        let tokens = (word & self.token_mask) as i64 - self.bias();
-        tokens - ((word & !self.token_mask) >> 2) as i64
+        let tokens = word & self.token_mask;
+        tokens as i64 - self.bias as i64 - ((word - tokens) >> 2) as i64
     }
 }
 
@@ -112,7 +112,7 @@ impl<R: Refill> Algorithm for Bucket<R> {
 
     #[inline(always)]
     fn burst(&self) -> u64 {
-        self.capacity >> self.refill.fraction_bits()
+        self.burst
     }
 
     #[inline(always)]
@@ -168,11 +168,13 @@ impl<R: Refill> Algorithm for Bucket<R> {
 }
 
 impl<R: Refill> OneWord for Bucket<R> {
+    const CAN_ALIGN: bool = R::CAN_ALIGN;
+
     #[inline(always)]
     fn pack(&self, base: &Base, now: u64) -> Option<u64> {
         let tick = self.refill.tick(now);
         let level = self.level(*base, tick);
-        let fits = tick.units < END_OF_TIME && level >= -(self.bias() / 2);
+        let fits = tick.units < END_OF_TIME && level >= -(self.bias as i64 / 2);
         fits.then(|| self.encode(level, tick.units as u64))
     }
 
@@ -183,51 +185,52 @@ impl<R: Refill> OneWord for Bucket<R> {
 
     /// The provided method in 64 bits, which a word's range allows. This is the hot path.
     #[inline(always)]
-    fn decide(&self, word: u64, now: u64, cost: u64) -> Option<(u64, Decision)> {
+    fn decide(&self, word: u64, now: u64, cost: u64) -> Option<Outcome> {
         let tick = self.refill.tick(now);
         if tick.units >= END_OF_TIME {
             return None;
         }
         let level = (self.decode(word) + tick.units as i64).min(self.capacity as i64);
-        let deny = |wait| Err(Denied::new(wait, self.whole_tokens(level.max(0)) as u64));
-        if cost.wrapping_sub(1) >= self.burst() {
-            let free = cost == 0;
-            return Some((
-                word,
-                if free {
-                    Ok(self.grant(tick, level))
-                } else {
-                    deny(None)
-                },
-            ));
+        let deny = |wait, soon| {
+            let denied = Denied::new(wait, self.whole_tokens(level.max(0)) as u64);
+            Some(Outcome::Denied { denied, soon })
+        };
+        if cost > self.burst {
+            return deny(None, false);
         }
         let left = level - (cost << self.refill.fraction_bits()) as i64;
-        Some(if left >= 0 {
-            (
-                self.encode(left, tick.units as u64),
-                Ok(self.grant(tick, left)),
-            )
-        } else {
-            (
-                word,
-                deny(Some(self.refill.span(tick, left.unsigned_abs().into()))),
-            )
+        if left < 0 && cost > 0 {
+            let missing = left.unsigned_abs();
+            let wait = self.refill.span(tick, missing.into());
+            return deny(Some(wait), self.refill.is_soon(tick, missing));
+        }
+        Some(Outcome::Granted {
+            granted: self.grant(tick, left),
+            word: self.encode(left, tick.units as u64),
         })
     }
 
     fn save(&self, put: &mut impl FnMut(u64)) {
         self.refill.save(put);
-        [self.capacity, self.token_mask, self.salt]
-            .into_iter()
-            .for_each(put);
+        [
+            self.burst,
+            self.capacity,
+            self.token_mask,
+            self.bias,
+            self.salt,
+        ]
+        .into_iter()
+        .for_each(put);
     }
 
     #[inline(always)]
     fn restore(get: &mut impl FnMut() -> u64) -> Self {
         Self {
             refill: R::restore(get),
+            burst: get(),
             capacity: get(),
             token_mask: get(),
+            bias: get(),
             salt: get(),
         }
     }

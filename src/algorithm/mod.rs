@@ -11,12 +11,12 @@ mod rule;
 mod sliding;
 
 pub(crate) use bucket::Bucket;
-pub(crate) use meter::{Meter, State, with_one_word};
+pub(crate) use meter::{InMeter, Meter, State, with_one_word};
 pub(crate) use refill::{Smooth, Steps};
-pub(crate) use rule::{Change, Now, Rule, States};
+pub(crate) use rule::{Change, Now, Path, Rule, States};
 pub(crate) use sliding::Sliding;
 
-use crate::decision::{Decision, Denied, Granted, Span};
+use crate::decision::{Denied, Granted, Span};
 
 /// The bits of a word that an algorithm may use. The top one is not among them.
 pub(crate) const WORD_BITS: u32 = 63;
@@ -78,22 +78,36 @@ pub(crate) trait Algorithm {
     }
 }
 
+/// Tokens that are due within this many nanoseconds are due soon; so may some later ones be.
+const SOON_NANOS: u64 = 4_096;
+
+pub(crate) enum Outcome {
+    Granted { granted: Granted, word: u64 },
+    Denied { denied: Denied, soon: bool },
+}
+
 /// An algorithm whose usual states fit the low [`WORD_BITS`] of one word.
 pub(crate) trait OneWord: Algorithm + Copy {
+    /// Whether it can follow the wall clock.
+    const CAN_ALIGN: bool = true;
+
     /// The word for a state, unless it is too large, too deep in debt or too late in time.
     fn pack(&self, state: &Self::State, now: u64) -> Option<u64>;
 
     fn unpack(&self, word: u64) -> Self::State;
 
-    /// Decides a call, and gives the word to store if it is granted. `None` if that has no word.
+    /// Decides a call. `None` if the state after it has no word.
     #[inline(always)]
-    fn decide(&self, word: u64, now: u64, cost: u64) -> Option<(u64, Decision)> {
+    fn decide(&self, word: u64, now: u64, cost: u64) -> Option<Outcome> {
         let mut state = self.unpack(word);
         if let Err(denied) = self.check(&mut state, now, 0, cost) {
-            return Some((word, Err(denied)));
+            let soon = denied.wait.is_under(SOON_NANOS);
+            return Some(Outcome::Denied { denied, soon });
         }
         self.debit(&mut state, now, cost);
-        Some((self.pack(&state, now)?, Ok(self.standing(&mut state, now))))
+        let word = self.pack(&state, now)?;
+        let granted = self.standing(&mut state, now);
+        Some(Outcome::Granted { granted, word })
     }
 
     /// Writes out the parameters, as at most [`PARAMETERS`] numbers.
@@ -103,4 +117,4 @@ pub(crate) trait OneWord: Algorithm + Copy {
     fn restore(get: &mut impl FnMut() -> u64) -> Self;
 }
 
-pub(crate) const PARAMETERS: usize = 7;
+pub(crate) const PARAMETERS: usize = 8;

@@ -1,5 +1,6 @@
 //! The two ways in which time turns into a bucket's units: a slope and a staircase.
 
+use super::SOON_NANOS;
 use crate::decision::Span;
 
 /// A moment, as the units refilled since time began.
@@ -11,6 +12,8 @@ pub(crate) struct Tick {
 }
 
 pub(crate) trait Refill: Copy {
+    const CAN_ALIGN: bool;
+
     /// One token is two to this power in units.
     fn fraction_bits(&self) -> u32;
 
@@ -19,6 +22,9 @@ pub(crate) trait Refill: Copy {
 
     /// The time from `tick` until `units` more have arrived; `units` is 1 to 2^66.
     fn span(&self, tick: Tick, units: u128) -> Span;
+
+    /// True if `units` arrive within [`SOON_NANOS`]. Cheaper than a span.
+    fn is_soon(&self, tick: Tick, units: u64) -> bool;
 
     fn save(&self, put: &mut impl FnMut(u64));
 
@@ -47,9 +53,11 @@ impl Smooth {
 }
 
 impl Refill for Smooth {
+    const CAN_ALIGN: bool = false;
+
     #[inline(always)]
     fn fraction_bits(&self) -> u32 {
-        self.fraction_bits as u32 & 63
+        self.fraction_bits as u32
     }
 
     #[inline(always)]
@@ -64,6 +72,11 @@ impl Refill for Smooth {
     #[inline(always)]
     fn span(&self, tick: Tick, units: u128) -> Span {
         Span::ratio((units << RATE_BITS) - u128::from(tick.rest), self.rate)
+    }
+
+    #[inline(always)]
+    fn is_soon(&self, _: Tick, units: u64) -> bool {
+        units < SOON_NANOS << (u64::BITS - RATE_BITS)
     }
 
     fn save(&self, put: &mut impl FnMut(u64)) {
@@ -107,6 +120,8 @@ impl Steps {
 }
 
 impl Refill for Steps {
+    const CAN_ALIGN: bool = true;
+
     #[inline(always)]
     fn fraction_bits(&self) -> u32 {
         0
@@ -128,6 +143,11 @@ impl Refill for Steps {
             units.div_ceil(count)
         };
         Span::from_nanos(steps * u128::from(self.period) - u128::from(tick.rest))
+    }
+
+    #[inline(always)]
+    fn is_soon(&self, tick: Tick, _: u64) -> bool {
+        self.period - tick.rest < SOON_NANOS
     }
 
     fn save(&self, put: &mut impl FnMut(u64)) {

@@ -20,22 +20,30 @@ use self::word::Spill;
 pub(crate) use self::word::{DebtPolicy, Tenure, Word};
 use self::word::{HELD, MOVED, is_packed};
 use crate::account::{Account, Books, Wakeups};
-use crate::algorithm::{Now, OneWord, Rule};
+use crate::algorithm::{Now, OneWord, Outcome, Rule};
 use crate::clock::Timeline;
-use crate::decision::{Decision, Denied};
-use crate::sync::{AcqRel, Acquire, Arc, AtomicU64, Backoff, store_release};
+use crate::decision::Decision;
+use crate::sync::{AcqRel, Acquire, Arc, AtomicU64, Backoff, lost_race, store_release};
 
 #[derive(Debug)]
 pub(crate) struct Cell(AtomicU64);
 
-/// Why one attempt at a decision gave none.
+/// Why an attempt at a decision gave none.
+#[derive(Clone, Copy)]
 pub(crate) enum Miss {
-    /// Another thread wrote first.
-    Lost,
+    /// Another thread wrote first. This was the time.
+    Lost(u64),
     /// The answer is a denial, but the time may have been stale.
     Doubted,
-    /// The state is not in the word, or would not fit it.
+    /// There was no attempt, or the state is not in the word or would not fit it.
     Unpacked,
+}
+
+/// A word, and what it takes to decide on it.
+pub(crate) struct Reading<A> {
+    pub(crate) word: u64,
+    pub(crate) algorithm: A,
+    pub(crate) aligned: bool,
 }
 
 /// What an operation on an account needs besides the cell.
@@ -98,24 +106,49 @@ impl Cell {
         self.0.load(Acquire)
     }
 
-    /// One try at a decision on `word`, which was loaded before the clock is read.
-    /// `doubts` says whether a denial needs a second look at the clock.
+    /// One try at a decision, which it gives with its time. The clock is read only if the word is
+    /// packed. `doubts` is told whether a denied cost is due soon, and can ask for a second look.
+    #[inline(always)]
+    pub(crate) fn attempt_with(
+        &self,
+        reading: Reading<impl OneWord>,
+        (time, read_clock): (&Timeline, impl FnOnce() -> u64),
+        cost: u64,
+        doubts: impl FnOnce(bool) -> bool,
+    ) -> Result<(Decision, u64), Miss> {
+        if !is_packed(reading.word) {
+            return Err(Miss::Unpacked);
+        }
+        let mono = read_clock();
+        let now = if reading.aligned {
+            time.wall(mono)
+        } else {
+            mono
+        };
+        match reading.algorithm.decide(reading.word, now, cost) {
+            Some(Outcome::Granted { granted, word }) => {
+                if cost == 0 || self.replace(reading.word, word) {
+                    return Ok((Ok(granted), mono));
+                }
+                Err(Miss::Lost(mono))
+            }
+            Some(Outcome::Denied { soon, .. }) if doubts(soon) => Err(Miss::Doubted),
+            Some(Outcome::Denied { denied, .. }) => Ok((Err(denied), mono)),
+            None => Err(Miss::Unpacked),
+        }
+    }
+
+    /// The usual first try. The clock is read after the word, so the word is not newer than it.
     #[inline(always)]
     pub(crate) fn attempt(
         &self,
-        (word, algorithm): (u64, &impl OneWord),
-        now: impl FnOnce() -> u64,
+        reading: Reading<impl OneWord>,
+        time: &Timeline,
         cost: u64,
-        doubts: impl FnOnce(&Denied) -> bool,
-    ) -> Result<Decision, Miss> {
-        if !is_packed(word) {
-            return Err(Miss::Unpacked);
-        }
-        match algorithm.decide(word, now(), cost).ok_or(Miss::Unpacked)? {
-            (_, Err(denied)) if doubts(&denied) => Err(Miss::Doubted),
-            (next, Ok(_)) if cost > 0 && !self.replace(word, next) => Err(Miss::Lost),
-            (_, decision) => Ok(decision),
-        }
+    ) -> Result<(Decision, u64), Miss> {
+        self.attempt_with(reading, (time, || time.now()), cost, |soon| {
+            time.doubts(soon)
+        })
     }
 
     #[inline(always)]
@@ -123,40 +156,27 @@ impl Cell {
         self.0.compare_exchange(word, next, AcqRel, Acquire).is_ok()
     }
 
-    /// The compare-and-swap loop, for as long as the state stays in the word. `read` gives the
-    /// word with the algorithm that encoded it and whether that is aligned, or nothing if it lost a
-    /// race; `miss` is how an earlier attempt ended. Gives the decision and its time.
-    #[inline(always)]
-    pub(crate) fn decide<A: OneWord>(
+    /// The compare-and-swap loop after a `miss`, for as long as the state stays in the word.
+    #[inline(never)]
+    pub(crate) fn retry<A: OneWord>(
         &self,
-        read: impl Fn() -> Option<(u64, A, bool)>,
+        read: impl Fn() -> Reading<A>,
         time: &Timeline,
         cost: u64,
-        mut miss: Option<Miss>,
+        mut miss: Miss,
     ) -> Option<(Decision, u64)> {
-        let mut backoff = Backoff::default();
         loop {
-            let exact = match miss {
-                Some(Miss::Unpacked) => return None,
-                Some(Miss::Doubted) => true,
-                Some(Miss::Lost) => {
-                    backoff.lost_race();
-                    false
-                }
-                None => false,
+            // An old time is good enough to grant, since it can only understate the balance.
+            let old_time = match miss {
+                Miss::Unpacked => return None,
+                Miss::Doubted => None,
+                Miss::Lost(then) if lost_race(then) => Some(time.now()),
+                Miss::Lost(then) => Some(then),
             };
-            let Some((word, algorithm, aligned)) = read() else {
-                miss = Some(Miss::Lost);
-                continue;
-            };
-            let mut mono = 0;
-            let now = || {
-                mono = if exact { time.now_exact() } else { time.now() };
-                if aligned { time.wall(mono) } else { mono }
-            };
-            match self.attempt((word, &algorithm), now, cost, |d| !exact && time.doubts(d)) {
-                Ok(decision) => return Some((decision, mono)),
-                Err(next) => miss = Some(next),
+            let clock = (time, || old_time.unwrap_or_else(|| time.now_exact()));
+            match self.attempt_with(read(), clock, cost, |_| old_time.is_some()) {
+                Ok(decided) => return Some(decided),
+                Err(next) => miss = next,
             }
         }
     }
@@ -170,7 +190,7 @@ impl Cell {
         visit: &mut Visit<'_>,
         op: &mut impl FnMut(&mut Account<'_>) -> R,
     ) -> Option<R> {
-        let (mut backoff, time) = (Backoff::default(), visit.time);
+        let time = visit.time;
         loop {
             let word = self.settled()?;
             if is_packed(word) {
@@ -181,7 +201,7 @@ impl Cell {
                 if !changed || self.commit(word, Word::new(rule, books, now)) {
                     return Some(result);
                 }
-                backoff.lost_race();
+                lost_race(now.mono);
             } else if let Some(mut held) = self.hold_if(word) {
                 let spill = held.spill()?;
                 let now = spill.advance(time, time.now_uncached());
@@ -207,7 +227,7 @@ impl Cell {
         loop {
             match self.load() {
                 MOVED => return None,
-                HELD => backoff.blocked(),
+                HELD => backoff.pause(),
                 word => return Some(word),
             }
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use coarse::Coarse;
 pub(crate) use mock::Alarm;
 pub use mock::MockClock;
-use precise::Precise;
+use precise::{InlineCounter, Precise};
 pub(crate) use timeline::Timeline;
 
 use crate::error::Error;

@@ -1,5 +1,6 @@
 //! The real clocks: the CPU's counter, and the operating system's.
 
+use std::num::NonZeroU64;
 use std::time::Instant;
 
 use super::nanos;
@@ -22,10 +23,35 @@ pub(super) struct Counter {
 }
 
 impl Counter {
-    #[inline(always)]
-    pub(super) fn now(&self) -> u64 {
+    fn now(&self) -> u64 {
         let ticks = self.clock.raw().saturating_sub(self.origin);
         ((u128::from(ticks) * u128::from(self.scale)) >> SCALE_BITS) as u64
+    }
+}
+
+/// A [`Counter`] that is x86's, read in line. Calling quanta for it makes the caller spill its
+/// registers, which costs a keyed decision a tenth of its time.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct InlineCounter {
+    origin: u64,
+    /// Nanoseconds a tick, with 64 fraction bits.
+    scale: NonZeroU64,
+}
+
+impl InlineCounter {
+    #[inline(always)]
+    fn ticks() -> Option<u64> {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 CPU has `rdtsc`, and it touches no memory.
+        return Some(unsafe { std::arch::x86_64::_rdtsc() });
+        #[cfg(not(target_arch = "x86_64"))]
+        None
+    }
+
+    #[inline(always)]
+    pub(super) fn now(self) -> u64 {
+        let ticks = Self::ticks().unwrap_or(0).saturating_sub(self.origin);
+        ((u128::from(ticks) * u128::from(self.scale.get())) >> 64) as u64
     }
 }
 
@@ -44,6 +70,18 @@ impl Precise {
             }),
             None => Self::system(),
         }
+    }
+
+    /// The same time by a shorter path, if quanta reads x86's counter and that ticks above 1 GHz.
+    pub(super) fn inline(&self) -> Option<InlineCounter> {
+        let Self::Counter(counter) = self else {
+            return None;
+        };
+        let scale = counter.scale.checked_mul(1 << (64 - SCALE_BITS))?;
+        InlineCounter::ticks().and(Some(InlineCounter {
+            origin: counter.origin,
+            scale: NonZeroU64::new(scale)?,
+        }))
     }
 
     /// The same clock, counting from this moment.

@@ -3,20 +3,19 @@
 use std::task::Waker;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::{Alarm, Clock, Coarse, Precise, Source, nanos};
-use crate::decision::Denied;
+use super::{Alarm, Clock, Coarse, InlineCounter, Source, nanos};
 use crate::error::Error;
-use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
+use crate::sync::{Acquire, Arc, AtomicU64, Relaxed, Release};
 
-/// How far an unordered read of the counter can run ahead of the loads before it, generously.
-/// A pre-emption does not add to this: an interrupt discards whatever ran ahead.
-const REORDER_NANOS: u64 = 4_096;
 /// How often the wall clock is read. The counter drifts from it by microseconds in this time.
 const WALL_REFRESH_NANOS: u64 = 100_000_000;
 
 #[derive(Debug)]
 pub(crate) struct Timeline {
     source: Source,
+    /// The source again, if it is one of the two that the hot path reads in line.
+    counter: Option<InlineCounter>,
+    coarse: Option<Arc<Coarse>>,
     /// The source's time when the limiter was built. A precise source is restarted instead.
     origin: u64,
     /// Unix time less this timeline's, wrapping, and the time until which that is good.
@@ -34,6 +33,14 @@ impl Timeline {
             Source::Mock(mock) => (Source::Mock(mock.clone()), mock.now()),
         };
         Ok(Self {
+            counter: match &source {
+                Source::Precise(precise) => precise.inline(),
+                _ => None,
+            },
+            coarse: match &source {
+                Source::Coarse(coarse) => Some(coarse.clone()),
+                _ => None,
+            },
             source,
             origin,
             wall_lead: AtomicU64::new(0),
@@ -44,18 +51,25 @@ impl Timeline {
     /// The time, as cheaply as it can be had. It may be a little stale: see [`Timeline::doubts`].
     #[inline(always)]
     pub(crate) fn now(&self) -> u64 {
-        match &self.source {
-            Source::Precise(Precise::Counter(counter)) => counter.now(),
-            Source::Coarse(coarse) => coarse.cached().saturating_sub(self.origin),
-            _ => self.now_exact(),
+        match (self.counter, &self.coarse) {
+            (Some(counter), _) => counter.now(),
+            (None, Some(coarse)) => coarse.cached().saturating_sub(self.origin),
+            (None, None) => self.now_by_call(),
         }
     }
 
     /// The time, never from a cache. It may still be read ahead of earlier loads.
     #[inline(always)]
     pub(crate) fn now_uncached(&self) -> u64 {
+        self.counter
+            .map_or_else(|| self.now_by_call(), InlineCounter::now)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn now_by_call(&self) -> u64 {
         match &self.source {
-            Source::Precise(Precise::Counter(counter)) => counter.now(),
+            Source::Precise(precise) => precise.now(),
             _ => self.now_exact(),
         }
     }
@@ -74,11 +88,15 @@ impl Timeline {
     }
 
     /// Whether a denial made at [`Timeline::now`] should be made again at [`Timeline::now_exact`].
+    ///
+    /// The CPU may read its counter ahead of the load before it, by under a microsecond. (A
+    /// pre-emption adds nothing: an interrupt discards whatever ran ahead.) That matters only if
+    /// the tokens are due `soon`.
     #[inline(always)]
-    pub(crate) fn doubts(&self, denied: &Denied) -> bool {
-        match &self.source {
-            Source::Coarse(_) => Coarse::check_is_due(),
-            _ => denied.wait.is_under(REORDER_NANOS),
+    pub(crate) fn doubts(&self, soon: bool) -> bool {
+        match self.coarse {
+            Some(_) => Coarse::check_is_due(),
+            None => soon,
         }
     }
 

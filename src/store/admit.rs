@@ -16,6 +16,9 @@ use crate::table::{self, shard_of};
 
 const OVERFLOW_PER_SHARD: usize = if LOOM { 1 } else { 64 };
 
+/// Replaced arrays are freed in lots of this size, since each lot interrupts the other cores.
+const GARBAGE_BYTES: usize = 256 << 10;
+
 pub(super) const STAYS_PUT: &str = "a cell moves only under its shard's lock, which is held";
 
 fn overflow_index(hash: u64) -> usize {
@@ -98,7 +101,7 @@ impl<S: Key> Store<S> {
         drop(writer);
         drop(guard);
         if rebuilt {
-            table::collect();
+            self.table.collect(GARBAGE_BYTES);
         }
         self.sweep_if_due(now);
         result

@@ -1,12 +1,11 @@
 //! Many keys at once: their cache misses overlap, and one clock read serves them all.
 
-use smallvec::SmallVec;
-
 use super::key::{Key, Probe};
-use super::keyed::Store;
+use super::keyed::{Store, reading};
 use crate::account::Manner;
-use crate::algorithm::with_one_word;
-use crate::decision::Decision;
+use crate::algorithm::{Bucket, InMeter, Path, Sliding, Smooth, Steps};
+use crate::cell::Miss;
+use crate::decision::{Decision, in_registers};
 use crate::table::{self, shard_of};
 
 /// The keys in flight at once. More would push each other out of the first-level cache.
@@ -16,49 +15,54 @@ impl<S: Key> Store<S> {
     #[inline]
     pub(crate) fn decide_batch<P: Probe<S>>(
         &self,
+        requests: impl Iterator<Item = (P, u64)>,
+    ) -> Vec<Decision> {
+        match self.path {
+            Path::Stepped => self.batch_as::<Bucket<Steps>, P>(requests),
+            Path::Sliding => self.batch_as::<Sliding, P>(requests),
+            // Spilled states miss the first try, whichever algorithm it is for.
+            Path::Smooth | Path::Spilled => self.batch_as::<Bucket<Smooth>, P>(requests),
+        }
+    }
+
+    #[inline(never)]
+    fn batch_as<A: InMeter, P: Probe<S>>(
+        &self,
         mut requests: impl Iterator<Item = (P, u64)>,
     ) -> Vec<Decision> {
         let mut decisions = Vec::with_capacity(requests.size_hint().0);
         loop {
+            // The user's iterator runs under this guard, which only delays the freeing of memory.
             let guard = table::pin();
-            let mut group = SmallVec::<[_; GROUP]>::new();
-            group.extend(requests.by_ref().take(GROUP).map(|(key, cost)| {
+            let mut group = arrayvec::ArrayVec::<_, GROUP>::new();
+            for (key, cost) in requests.by_ref().take(GROUP) {
                 let hash = key.hash(&self.hasher);
                 let array = self.table.array(shard_of(hash), &guard);
                 array.prefetch(hash);
-                (key, cost, hash, array, None)
-            }));
+                group.push((key, cost, hash, array, None));
+            }
             for (key, _, hash, array, found) in &mut group {
                 let cell = array.find(*hash, |stored| key.matches(stored));
                 *found = cell.map(|cell| (cell, cell.load()));
             }
             // Read after every word above, so none of them is newer than this.
-            let now = self.time.now_exact();
-            decisions.extend(group.iter().map(|&(ref key, cost, hash, array, found)| {
+            let (now, done) = (self.time.now_exact(), !group.is_full());
+            decisions.extend(group.drain(..).map(|(key, cost, hash, array, found)| {
                 let Some((cell, seen)) = found else {
-                    return self.decide_locked(hash, key, cost, Manner::Try);
+                    return in_registers(self.decide_locked(hash, key, cost, Manner::Try));
                 };
-                let (rule, word) = (&array.meta, cell.load());
-                let time = || {
-                    if rule.aligned {
-                        self.time.wall(now)
-                    } else {
-                        now
-                    }
-                };
-                let attempt = rule.one_word.as_ref().and_then(|meter| {
-                    let doubts = |_: &_| word != seen;
-                    with_one_word!(
-                        meter,
-                        |a| cell.attempt((word, a), time, cost, doubts).ok(),
-                        None
-                    )
+                let attempt = reading::<A>(cell, &array.meta).ok_or(Miss::Unpacked);
+                let attempt = attempt.and_then(|reading| {
+                    let changed = reading.word != seen;
+                    cell.attempt_with(reading, (&self.time, || now), cost, |_| changed)
                 });
-                attempt.unwrap_or_else(|| {
-                    self.decide_found((hash, key), (cell, rule), cost, Manner::Try, None)
-                })
+                match attempt {
+                    Ok((decision, _)) => decision,
+                    Err(miss) => {
+                        in_registers(self.retry(key, (cell, &array.meta), cost, Manner::Try, miss))
+                    }
+                }
             }));
-            let done = group.len() < GROUP;
             drop(group);
             drop(guard);
             self.sweep_if_due(now);

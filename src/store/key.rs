@@ -3,6 +3,7 @@
 use std::any::TypeId;
 use std::borrow::{Borrow, Cow};
 use std::hash::{BuildHasher, Hash, Hasher};
+use std::marker::PhantomData;
 
 use ahash::RandomState;
 use castaway::cast;
@@ -124,19 +125,24 @@ impl Text {
 impl Hash for Text {
     #[inline(always)]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        hasher.write(self.bytes());
+        hash_bytes(self.bytes(), hasher);
     }
 }
 
-pub(crate) struct TextProbe<'a>(Cow<'a, [u8]>);
+/// The probe for a key of a type `K` that [`Text::stands_for`].
+pub(crate) struct TextProbe<'a, K, Q: ?Sized>(&'a Q, PhantomData<K>);
 
-impl<'a> TextProbe<'a> {
-    /// The probe for a key of a type that [`Text::stands_for`].
+impl<'a, K, Q: Lookup<K> + ?Sized> TextProbe<'a, K, Q> {
     #[inline(always)]
-    pub(crate) fn new<K, Q: Lookup<K> + ?Sized>(key: &'a Q) -> Self {
-        match bytes_of(key) {
-            Some(bytes) => Self(Cow::Borrowed(bytes)),
-            None => Self(Cow::Owned(owned_bytes(&key.to_key()))),
+    pub(crate) fn new(key: &'a Q) -> Self {
+        Self(key, PhantomData)
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> Cow<'a, [u8]> {
+        match bytes_of(self.0) {
+            Some(bytes) => Cow::Borrowed(bytes),
+            None => Cow::Owned(owned_bytes(&self.0.to_key())),
         }
     }
 }
@@ -161,25 +167,65 @@ fn owned_bytes<K>(key: &K) -> Vec<u8> {
         .to_vec()
 }
 
-impl Probe<Text> for TextProbe<'_> {
+impl<K, Q: Lookup<K> + ?Sized> Probe<Text> for TextProbe<'_, K, Q> {
     #[inline(always)]
     fn hash(&self, hasher: &RandomState) -> u64 {
         let mut hasher = hasher.build_hasher();
-        hasher.write(&self.0);
+        hash_bytes(&self.bytes(), &mut hasher);
         hasher.finish()
     }
 
     #[inline(always)]
     fn matches(&self, stored: &Text) -> bool {
-        *self.0 == *stored.bytes()
+        let bytes = self.bytes();
+        match stored {
+            Text::Short(len, stored) => {
+                *len as usize == bytes.len() && same_short(&bytes, &stored[..*len as usize])
+            }
+            Text::Long(stored) => *bytes == **stored,
+        }
     }
 
     fn to_stored(&self) -> Text {
-        let Some(&len) = SHORT_LENS.get(self.0.len()) else {
-            return Text::Long(Arc::from(&*self.0));
+        let bytes = self.bytes();
+        let Some(&len) = SHORT_LENS.get(bytes.len()) else {
+            return Text::Long(Arc::from(&*bytes));
         };
-        let mut bytes = [0; INLINE_BYTES];
-        bytes[..self.0.len()].copy_from_slice(&self.0);
-        Text::Short(len, bytes)
+        let mut stored = [0; INLINE_BYTES];
+        stored[..bytes.len()].copy_from_slice(&bytes);
+        Text::Short(len, stored)
+    }
+}
+
+/// The first and the last `N` bytes, which may overlap.
+#[inline(always)]
+fn ends<const N: usize>(bytes: &[u8]) -> Option<([u8; N], [u8; N])> {
+    Some((*bytes.first_chunk()?, *bytes.last_chunk()?))
+}
+
+/// Feeds a short key to the hasher as numbers, for which ahash makes no call.
+#[inline(always)]
+fn hash_bytes(bytes: &[u8], hasher: &mut impl Hasher) {
+    match ends::<16>(bytes) {
+        Some((first, last)) if bytes.len() <= INLINE_BYTES => {
+            hasher.write_usize(bytes.len());
+            hasher.write_u128(u128::from_ne_bytes(first));
+            if let Some(middle) = bytes[16..].first_chunk().filter(|_| bytes.len() > 32) {
+                hasher.write_u128(u128::from_ne_bytes(*middle));
+            }
+            hasher.write_u128(u128::from_ne_bytes(last));
+        }
+        _ => hasher.write(bytes),
+    }
+}
+
+/// `a == b` for one length of at most 40 bytes, without a call to `memcmp`.
+#[inline(always)]
+fn same_short(a: &[u8], b: &[u8]) -> bool {
+    match a.len() {
+        33.. => ends::<16>(a) == ends(b) && a[16..24] == b[16..24],
+        16.. => ends::<16>(a) == ends(b),
+        8.. => ends::<8>(a) == ends(b),
+        _ => a.iter().eq(b),
     }
 }

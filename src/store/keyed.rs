@@ -7,10 +7,10 @@ use super::Intent;
 use super::key::{Key, Probe};
 use super::sweep::Sweeper;
 use crate::account::{Account, Manner};
-use crate::algorithm::{Meter, Rule, with_one_word};
-use crate::cell::{Cell, Miss, Visit, moment};
+use crate::algorithm::{Bucket, InMeter, Path, Rule, Sliding, Smooth, Steps, with_one_word};
+use crate::cell::{Cell, Miss, Reading, Visit, moment};
 use crate::clock::Timeline;
-use crate::decision::Decision;
+use crate::decision::{Decision, in_registers};
 use crate::error::Error;
 use crate::quota::Quota;
 use crate::sync::{Arc, AtomicUsize, LOOM, Relaxed, RwLock};
@@ -34,6 +34,7 @@ pub(super) struct Shard {
 
 pub(crate) struct Store<S> {
     pub(super) hasher: RandomState,
+    pub(super) path: Path,
     pub(super) time: Timeline,
     pub(super) sweeper: Sweeper,
     pub(super) table: Table<S, Cell, Arc<Rule>, Shard>,
@@ -73,6 +74,7 @@ impl<S: Key> Store<S> {
             } else {
                 RandomState::new()
             },
+            path: rule.path(),
             time,
             sweeper: Sweeper::new(),
             table: Table::new(&rule),
@@ -109,78 +111,112 @@ impl<S: Key> Store<S> {
     }
 
     #[inline(always)]
-    pub(crate) fn decide(&self, key: &impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+    pub(crate) fn decide(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+        match self.path {
+            Path::Smooth => self.decide_as::<Bucket<Smooth>>(key, cost, manner),
+            _ => in_registers(self.decide_other(key, cost, manner)),
+        }
+    }
+
+    /// Every algorithm but the token bucket, which alone is worth inlining into the caller.
+    #[inline(always)]
+    fn decide_other(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+        match self.path {
+            Path::Stepped => self.decide_apart::<Bucket<Steps>>(key, cost, manner),
+            Path::Sliding => self.decide_apart::<Sliding>(key, cost, manner),
+            Path::Smooth | Path::Spilled => self.decide_spilled(key, cost, manner),
+        }
+    }
+
+    #[inline(never)]
+    fn decide_apart<A: InMeter>(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+        self.decide_as::<A>(key, cost, manner)
+    }
+
+    /// The hot path: a known key, decided at the first try.
+    #[inline(always)]
+    fn decide_as<A: InMeter>(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
         let hash = key.hash(&self.hasher);
         let guard = table::pin();
         let array = self.table.array(shard_of(hash), &guard);
-        array.prefetch(hash);
         let Some(cell) = array.find(hash, |stored| key.matches(stored)) else {
             drop(guard);
-            return self.decide_locked(hash, key, cost, manner);
+            return in_registers(self.decide_locked(hash, key, cost, manner));
         };
-        let mut miss = None;
-        if let Some(Meter::Smooth(bucket)) = &array.meta.one_word {
-            let mut now = 0;
-            let read_clock = || {
-                now = self.time.now();
-                now
-            };
-            match cell.attempt((cell.load(), bucket), read_clock, cost, |d| {
-                self.time.doubts(d)
-            }) {
-                Ok(decision) => {
-                    drop(guard);
-                    self.sweep_if_due(now);
-                    return decision;
-                }
-                Err(reason) => miss = Some(reason),
+        let attempt = match reading::<A>(cell, &array.meta) {
+            Some(reading) => cell.attempt(reading, &self.time, cost),
+            None => Err(Miss::Unpacked),
+        };
+        match attempt {
+            Ok((decision, now)) => {
+                drop(guard);
+                self.sweep_if_due(now);
+                decision
             }
+            Err(miss) => in_registers(self.retry(key, (cell, &array.meta), cost, manner, miss)),
         }
-        self.decide_found((hash, key), (cell, &array.meta), cost, manner, miss)
     }
 
-    /// Every way to decide for a key that has been found, but the token bucket's first attempt.
+    /// Decides for a key that was found, after a first try that missed.
+    #[cold]
     #[inline(never)]
-    pub(super) fn decide_found(
+    pub(super) fn retry(
         &self,
-        (hash, key): (u64, &impl Probe<S>),
+        key: impl Probe<S>,
         (cell, rule): (&Cell, &Arc<Rule>),
         cost: u64,
         manner: Manner,
-        miss: Option<Miss>,
+        miss: Miss,
     ) -> Decision {
         let packed = rule.one_word.as_ref().and_then(|meter| {
-            let (time, aligned) = (&self.time, rule.aligned);
+            let aligned = rule.aligned;
             with_one_word!(
-                meter,
-                |a| cell.decide(|| Some((cell.load(), *a, aligned)), time, cost, miss),
+                *meter,
+                |algorithm| {
+                    let read = || Reading {
+                        word: cell.load(),
+                        algorithm,
+                        aligned,
+                    };
+                    cell.retry(read, &self.time, cost, miss)
+                },
                 None
             )
         });
-        let decided = packed.or_else(|| {
-            let mut op = |account: &mut Account<'_>| (account.take(cost, manner), account.now.mono);
-            cell.update(Some(rule), &mut Visit::new(&self.time), &mut op)
-        });
-        let Some((decision, now)) = decided else {
-            return self.decide_locked(hash, key, cost, manner);
-        };
-        self.sweep_if_due(now);
-        decision
+        match packed.or_else(|| take(cell, rule, &self.time, cost, manner)) {
+            Some((decision, now)) => {
+                self.sweep_if_due(now);
+                decision
+            }
+            None => self.decide_locked(key.hash(&self.hasher), key, cost, manner),
+        }
     }
 
+    #[inline(never)]
+    fn decide_spilled(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+        self.update(
+            &key,
+            Intent::Change,
+            #[inline(always)]
+            |account| account.take(cost, manner),
+        )
+    }
+
+    #[cold]
     #[inline(never)]
     pub(super) fn decide_locked(
         &self,
         hash: u64,
-        key: &impl Probe<S>,
+        key: impl Probe<S>,
         cost: u64,
         manner: Manner,
     ) -> Decision {
-        self.update_locked(hash, key, Intent::Change, |account| {
+        self.update_locked(hash, &key, Intent::Change, |account| {
             account.take(cost, manner)
         })
     }
 
+    #[inline(always)]
     pub(crate) fn update<R>(
         &self,
         key: &impl Probe<S>,
@@ -191,7 +227,6 @@ impl<S: Key> Store<S> {
         if intent != Intent::Overflow {
             let guard = table::pin();
             let array = self.table.array(shard_of(hash), &guard);
-            array.prefetch(hash);
             let mut timed = |account: &mut Account<'_>| (op(account), account.now.mono);
             if let Some(cell) = array.find(hash, |stored| key.matches(stored))
                 && let Some((result, now)) =
@@ -204,4 +239,25 @@ impl<S: Key> Store<S> {
         }
         self.update_locked(hash, key, intent, op)
     }
+}
+
+#[inline(always)]
+pub(super) fn reading<A: InMeter>(cell: &Cell, rule: &Rule) -> Option<Reading<A>> {
+    Some(Reading {
+        algorithm: *A::of(rule.one_word.as_ref()?)?,
+        aligned: A::CAN_ALIGN && rule.aligned,
+        word: cell.load(),
+    })
+}
+
+/// A decision on a cell in any form, with its time. `None` if the cell has moved.
+fn take(
+    cell: &Cell,
+    rule: &Arc<Rule>,
+    time: &Timeline,
+    cost: u64,
+    manner: Manner,
+) -> Option<(Decision, u64)> {
+    let mut op = |account: &mut Account<'_>| (account.take(cost, manner), account.now.mono);
+    cell.update(Some(rule), &mut Visit::new(time), &mut op)
 }

@@ -10,11 +10,11 @@ use crossbeam_utils::CachePadded;
 use super::{Intent, Place};
 use crate::account::{Account, Books, Manner};
 use crate::algorithm::{
-    Bucket, Meter, OneWord, PARAMETERS, Rule, Sliding, Smooth, Steps, with_one_word,
+    Bucket, OneWord, PARAMETERS, Path, Rule, Sliding, Smooth, Steps, with_one_word,
 };
-use crate::cell::{Cell, DebtPolicy, Miss, Tenure, Visit, Word, moment};
+use crate::cell::{Cell, DebtPolicy, Miss, Reading, Tenure, Visit, Word, moment};
 use crate::clock::Timeline;
-use crate::decision::Decision;
+use crate::decision::{Decision, in_registers};
 use crate::error::Error;
 use crate::quota::Quota;
 use crate::sync::{Acquire, Arc, AtomicU64, Relaxed, Release, RwLock, fence};
@@ -23,18 +23,9 @@ pub(crate) struct Lone {
     cell: CachePadded<Cell>,
     /// What [`OneWord::save`] wrote, and last whether the limit is aligned.
     parameters: [AtomicU64; PARAMETERS + 1],
-    /// Never changes, since a change of kind is refused.
     path: Path,
     time: Timeline,
     rule: CachePadded<RwLock<Arc<Rule>>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Path {
-    Smooth,
-    Stepped,
-    Sliding,
-    Spilled,
 }
 
 impl Lone {
@@ -49,12 +40,7 @@ impl Lone {
         let lone = Self {
             cell: CachePadded::new(Cell::new(Word::new(&rule, Books::new(states), now))),
             parameters: Default::default(),
-            path: match rule.one_word {
-                Some(Meter::Smooth(_)) => Path::Smooth,
-                Some(Meter::Stepped(_)) => Path::Stepped,
-                Some(Meter::Sliding(_)) => Path::Sliding,
-                _ => Path::Spilled,
-            },
+            path: rule.path(),
             time,
             rule: CachePadded::new(RwLock::new(rule.clone())),
         };
@@ -96,32 +82,57 @@ impl Lone {
         self.parameters[PARAMETERS].store(rule.aligned.into(), Relaxed);
     }
 
-    /// The word and the parameters. They belong together if the word has not changed by the end.
+    /// The word and the parameters that belong to it.
     #[inline(always)]
-    fn read<A: OneWord>(&self, can_align: bool) -> Option<(u64, A, bool)> {
+    fn read<A: OneWord>(&self) -> Reading<A> {
         // Acquires the parameters that were written before this word.
-        let word = self.cell.load();
-        let mut slots = self.parameters.iter();
-        let algorithm = A::restore(&mut || slots.next().map_or(0, |slot| slot.load(Relaxed)));
-        let aligned = can_align && self.parameters[PARAMETERS].load(Relaxed) != 0;
-        // Pairs with the fence in `write_parameters`.
-        fence(Acquire);
-        (self.cell.load() == word).then_some((word, algorithm, aligned))
+        let mut word = self.cell.load();
+        loop {
+            let mut slots = self.parameters.iter();
+            let algorithm = A::restore(&mut || slots.next().map_or(0, |slot| slot.load(Relaxed)));
+            let aligned = A::CAN_ALIGN && self.parameters[PARAMETERS].load(Relaxed) != 0;
+            // Pairs with the fence in `write_parameters`.
+            fence(Acquire);
+            if std::mem::replace(&mut word, self.cell.load()) == word {
+                return Reading {
+                    word,
+                    algorithm,
+                    aligned,
+                };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decide_as<A: OneWord>(&self, cost: u64, manner: Manner) -> Decision {
+        match self.cell.attempt(self.read::<A>(), &self.time, cost) {
+            Ok((decision, _)) => decision,
+            Err(miss) => in_registers(self.retry::<A>(cost, manner, miss)),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn retry<A: OneWord>(&self, cost: u64, manner: Manner, miss: Miss) -> Decision {
+        match self.cell.retry(|| self.read::<A>(), &self.time, cost, miss) {
+            Some((decision, _)) => decision,
+            None => self.decide_spilled(cost, manner),
+        }
+    }
+
+    /// Every algorithm but the token bucket, which alone is worth inlining into the caller.
+    #[inline(never)]
+    fn decide_other(&self, cost: u64, manner: Manner) -> Decision {
+        match self.path {
+            Path::Stepped => self.decide_as::<Bucket<Steps>>(cost, manner),
+            Path::Sliding => self.decide_as::<Sliding>(cost, manner),
+            Path::Smooth | Path::Spilled => self.decide_spilled(cost, manner),
+        }
     }
 
     #[inline(never)]
-    fn decide_again(&self, cost: u64, manner: Manner, miss: Option<Miss>) -> Decision {
-        let (cell, time) = (&self.cell, &self.time);
-        let decided = match self.path {
-            Path::Smooth => cell.decide(|| self.read::<Bucket<Smooth>>(false), time, cost, miss),
-            Path::Stepped => cell.decide(|| self.read::<Bucket<Steps>>(true), time, cost, miss),
-            Path::Sliding => cell.decide(|| self.read::<Sliding>(true), time, cost, miss),
-            Path::Spilled => None,
-        };
-        match decided {
-            Some((decision, _)) => decision,
-            None => self.update(Intent::Change, |account| account.take(cost, manner)),
-        }
+    fn decide_spilled(&self, cost: u64, manner: Manner) -> Decision {
+        self.update(Intent::Change, |account| account.take(cost, manner))
     }
 }
 
@@ -132,22 +143,10 @@ impl Place for Lone {
 
     #[inline(always)]
     fn decide(&self, cost: u64, manner: Manner) -> Decision {
-        let mut miss = None;
-        if self.path == Path::Smooth {
-            let attempt = match self.read::<Bucket<Smooth>>(false) {
-                Some((word, bucket, _)) => {
-                    let doubts = |denied: &_| self.time.doubts(denied);
-                    self.cell
-                        .attempt((word, &bucket), || self.time.now(), cost, doubts)
-                }
-                None => Err(Miss::Lost),
-            };
-            match attempt {
-                Ok(decision) => return decision,
-                Err(reason) => miss = Some(reason),
-            }
+        match self.path {
+            Path::Smooth => self.decide_as::<Bucket<Smooth>>(cost, manner),
+            _ => in_registers(self.decide_other(cost, manner)),
         }
-        self.decide_again(cost, manner, miss)
     }
 
     #[inline]

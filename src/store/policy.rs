@@ -42,7 +42,7 @@ impl<S: Key> Store<S> {
             self.rebuild(&mut self.table.lock(shard, &guard), purpose);
         }
         drop(rule);
-        table::collect();
+        self.table.collect(0);
         Ok(())
     }
 

@@ -85,7 +85,7 @@ impl<S: Key> Store<S> {
             let guard = table::pin();
             self.tidy(&mut self.table.lock(shard, &guard), 0, 0);
         }
-        table::collect();
+        self.table.collect(0);
     }
 
     /// Goes on round the shards. `tolerated` gives the idle keys to put up with in a shard's length.
@@ -104,9 +104,7 @@ impl<S: Key> Store<S> {
         }
         drop(cursor);
         drop(guard);
-        if step.freed > 0 {
-            table::collect();
-        }
+        self.table.collect(0);
         Some(step)
     }
 

@@ -5,12 +5,17 @@
 //! chunk full and went on to the next, so most lookups of absent keys stop at once.
 
 use std::cell::UnsafeCell;
-use std::mem::{MaybeUninit, needs_drop};
+use std::mem::{MaybeUninit, needs_drop, offset_of};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::sync::{Acquire, AtomicU64, LOOM, Relaxed, Release};
 
 const SLOTS: usize = if LOOM { 2 } else { 7 };
+/// The most entries a chunk, on average. In a small array the time goes to the mispredicted branch
+/// for a key outside its home chunk, and memory matters little; in a large one it is the reverse.
+const SPARSE: usize = SLOTS.div_ceil(2);
+const DENSE: usize = SLOTS - 1;
+const SPARSE_UP_TO: usize = 4_096;
 /// The lowest bit of each slot's tag.
 const ONES: u64 = (u64::MAX / 0xFF) >> (8 * (8 - SLOTS));
 /// The highest bit of each slot's tag.
@@ -19,6 +24,7 @@ const OCCUPIED: u64 = ONES << 7;
 pub(crate) struct Array<K, V, M> {
     chunks: Box<[Chunk<K, V>]>,
     pub(crate) meta: M,
+    capacity: usize,
 }
 
 #[repr(C)]
@@ -64,6 +70,30 @@ fn slots_in(mut mask: u64) -> impl Iterator<Item = usize> {
 }
 
 impl<K, V> Chunk<K, V> {
+    /// Starts to fetch the slots, or of a large chunk the likeliest one, along with the tags.
+    #[inline(always)]
+    fn prefetch_slots(chunk: *const Self, hash: u64) {
+        let (start, size) = (chunk.cast::<u8>(), size_of::<Slot<K, V>>());
+        let (first, last) = match size_of::<Self>() {
+            whole @ ..=128 => (whole / 2, whole - 1),
+            _ => {
+                let slot = offset_of!(Self, slots) + favourite(hash) * size;
+                (slot, slot + size - 1)
+            }
+        };
+        prefetch(start.wrapping_add(first));
+        prefetch(start.wrapping_add(last));
+    }
+
+    /// The entries whose tag is that of `hash`, and the tag word.
+    #[inline(always)]
+    fn candidates(&self, hash: u64) -> (impl Iterator<Item = &Slot<K, V>>, u64) {
+        self.entries(move |tags| {
+            // The top bit of a tag that differs survives the subtraction.
+            !(((tags ^ ((hash & 0x7F) * ONES)) | OCCUPIED) - ONES)
+        })
+    }
+
     /// The entries among those that `select` picks from the tag word; and that word.
     #[inline(always)]
     fn entries(&self, select: impl FnOnce(u64) -> u64) -> (impl Iterator<Item = &Slot<K, V>>, u64) {
@@ -81,17 +111,26 @@ impl<K, V> Chunk<K, V> {
 impl<K, V, M> Array<K, V, M> {
     /// An array with room for at least `entries`.
     pub(crate) fn new(entries: usize, meta: M) -> Self {
+        let per_chunk = if entries <= SPARSE_UP_TO {
+            SPARSE
+        } else {
+            DENSE
+        };
+        let count = entries.div_ceil(per_chunk);
         let chunk = |_| Chunk {
             tags: AtomicU64::new(0),
             slots: [const { UnsafeCell::new(MaybeUninit::uninit()) }; SLOTS],
         };
-        let chunks = (0..entries.div_ceil(SLOTS - 1)).map(chunk).collect();
-        Self { chunks, meta }
+        Self {
+            chunks: (0..count).map(chunk).collect(),
+            meta,
+            capacity: count * per_chunk,
+        }
     }
 
-    /// The entries that fit while probes stay short: six slots of seven.
+    /// The entries that fit while probes stay short.
     pub(crate) fn capacity(&self) -> usize {
-        self.chunks.len() * (SLOTS - 1)
+        self.capacity
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -115,37 +154,31 @@ impl<K, V, M> Array<K, V, M> {
     /// Starts to fetch what a lookup of `hash` will most likely read.
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {
-        let chunk = self
-            .chunks
-            .as_ptr()
-            .wrapping_add(self.home(hash))
-            .cast::<u8>();
-        prefetch(chunk);
-        if size_of::<Chunk<K, V>>() <= 128 {
-            prefetch(chunk.wrapping_add(size_of::<Chunk<K, V>>() / 2));
-            prefetch(chunk.wrapping_add(size_of::<Chunk<K, V>>() - 1));
-        } else {
-            let size = size_of::<Slot<K, V>>();
-            let slot = chunk.wrapping_add(size_of::<u64>() + favourite(hash) * size);
-            prefetch(slot);
-            prefetch(slot.wrapping_add(size - 1));
-        }
+        let chunk = self.chunks.as_ptr().wrapping_add(self.home(hash));
+        prefetch(chunk.cast());
+        Chunk::prefetch_slots(chunk, hash);
     }
 
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64, is_key: impl Fn(&K) -> bool) -> Option<&V> {
+        let home = self.chunks.get(self.home(hash))?;
+        Chunk::prefetch_slots(home, hash);
+        match home.candidates(hash).0.next() {
+            Some(slot) if is_key(&slot.key) => Some(&slot.value),
+            _ => self.search(hash, is_key),
+        }
+    }
+
+    /// For a key that is not the first match in its home chunk.
+    #[cold]
+    #[inline(always)]
+    fn search(&self, hash: u64, is_key: impl Fn(&K) -> bool) -> Option<&V> {
         let mut index = self.home(hash);
         // This ends, because a chunk that is not full has no overflow bit, and one always exists.
         loop {
-            let (candidates, tags) = self.chunks.get(index)?.entries(|tags| {
-                // Finds every equal byte, and now and then its neighbour too.
-                let difference = tags ^ (tag(hash) * ONES);
-                difference.wrapping_sub(ONES) & !difference
-            });
-            for slot in candidates {
-                if is_key(&slot.key) {
-                    return Some(&slot.value);
-                }
+            let (mut candidates, tags) = self.chunks[index].candidates(hash);
+            if let Some(slot) = candidates.find(|slot| is_key(&slot.key)) {
+                return Some(&slot.value);
             }
             if tags & overflow_bit(hash) == 0 {
                 return None;

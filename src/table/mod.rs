@@ -6,14 +6,40 @@
 //!   owns its keys, and the old one is freed once no reader's [`Guard`] can still see it.
 
 mod array;
-mod reclaim;
+#[cfg(not(penstock_loom))]
+mod reader;
+mod retired;
+
+/// Under loom no epoch ever ends, so replaced arrays are kept until the table drops.
+#[cfg(penstock_loom)]
+mod reader {
+    pub(crate) struct Guard;
+
+    impl Drop for Guard {
+        fn drop(&mut self) {}
+    }
+
+    pub(crate) fn pin() -> Guard {
+        Guard
+    }
+
+    pub(super) fn end_epoch() -> u64 {
+        0
+    }
+
+    pub(super) fn oldest_epoch() -> u64 {
+        0
+    }
+}
+
+use std::marker::PhantomData;
 
 use crossbeam_utils::CachePadded;
 
 pub(crate) use self::array::Array;
-use self::reclaim::Retired;
-pub(crate) use self::reclaim::{Guard, collect, pin};
-use crate::sync::{AcqRel, Acquire, AtomicPtr, LOOM, Mutex, MutexGuard};
+pub(crate) use self::reader::{Guard, pin};
+use self::retired::Retired;
+use crate::sync::{AcqRel, Acquire, Arc, AtomicPtr, LOOM, Mutex, MutexGuard};
 
 /// Enough that one shard of ten million keys is rebuilt in a millisecond or two.
 pub(crate) const SHARDS: usize = if LOOM { 1 } else { 128 };
@@ -23,7 +49,9 @@ pub(crate) struct Table<K, V, M, S> {
     /// Dense, and away from the locks, so that readers' cache lines stay shared.
     arrays: [AtomicPtr<Array<K, V, M>>; SHARDS],
     locks: Box<[CachePadded<Mutex<Locked<S>>>]>,
-    retired: Retired<Array<K, V, M>>,
+    retired: CachePadded<Retired<Array<K, V, M>>>,
+    /// Any thread may read and drop what the arrays hold.
+    owns: PhantomData<Arc<Array<K, V, M>>>,
 }
 
 #[derive(Default)]
@@ -38,19 +66,14 @@ pub(crate) fn shard_of(hash: u64) -> usize {
     (hash >> 8) as usize % SHARDS
 }
 
-impl<K, V, M, S> Table<K, V, M, S>
-where
-    K: Send + Sync + 'static,
-    V: Send + Sync + 'static,
-    M: Send + Sync + Clone + 'static,
-    S: Default,
-{
+impl<K, V, M: Clone, S: Default> Table<K, V, M, S> {
     pub(crate) fn new(meta: &M) -> Self {
         let empty = |_| AtomicPtr::new(Box::into_raw(Box::new(Array::new(0, meta.clone()))));
         Self {
             arrays: std::array::from_fn(empty),
             locks: (0..SHARDS).map(|_| CachePadded::default()).collect(),
-            retired: Retired::default(),
+            retired: CachePadded::new(Retired::new()),
+            owns: PhantomData,
         }
     }
 
@@ -60,6 +83,12 @@ where
         // SAFETY: the pointer is never null, and an array that was current while `_guard` lived is
         // not freed until that is dropped. `Acquire` pairs with the swap in `Writer::replace`.
         unsafe { &*self.arrays[shard].load(Acquire) }
+    }
+
+    /// Frees the replaced arrays that no reader can see, if they add up to more than `tolerated`
+    /// bytes. It drops keys, so call it with no lock held.
+    pub(crate) fn collect(&self, tolerated: usize) {
+        self.retired.collect(tolerated);
     }
 
     pub(crate) fn lock<'a>(&'a self, shard: usize, guard: &'a Guard) -> Writer<'a, K, V, M, S> {
@@ -85,7 +114,6 @@ where
             shard,
             array: self.array(shard, guard),
             locked,
-            guard,
         }
     }
 }
@@ -96,7 +124,6 @@ impl<K, V, M, S> Drop for Table<K, V, M, S> {
             // SAFETY: it came from `Box::into_raw`, and `&mut self` shows that no reader is left.
             drop(unsafe { Box::from_raw(array.load(Acquire)) });
         }
-        collect();
     }
 }
 
@@ -106,15 +133,9 @@ pub(crate) struct Writer<'a, K, V, M, S> {
     shard: usize,
     array: &'a Array<K, V, M>,
     locked: MutexGuard<'a, Locked<S>>,
-    guard: &'a Guard,
 }
 
-impl<'a, K, V, M, S> Writer<'a, K, V, M, S>
-where
-    K: Send + Sync + 'static,
-    V: Send + Sync + 'static,
-    M: Send + Sync + 'static,
-{
+impl<'a, K, V, M, S> Writer<'a, K, V, M, S> {
     pub(crate) fn array(&self) -> &'a Array<K, V, M> {
         self.array
     }
@@ -141,13 +162,14 @@ where
 
     /// Publishes an array of `len` entries in place of the present one.
     pub(crate) fn replace(&mut self, array: Array<K, V, M>, len: usize) {
+        let bytes = self.array.bytes();
         let new = Box::into_raw(Box::new(array));
         // The release pairs with `Table::array`, and publishes all that was put in the array.
         let old = self.table.arrays[self.shard].swap(new, AcqRel);
-        // SAFETY: `new` is valid, and can only be retired later, while `self.guard` lives.
+        // SAFETY: `new` is valid, and can only be retired later, while the guard that `'a` borrows lives.
         self.array = unsafe { &*new };
         self.locked.len = len;
         // SAFETY: `old` came from `Box::into_raw`, and the swap has put it out of new readers' reach.
-        unsafe { self.table.retired.retire(old, self.guard) };
+        unsafe { self.table.retired.push(old, bytes) };
     }
 }
