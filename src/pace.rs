@@ -43,7 +43,7 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
                     let handle = Handle(self.limiter.clone());
                     let portion = portion(&handle, wanted);
                     self.waiting
-                        .insert((Acquire::unbounded(handle, portion as u64), portion))
+                        .insert((Acquire::for_adapter(handle, portion as u64), portion))
                 }
             };
             // The only denial is a portion that a new, smaller burst no longer fits.
@@ -56,19 +56,18 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
     }
 }
 
-/// How much of `wanted` to ask for: no more than fits, and the rest of a window if there is one.
+/// How much of `wanted` to ask for. A bucket keeps what a large portion leaves over, but a window
+/// loses it; so there it is what can be had at once, or else a slice of under 1%.
 fn portion(place: &impl Place, wanted: usize) -> usize {
     if wanted == 1 {
         return 1;
     }
     let most = place.update(Intent::Look, |account| {
-        let limits = account.rule.quota.limits();
-        let lumpy = limits
-            .iter()
-            .any(|l| matches!(l.kind(), Kind::Stepped | Kind::Fixed | Kind::Log));
-        Some(account.available())
-            .filter(|&left| lumpy && left > 0)
-            .unwrap_or(account.rule.burst)
+        let available = account.available();
+        let limits = account.rule.quota.limits().iter();
+        let windows = limits.filter(|limit| limit.family() != Kind::Bucket);
+        let slices = windows.map(|limit| available.max(limit.burst().div_ceil(256)));
+        slices.fold(account.rule.burst, u64::min)
     });
     most.min(wanted.min(MAX_PORTION) as u64) as usize
 }
@@ -85,7 +84,8 @@ pin_project! {
     /// A [`Stream`] that yields each item when a [`Limiter`] grants a token for it.
     ///
     /// The limiter is a `&Limiter` or an `Arc<Limiter>`, and may be shared. The adapter waits in
-    /// the limiter's queue, and is never dropped from it by a `queue` bound.
+    /// the limiter's queue, and is never dropped from it by a `queue` bound. If it stops being
+    /// polled, it holds nobody up: its token is set aside in its turn, and refunded on drop.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> Result<(), penstock::Error> {
@@ -145,7 +145,8 @@ pin_project! {
     ///
     /// Buffers may be larger than the burst. Both directions draw on the one limiter, which is a
     /// `&Limiter` or an `Arc<Limiter>` and may be shared. The adapter waits in the limiter's queue,
-    /// and is never dropped from it by a `queue` bound.
+    /// and is never dropped from it by a `queue` bound. A read or write that is cancelled holds
+    /// nobody up: its tokens are set aside in its turn, for the next one.
     ///
     /// A read pays for the bytes that have arrived, before it hands them over. A write pays first,
     /// for at most a burst or 256 KiB; what the writer does not accept is kept for the next write,

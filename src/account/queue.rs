@@ -11,6 +11,10 @@ pub(super) struct Queue {
     waiters: BTreeMap<u64, Waiter>,
     arrivals: u64,
     tokens: u128,
+    /// How many of the waiters are adapters.
+    adapters: usize,
+    /// Adapters that others took out of the line, and whether their tokens were taken for them.
+    dismissed: BTreeMap<u64, bool>,
     /// No grant is dated earlier than this: the time of the last grant or credit.
     pub(super) dated: u64,
 }
@@ -18,6 +22,7 @@ pub(super) struct Queue {
 #[derive(Debug)]
 struct Waiter {
     cost: u64,
+    is_adapter: bool,
     /// Taken when it is woken.
     waker: Option<Waker>,
 }
@@ -28,6 +33,8 @@ impl Queue {
             waiters: BTreeMap::new(),
             arrivals: 0,
             tokens: 0,
+            adapters: 0,
+            dismissed: BTreeMap::new(),
             dated: now,
         }
     }
@@ -45,11 +52,43 @@ impl Queue {
         self.waiters.keys().next() == Some(&id)
     }
 
-    pub(super) fn push(&mut self, cost: u64, waker: &Waker) -> u64 {
-        let waker = Some(waker.clone());
+    /// Whether no ticket refers to this queue.
+    pub(super) fn is_vacant(&self) -> bool {
+        self.waiters.is_empty() && self.dismissed.is_empty()
+    }
+
+    pub(super) fn has_adapters(&self) -> bool {
+        self.adapters > 0
+    }
+
+    /// The first in line and its cost, if it is an adapter.
+    pub(super) fn leading_adapter(&self) -> Option<(u64, u64)> {
+        let (&id, head) = self.waiters.first_key_value()?;
+        head.is_adapter.then_some((id, head.cost))
+    }
+
+    /// Takes the leading adapter out of the line, and wakes it.
+    pub(super) fn dismiss(&mut self, id: u64, paid: bool, wakeups: &mut Wakeups) {
+        self.wake_head(wakeups);
+        self.remove(id, wakeups);
+        self.dismissed.insert(id, paid);
+    }
+
+    /// If this adapter was dismissed, says once whether its tokens were taken.
+    pub(super) fn collect(&mut self, id: u64) -> Option<bool> {
+        self.dismissed.remove(&id)
+    }
+
+    pub(super) fn push(&mut self, cost: u64, is_adapter: bool, waker: &Waker) -> u64 {
+        let waiter = Waiter {
+            cost,
+            is_adapter,
+            waker: Some(waker.clone()),
+        };
         self.arrivals += 1;
         self.tokens += u128::from(cost);
-        self.waiters.insert(self.arrivals, Waiter { cost, waker });
+        self.adapters += usize::from(is_adapter);
+        self.waiters.insert(self.arrivals, waiter);
         self.arrivals
     }
 
@@ -66,6 +105,7 @@ impl Queue {
         let was_head = self.is_head(id);
         if let Some(waiter) = self.waiters.remove(&id) {
             self.tokens -= u128::from(waiter.cost);
+            self.adapters -= usize::from(waiter.is_adapter);
             wakeups.push(waiter.waker, false);
         }
         if was_head {

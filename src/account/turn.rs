@@ -6,21 +6,23 @@
 //!
 //! Timers fire late. A grant is therefore dated from when it was due, but no more than [`SLACK`]
 //! ago. An emptied queue lingers for that long, so that a lone caller who waits in a loop keeps the
-//! rate too.
+//! rate too. A call that does not wait is never backdated.
+//!
+//! An adapter keeps its place when the future that polled it is dropped, so it may never come back.
+//! Whoever finds one first in line and due takes its tokens for it. Those behind an adapter keep a
+//! timer for that, which does not fire while the line moves.
+
+mod forecast;
 
 use std::task::Waker;
 
 use super::queue::Queue;
 use super::{Account, Manner};
-use crate::algorithm::{Algorithm, Meter, State};
+use crate::algorithm::Algorithm;
 use crate::decision::{Decision, Denied, Granted, Reason, Span};
 
 /// The most by which a grant is backdated, in nanoseconds.
 const SLACK: u64 = 5_000_000;
-
-/// Past these sizes, the wait behind a queue is bounded from below instead of played out.
-const REPLAY_WAITERS: usize = 64;
-const REPLAY_LOG_ENTRIES: usize = 4_096;
 
 /// A place in line.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +30,9 @@ pub(crate) struct Ticket {
     id: u64,
     cost: u64,
     deadline: Option<u64>,
+    joined: u64,
+    /// When to look for an adapter that is holding up the line, if there was one ahead.
+    patrol: Option<u64>,
     /// Whether the line is an overflow bucket's.
     pub(crate) shared: bool,
 }
@@ -39,7 +44,7 @@ pub(crate) enum Patience {
     Bounded(Option<u64>),
     /// Any place. For adapters, which have nobody to report a denial to.
     #[cfg(feature = "tokio")]
-    Unbounded,
+    Adapter,
 }
 
 pub(crate) enum Turn {
@@ -49,8 +54,9 @@ pub(crate) enum Turn {
 }
 
 impl Account<'_> {
-    /// Whether `cost` fits now without delaying a waiter. Takes nothing.
+    /// Whether `cost` fits now without delaying a waiter. Takes nothing for the caller.
     pub(crate) fn check(&mut self, cost: u64) -> Result<(), Denied> {
+        self.pay_for_adapters(None);
         let ahead = self.books.queued();
         let verdict = self
             .rule
@@ -63,21 +69,20 @@ impl Account<'_> {
 
     #[inline(never)]
     pub(super) fn take_beside_queue(&mut self, cost: u64, manner: Manner) -> Decision {
-        if self.books.queued() > 0 {
-            self.check(cost)?;
-            if manner == Manner::InTurn && cost > 0 {
+        self.check(cost)?;
+        let recent = |queue: &Queue| self.now.mono.saturating_sub(queue.dated) < SLACK;
+        if cost == 0 {
+            return Ok(self.standing());
+        } else if self.books.queued() > 0 {
+            if manner == Manner::InTurn {
                 return Err(Denied::new(Some(Span::ZERO), self.available()));
             }
-            return Ok(self.debit(cost));
+        } else if !self.books.queue.as_deref().is_some_and(recent) {
+            self.books.queue.take_if(|queue| queue.is_vacant());
+        } else if manner == Manner::InTurn {
+            return self.serve(cost).map(|()| self.standing());
         }
-        let recent = |queue: &Queue| self.now.mono.saturating_sub(queue.dated) < SLACK;
-        if self.books.queue.as_deref().is_some_and(recent)
-            && let Ok(granted) = self.serve(cost)
-        {
-            return Ok(granted);
-        }
-        self.books.queue = None;
-        self.take(cost, manner)
+        Ok(self.debit(cost))
     }
 
     /// Grants `cost` now, denies it, or puts it in line.
@@ -86,14 +91,14 @@ impl Account<'_> {
             Err(denied) if denied.reason == Reason::Exhausted => denied,
             decision => return Turn::Done(decision),
         };
-        let (now, wait, ahead) = (self.now.mono, denied.wait.nanos(), self.books.queued());
-        let (size, max_wait) = match patience {
-            Patience::Bounded(max_wait) => (self.rule.quota.queue_size(), max_wait),
+        let (size, max_wait, is_adapter) = match patience {
+            Patience::Bounded(max_wait) => (self.rule.quota.queue_size(), max_wait, false),
             #[cfg(feature = "tokio")]
-            Patience::Unbounded => (None, None),
+            Patience::Adapter => (None, None, true),
         };
+        let wait = denied.wait.nanos();
         if let Some(size) = size
-            && ahead + u128::from(cost) > size.into()
+            && self.books.queued() + u128::from(cost) > size.into()
         {
             return Turn::Done(match wait {
                 0 => Ok(self.debit(cost)),
@@ -101,150 +106,152 @@ impl Account<'_> {
             });
         }
         if max_wait.is_some_and(|max_wait| wait > max_wait) {
-            return refuse(denied, Reason::WaitTooLong);
+            return Turn::Done(Err(too_long(denied)));
         }
+        let deadline = max_wait.map(|max_wait| self.now.mono.saturating_add(max_wait));
+        self.enqueue((cost, is_adapter), wait, deadline, waker)
+    }
+
+    /// Takes in a waiter from another line, which it still has to leave.
+    pub(crate) fn transfer(&mut self, ticket: Ticket, waker: &Waker) -> Turn {
+        let denied = match self.take(ticket.cost, Manner::InTurn) {
+            Err(denied) if denied.reason == Reason::Exhausted => denied,
+            decision => return Turn::Done(decision),
+        };
+        let wait = denied.wait.nanos();
+        if ticket.expires_before(self.now.mono.saturating_add(wait)) {
+            return Turn::Done(Err(too_long(denied)));
+        }
+        self.enqueue((ticket.cost, false), wait, ticket.deadline, waker)
+    }
+
+    fn enqueue(
+        &mut self,
+        (cost, is_adapter): (u64, bool),
+        wait: u64,
+        deadline: Option<u64>,
+        waker: &Waker,
+    ) -> Turn {
         self.changed = true;
-        let queue = self
-            .books
-            .queue
-            .get_or_insert_with(|| Box::new(Queue::new(now)));
+        let (now, queue) = (self.now.mono, &mut self.books.queue);
+        let queue = queue.get_or_insert_with(|| Box::new(Queue::new(now)));
+        let due = now.saturating_add(wait);
         let ticket = Ticket {
-            id: queue.push(cost, waker),
+            patrol: queue.has_adapters().then(|| due.saturating_add(SLACK)),
+            id: queue.push(cost, is_adapter, waker),
             cost,
-            deadline: max_wait.map(|max_wait| now.saturating_add(max_wait)),
+            deadline,
+            joined: now,
             shared: self.shared,
         };
-        match ahead {
-            0 => Turn::Wait(ticket, Some(now.saturating_add(wait))),
-            _ => Turn::Wait(ticket, ticket.expiry()),
-        }
+        let is_head = queue.is_head(ticket.id);
+        Turn::Wait(ticket, if is_head { Some(due) } else { ticket.alarm() })
     }
 
     /// Looks again for a waiter. [`Turn::Done`] has taken it out of the line.
     pub(crate) fn resume(&mut self, ticket: Ticket, waker: &Waker) -> Turn {
+        self.pay_for_adapters(Some(ticket.id));
         let turn = self.turn(ticket);
-        match (&turn, &mut self.books.queue) {
-            (Turn::Wait(..), Some(queue)) => queue.set_waker(ticket.id, waker, self.wakeups),
-            (Turn::Done(Ok(_)), Some(queue)) => {
-                queue.remove(ticket.id, self.wakeups);
-                return Turn::Done(Ok(self.debit(0)));
+        match (turn, &mut self.books.queue) {
+            (Ok(Some(wait)), Some(queue)) => {
+                queue.set_waker(ticket.id, waker, self.wakeups);
+                wait
             }
-            _ => self.leave(ticket),
+            (Ok(_), queue) => {
+                if let Some(queue) = queue {
+                    queue.remove(ticket.id, self.wakeups);
+                }
+                Turn::Done(Ok(self.standing()))
+            }
+            (Err(denied), _) => {
+                self.leave(ticket);
+                Turn::Done(Err(denied))
+            }
         }
-        turn
     }
 
     pub(crate) fn leave(&mut self, ticket: Ticket) {
         if let Some(queue) = &mut self.books.queue {
             queue.remove(ticket.id, self.wakeups);
-            if queue.tokens() == 0 {
-                self.books.queue = None;
+            if queue.collect(ticket.id) == Some(true) {
+                self.refund(ticket.cost);
             }
+            self.books.queue.take_if(|queue| queue.is_vacant());
         }
     }
 
-    fn turn(&mut self, ticket: Ticket) -> Turn {
+    /// How a waiter waits on, or `None` if its tokens have been taken.
+    fn turn(&mut self, mut ticket: Ticket) -> Result<Option<Turn>, Denied> {
         let now = self.now.mono;
-        let is_head = self
-            .books
-            .queue
-            .as_ref()
-            .is_some_and(|q| q.is_head(ticket.id));
-        if is_head || ticket.cost > self.rule.burst {
+        let queue = self.books.queue.as_mut().expect("a ticket keeps its queue");
+        if let Some(paid) = queue.collect(ticket.id) {
+            return paid.then_some(None).ok_or(Denied::new(None, 0));
+        }
+        if queue.is_head(ticket.id) || ticket.cost > self.rule.burst {
             let denied = match self.serve(ticket.cost) {
                 Err(denied) if denied.reason == Reason::Exhausted => denied,
-                decision => return Turn::Done(decision),
+                served => return served.map(|()| None),
             };
             let due = now.saturating_add(denied.wait.nanos());
-            return match ticket.expiry() {
-                Some(expiry) if due > expiry => refuse(denied, Reason::WaitTooLong),
-                _ => Turn::Wait(ticket, Some(due)),
-            };
+            if ticket.expires_before(due) {
+                return Err(too_long(denied));
+            }
+            return Ok(Some(Turn::Wait(ticket, Some(due))));
         }
         if ticket.expiry().is_some_and(|expiry| now >= expiry) {
-            self.leave(ticket);
-            return Turn::Done(match self.check(ticket.cost) {
-                Ok(()) => Ok(self.debit(ticket.cost)),
-                Err(denied) => return refuse(denied, Reason::WaitTooLong),
-            });
+            queue.remove(ticket.id, self.wakeups);
+            self.check(ticket.cost).map_err(too_long)?;
+            self.debit(ticket.cost);
+            return Ok(None);
         }
-        Turn::Wait(ticket, ticket.expiry())
+        if ticket.patrol.is_some_and(|patrol| now >= patrol) {
+            // Each pause is a share of the wait so far, so a long delay takes few looks.
+            let pause = SLACK.max((now - ticket.joined) / 16);
+            ticket.patrol = queue.has_adapters().then(|| now.saturating_add(pause));
+        }
+        Ok(Some(Turn::Wait(ticket, ticket.alarm())))
+    }
+
+    /// Takes the tokens of the adapters that are first in line and due, up to the one `asking`.
+    pub(super) fn pay_for_adapters(&mut self, asking: Option<u64>) {
+        while let Some((id, cost)) = self.books.queue.as_ref().and_then(|q| q.leading_adapter())
+            && Some(id) != asking
+        {
+            // A portion that no longer fits is asked for again, smaller, so it cannot stay here.
+            let served = self.serve(cost).map_err(|denied| denied.reason);
+            match (served, &mut self.books.queue) {
+                (Err(Reason::Exhausted), _) | (_, None) => return,
+                (served, Some(queue)) => queue.dismiss(id, served.is_ok(), self.wakeups),
+            }
+        }
     }
 
     /// Takes `cost` for whoever is first, dated from when it was due.
-    fn serve(&mut self, cost: u64) -> Result<Granted, Denied> {
+    fn serve(&mut self, cost: u64) -> Result<(), Denied> {
         let (rule, now, states) = (self.rule, self.now, &mut self.books.states);
         rule.check(states, now, 0, cost)?;
-        // A log promises its count for every real window, so it is never backdated.
-        if let Some(queue) = self.books.queue.as_mut().filter(|_| !rule.has_log()) {
-            let earliest = queue.dated.clamp(now.mono.saturating_sub(SLACK), now.mono);
+        let mut date = now;
+        if let Some(queue) = &mut self.books.queue {
+            // A log promises its count for every real window, so it is never backdated.
+            let slack = if rule.has_log() { 0 } else { SLACK };
+            let earliest = queue.dated.clamp(now.mono.saturating_sub(slack), now.mono);
             let early = rule.check(states, now.at(earliest), 0, cost).err();
             let due = earliest.saturating_add(early.map_or(0, |denied| denied.wait.nanos()));
             queue.dated = due.min(now.mono);
-            rule.debit(states, now.at(queue.dated), cost);
-            return Ok(self.debit(0));
+            date = now.at(queue.dated);
         }
-        Ok(self.debit(cost))
+        rule.debit(states, date, cost);
+        Ok(())
     }
 
-    /// The denial for a full queue: retry when enough of it has been served to make room.
-    fn queue_full(&mut self, denied: Denied, size: u64, cost: u64) -> Denied {
-        let excess = self.books.queued() + u128::from(cost) - u128::from(size);
-        let (mut served, mut ahead, mut last) = (0, 0, 0);
-        for cost in self.books.queue.iter().flat_map(|queue| queue.costs()) {
-            if ahead + u128::from(last) >= excess {
-                break;
-            }
-            (served, ahead, last) = (served + 1, ahead + u128::from(last), cost);
+    /// How the books stand. Unlike a debit of 0, this keeps what a backdated grant may still draw on.
+    fn standing(&mut self) -> Granted {
+        let limits = self.rule.meters(self.now).zip(&mut self.books.states);
+        let standings = limits.map(|((meter, now), state)| meter.standing(state, now));
+        Granted {
+            reset: standings.fold(Granted::UNLIMITED, Granted::and).reset,
+            remaining: self.available(),
         }
-        // A cost larger than the queue passes only when it need not wait.
-        let wait = if cost > size {
-            denied.wait
-        } else {
-            match self
-                .rule
-                .check(&mut self.books.states, self.now, ahead, last)
-            {
-                Ok(()) => Span::ZERO,
-                Err(denied) => self.replayed(denied, served - 1, last).wait,
-            }
-        };
-        Denied {
-            wait,
-            reason: Reason::QueueFull,
-            ..denied
-        }
-    }
-
-    /// Refines the wait for `cost` behind the first `waiters`, by serving them on a copy. A denial
-    /// assumes that they use every token as it arrives, which is so only for a lone token bucket.
-    fn replayed(&self, denied: Denied, waiters: usize, cost: u64) -> Denied {
-        let Some(queue) = &self.books.queue else {
-            return denied;
-        };
-        let costs = queue.costs().take(waiters);
-        if matches!(self.rule.one_word, Some(Meter::Smooth(_)))
-            || !(1..=REPLAY_WAITERS).contains(&costs.len())
-            || self.books.states.iter().map(State::size).sum::<usize>() > REPLAY_LOG_ENTRIES
-        {
-            return denied;
-        }
-        let (mut states, mut time, mut limit) =
-            (self.books.states.clone(), self.now.mono, denied.limit);
-        for cost in costs.chain([cost]).filter(|&cost| cost <= self.rule.burst) {
-            if let Err(denied) = self.rule.check(&mut states, self.now.at(time), 0, cost) {
-                (time, limit) = (time.saturating_add(denied.wait.nanos()), denied.limit);
-            }
-            for ((meter, now), state) in self.rule.meters(self.now.at(time)).zip(&mut states) {
-                meter.debit(state, now, cost);
-            }
-        }
-        let wait = Span::from_nanos(time - self.now.mono);
-        denied.and(Denied {
-            wait,
-            limit,
-            ..denied
-        })
     }
 }
 
@@ -253,8 +260,18 @@ impl Ticket {
     fn expiry(self) -> Option<u64> {
         self.deadline.map(|deadline| deadline.saturating_add(SLACK))
     }
+
+    fn expires_before(self, time: u64) -> bool {
+        self.expiry().is_some_and(|expiry| expiry < time)
+    }
+
+    /// When to look again unprompted, while not first in line.
+    fn alarm(self) -> Option<u64> {
+        self.expiry().into_iter().chain(self.patrol).min()
+    }
 }
 
-fn refuse(denied: Denied, reason: Reason) -> Turn {
-    Turn::Done(Err(Denied { reason, ..denied }))
+fn too_long(denied: Denied) -> Denied {
+    let reason = Reason::WaitTooLong;
+    Denied { reason, ..denied }
 }

@@ -10,7 +10,7 @@
 
 use super::refill::{Refill, Steps};
 use super::{Algorithm, OneWord, WORD_BITS};
-use crate::decision::Span;
+use crate::decision::{Denied, Span};
 
 /// The word's window number lasts at least this long: 2^60 ns are 36 years.
 const LIFETIME_NANOS: u64 = 1 << 60;
@@ -145,6 +145,21 @@ impl Algorithm for Sliding {
         };
         let to_its_end = (to_its_end + u128::from(early)).min(1 << 66);
         Span::ratio(to_its_end * u128::from(fading) - wide(room, period), fading)
+    }
+
+    /// Small costs fit sooner than one large one, so the tokens `ahead` are not added to the cost.
+    /// They fill the windows as debt does.
+    #[inline(always)]
+    fn check(&self, windows: &mut Windows, now: u64, ahead: u128, cost: u64) -> Result<(), Denied> {
+        self.roll(windows, now);
+        let mut behind = *windows;
+        behind.current += ahead.min(1 << 62) as u64;
+        let room = self.balance(&mut behind, now).max(0) as u64;
+        if cost <= room {
+            return Ok(());
+        }
+        let wait = (cost <= self.burst()).then(|| self.wait(&mut behind, now, cost.into()));
+        Err(Denied::new(wait, room))
     }
 
     #[inline(always)]

@@ -135,12 +135,17 @@ impl Quota {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
+        self.check_size()?;
+        self.limits.iter().try_for_each(Limit::validate)
+    }
+
+    fn check_size(&self) -> Result<(), Error> {
         if self.limits.len() > MAX_LIMITS {
             let valid = format!("1 to {MAX_LIMITS}");
             let what = "the number of limits";
             return Err(Error::out_of_range(what, self.limits.len(), valid));
         }
-        self.limits.iter().try_for_each(Limit::validate)
+        Ok(())
     }
 
     /// For each limit of `self`, the index of the limit of `old` whose balance it takes over.

@@ -28,7 +28,8 @@ impl FromStr for Quota {
         while parser.eat(&["and", "&"]) {
             limits.push(parser.limit()?);
         }
-        Ok(Self { limits })
+        let quota = Self { limits };
+        quota.check_size().map(|()| quota)
     }
 }
 

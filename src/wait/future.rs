@@ -24,7 +24,7 @@ pub(crate) async fn acquire(place: impl Place, cost: u64, max_wait: Option<Durat
 /// A [`Waiting`] and its timer. It needs no pinning, so adapters can hold one in a field.
 pub(crate) struct Acquire<P: Place> {
     waiting: Waiting<P>,
-    /// Only the first in line, and callers with a longest wait, have one.
+    /// Only the first in line, those behind an adapter, and those with a longest wait have one.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
@@ -36,10 +36,10 @@ impl<P: Place> Acquire<P> {
         }
     }
 
-    /// A wait that the quota's `queue` does not turn away.
-    pub(crate) fn unbounded(place: P, cost: u64) -> Self {
+    /// A wait that the quota's `queue` does not turn away, and that may stop being polled.
+    pub(crate) fn for_adapter(place: P, cost: u64) -> Self {
         let mut acquire = Self::new(place, cost, None);
-        acquire.waiting.patience = Patience::Unbounded;
+        acquire.waiting.patience = Patience::Adapter;
         acquire
     }
 

@@ -18,7 +18,7 @@ use crate::store::{Intent, Place};
 
 /// The decision, if it takes no waiting to reach one.
 #[inline(always)]
-fn at_once(place: &impl Place, cost: u64) -> Option<Decision> {
+pub(crate) fn at_once(place: &impl Place, cost: u64) -> Option<Decision> {
     match place.decide(cost, Manner::InTurn) {
         Err(denied) if denied.reason == Reason::Exhausted => None,
         decision => Some(decision),
@@ -58,16 +58,23 @@ impl<P: Place> Waiting<P> {
         mut observe: impl FnMut(&mut Account<'_>),
     ) -> Progress {
         let (ticket, cost, patience) = (self.ticket, self.cost, self.patience);
-        let (turn, now) = self.place.update(intent(ticket), |account| {
+        let (turn, now, moved) = self.place.update(Intent::Change, |account| {
+            // A key that waited in an overflow bucket may have a slot by now. Only one of the two
+            // may serve it, or both would grant a burst.
+            let moved = ticket.filter(|ticket| ticket.shared && !account.shared);
             let turn = match ticket {
+                Some(ticket) if moved.is_some() => account.transfer(ticket, waker),
                 Some(ticket) => account.resume(ticket, waker),
                 None => account.join(cost, patience, waker),
             };
             if let Turn::Done(_) = turn {
                 observe(account);
             }
-            (turn, account.now.mono)
+            (turn, account.now.mono, moved)
         });
+        if let Some(ticket) = moved {
+            self.leave(ticket);
+        }
         match turn {
             Turn::Done(decision) => {
                 (self.ticket, self.alarm) = (None, None);
@@ -81,20 +88,21 @@ impl<P: Place> Waiting<P> {
             }
         }
     }
-}
 
-fn intent(ticket: Option<Ticket>) -> Intent {
-    match ticket {
-        Some(ticket) if ticket.shared => Intent::Overflow,
-        _ => Intent::Change,
+    fn leave(&self, ticket: Ticket) {
+        let intent = if ticket.shared {
+            Intent::Overflow
+        } else {
+            Intent::Change
+        };
+        self.place.update(intent, |account| account.leave(ticket));
     }
 }
 
 impl<P: Place> Drop for Waiting<P> {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {
-            self.place
-                .update(intent(self.ticket), |account| account.leave(ticket));
+            self.leave(ticket);
         }
     }
 }

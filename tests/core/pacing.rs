@@ -1,0 +1,215 @@
+//! The stream and I/O adapters, on tokio's paused clock.
+
+use futures_util::{StreamExt, stream};
+use penstock::{PacedIo, PacedStream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::waiting::on_tokio;
+use crate::{KINDS, ms, quota, secs};
+
+fn bytes(len: usize) -> Vec<u8> {
+    (0..len).map(|n| (n % 251) as u8).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_yields_its_items_at_the_rate_and_pays_for_no_more() {
+    let (limiter, start) = (on_tokio("10/s burst 2 queue 0"), Instant::now());
+    let items = PacedStream::new(stream::iter(0..5), &*limiter);
+    let times: Vec<_> = items
+        .map(|item| (item, start.elapsed().as_millis()))
+        .collect()
+        .await;
+    assert_eq!(times, [(0, 0), (1, 0), (2, 100), (3, 200), (4, 300)]);
+    sleep(ms(100)).await;
+    assert_eq!(limiter.available(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn buffers_larger_than_the_burst_pass_whole_at_the_rate() {
+    let data = bytes(10_500);
+    for kind in KINDS {
+        let allowed = ms(9_500)..=ms(10_550);
+        let (limiter, start) = (on_tokio(&format!("1000/s {kind}")), Instant::now());
+        let mut writer = PacedIo::new(Vec::new(), limiter);
+        writer.write_all(&data).await.unwrap();
+        assert_eq!(writer.get_ref(), &data);
+        assert!(
+            allowed.contains(&start.elapsed()),
+            "{kind} {:?}",
+            start.elapsed()
+        );
+
+        let (limiter, start) = (on_tokio(&format!("1000/s {kind}")), Instant::now());
+        let mut read = vec![0; data.len()];
+        PacedIo::new(&data[..], limiter)
+            .read_exact(&mut read)
+            .await
+            .unwrap();
+        assert_eq!(read, data);
+        assert!(
+            allowed.contains(&start.elapsed()),
+            "{kind} {:?}",
+            start.elapsed()
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fast_copy_keeps_its_rate_despite_the_timer() {
+    for text in [
+        "10000000/s burst 4096",
+        "10000000/s burst 65536",
+        "10000000/s burst 4096 and 20000000/s",
+    ] {
+        let (limiter, start) = (on_tokio(text), Instant::now());
+        let mut source = tokio::io::repeat(0).take(10_000_000);
+        tokio::io::copy(&mut source, &mut PacedIo::new(tokio::io::sink(), limiter))
+            .await
+            .unwrap();
+        assert!(
+            start.elapsed().abs_diff(secs(1)) <= ms(10),
+            "{text} {:?}",
+            start.elapsed()
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_the_bytes_that_pass_are_paid_for() {
+    let (limiter, (near, mut far)) = (on_tokio("1000/day"), duplex(10));
+    let mut io = PacedIo::new(near, limiter.clone());
+    assert!(timeout(ms(1), io.read(&mut [0; 500])).await.is_err());
+    far.write_all(b"abc").await.unwrap();
+    assert_eq!(io.read(&mut [0; 500]).await.unwrap(), 3);
+    assert_eq!(io.write(&[0; 500]).await.unwrap(), 10);
+    drop(io);
+    assert_eq!(limiter.available(), 987);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_read_loses_no_byte() {
+    let (data, limiter) = (bytes(300), on_tokio("100/s"));
+    let (mut reader, mut read) = (PacedIo::new(&data[..], limiter), Vec::new());
+    while read.len() < 200 {
+        let _ = timeout(ms(30), reader.read_buf(&mut read)).await;
+    }
+    let (rest, buffered) = reader.into_parts();
+    assert_eq!([&read, &buffered, rest].concat(), data);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_goes_on_under_a_smaller_burst() {
+    let limiter = on_tokio("1000/s");
+    let mut writer = PacedIo::new(Vec::new(), limiter.clone());
+    let shrink = async {
+        sleep(ms(10)).await;
+        limiter.set_quota(quota("1000/s burst 10")).unwrap();
+    };
+    let (written, ()) = tokio::join!(timeout(secs(2), writer.write_all(&[0; 2_000])), shrink);
+    written.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_read_does_not_strand_a_write() {
+    let (limiter, (near, mut far), start) = (on_tokio("100/s"), duplex(1_000), Instant::now());
+    let mut io = PacedIo::new(near, limiter.clone());
+    limiter.try_acquire(100).unwrap();
+    far.write_all(&[1; 50]).await.unwrap();
+    assert!(timeout(ms(10), io.read(&mut [0; 50])).await.is_err());
+    timeout(secs(60), io.write_all(&[2; 50]))
+        .await
+        .unwrap()
+        .unwrap();
+    assert!(
+        (ms(1_000)..=ms(1_010)).contains(&start.elapsed()),
+        "{:?}",
+        start.elapsed()
+    );
+
+    // The read was paid for in its turn, and only once.
+    let paid = Instant::now();
+    assert_eq!(io.read(&mut [0; 50]).await.unwrap(), 50);
+    assert_eq!((paid.elapsed(), limiter.available()), (ms(0), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_that_are_no_longer_polled_strand_nobody() {
+    let (limiter, start) = (on_tokio("10/s burst 1"), Instant::now());
+    limiter.try_acquire(1).unwrap();
+    let mut streams = [0, 1, 2].map(|_| PacedStream::new(stream::repeat(()), limiter.clone()));
+    for items in &mut streams {
+        assert!(timeout(ms(1), items.next()).await.is_err());
+    }
+    timeout(secs(60), limiter.acquire(1))
+        .await
+        .unwrap()
+        .unwrap();
+    assert!(
+        (ms(400)..=ms(420)).contains(&start.elapsed()),
+        "{:?}",
+        start.elapsed()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_is_no_longer_polled_does_not_block_tries() {
+    let limiter = on_tokio("10/s burst 1");
+    limiter.try_acquire(1).unwrap();
+    let mut items = PacedStream::new(stream::repeat(()), limiter.clone());
+    assert!(timeout(ms(1), items.next()).await.is_err());
+    sleep(secs(1)).await;
+    if let Err(denied) = limiter.try_acquire(1) {
+        sleep(denied.retry_after().unwrap()).await;
+        limiter.try_acquire(1).unwrap();
+    }
+    drop(items);
+    assert_eq!(limiter.available(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn writers_that_share_a_window_fill_it() {
+    for kind in KINDS {
+        let (limiter, start) = (on_tokio(&format!("1000/s {kind}")), Instant::now());
+        let write = async || {
+            let mut writer = PacedIo::new(tokio::io::sink(), &*limiter);
+            for _ in 0..6 {
+                writer.write_all(&[0; 600]).await.unwrap();
+            }
+        };
+        tokio::join!(write(), write(), write());
+        assert!(
+            start.elapsed() <= ms(10_900),
+            "{kind} {:?}",
+            start.elapsed()
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_abandoned_write_that_no_longer_fits_strands_nobody() {
+    let limiter = on_tokio("100/s");
+    limiter.try_acquire(100).unwrap();
+    let mut writer = PacedIo::new(Vec::new(), limiter.clone());
+    assert!(timeout(ms(1), writer.write(&[0; 100])).await.is_err());
+    limiter.set_quota(quota("100/s burst 10")).unwrap();
+    timeout(ms(110), limiter.acquire(10))
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(writer.write(&[0; 100]).await.unwrap(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_is_no_longer_polled_leaves_the_rest_available() {
+    let limiter = on_tokio("10/s burst 1");
+    limiter.try_acquire(1).unwrap();
+    let mut items = PacedStream::new(stream::repeat(()), limiter.clone());
+    assert!(timeout(ms(1), items.next()).await.is_err());
+    let mut taken = 0;
+    for _ in 0..5 {
+        sleep(secs(1)).await;
+        taken += limiter.take_up_to(1);
+    }
+    assert_eq!(taken, 4);
+}

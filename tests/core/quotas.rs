@@ -1,0 +1,319 @@
+//! Quotas from code and from text, and the errors for those that are wrong.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use penstock::{ErrorKind, KeyedLimiter, Limiter, Quota};
+
+use crate::{drained, ms, quota, secs};
+
+#[test]
+fn text_is_read_as_people_type_it() {
+    let per_second = Quota::per_second;
+    let cases: [(&[&str], Quota); 17] = [
+        (
+            &[
+                "100/minute",
+                "100 per min",
+                "100/MIN",
+                " 100 / Minutes\n",
+                "100r/m",
+                "100 rpm",
+                "100 requests per minute",
+                "100/60s",
+                "\u{feff}100\u{a0}a minute",
+            ],
+            Quota::per_minute(100),
+        ),
+        (
+            &[
+                "10r/s",
+                "10/s",
+                "10/1s",
+                "10 Per Second",
+                "10rps",
+                "10 req/sec",
+                "10.0/s",
+                "10/1000ms",
+                "10\t/\ts",
+            ],
+            per_second(10),
+        ),
+        (
+            &["1_000/h", "1,000/hour", "1 000/hr", "1k/h", "1000 an hour"],
+            Quota::per_hour(1_000),
+        ),
+        (
+            &["0.5/s", ".5/s", "1/2s", "1 every 2 seconds"],
+            Quota::new(1, secs(2)),
+        ),
+        (&["2.5/s"], Quota::new(5, secs(2)).burst(2)),
+        (
+            &["1/250ms", "1/0.25s", "1/250000µs"],
+            Quota::new(1, ms(250)),
+        ),
+        (
+            &["7/30days", "7 per 30 d"],
+            Quota::new(7, secs(30 * 86_400)),
+        ),
+        (&["5/day", "5/24h"], Quota::per_day(5)),
+        (
+            &["10/s burst 100", "10/s, BURST=100", "10/s burst: 100"],
+            per_second(10).burst(100),
+        ),
+        (
+            &["10/s stepped burst 100", "10/s burst 100 stepped"],
+            per_second(10).stepped().burst(100),
+        ),
+        (
+            &["10/s leaky queue 3", "10/s Leaky Bucket, queue 3"],
+            per_second(10).leaky().queue(3),
+        ),
+        (&["10/s fixed", "10/s fixed window"], per_second(10).fixed()),
+        (
+            &["10/s fixed aligned", "10/s aligned fixed"],
+            per_second(10).fixed().aligned(),
+        ),
+        (
+            &["10/s sliding", "10/s sliding window counter"],
+            per_second(10).sliding(),
+        ),
+        (
+            &["10/s log", "10/s sliding log", "10/s sliding window log"],
+            per_second(10).log(),
+        ),
+        (
+            &["10/s and 1000/h", "10/s AND 1000/h", "10/s & 1000/h"],
+            per_second(10).and(Quota::per_hour(1_000)),
+        ),
+        (
+            &["10/s burst 20 and 9/h log"],
+            per_second(10).burst(20).and(Quota::per_hour(9).log()),
+        ),
+    ];
+    for (texts, expected) in cases {
+        for text in texts {
+            assert_eq!(text.parse().as_ref(), Ok(&expected), "{text:?}");
+        }
+    }
+}
+
+#[test]
+fn an_error_points_at_what_is_wrong() {
+    for (text, place, cause) in [
+        ("", "at its end", "expected a count"),
+        ("ten/s", "\"ten\" (column 1)", "expected a count"),
+        ("-1/s", "\"-\" (column 1)", "expected a count"),
+        ("10", "at its end", "expected `/`"),
+        ("10/", "at its end", "expected a unit"),
+        (
+            "10/fortnight",
+            "\"fortnight\" (column 4)",
+            "expected a unit",
+        ),
+        ("10/month", "\"month\" (column 4)", "months differ"),
+        ("1.500/s", "\"1.500\" (column 1)", "fraction or thousands"),
+        ("1,5/s", "\"1,5\" (column 1)", "in threes"),
+        (
+            "10/0.5ns",
+            "\"0.5\" (column 4)",
+            "whole number of nanoseconds",
+        ),
+        ("0.5/s fixed", "\"0.5\" (column 1)", "whole count"),
+        ("10/s burst", "at its end", "a number of tokens"),
+        ("10/s burst 1.5", "\"1.5\" (column 12)", "whole number"),
+        ("10/s burst 1 burst 2", "\"burst\" (column 14)", "once"),
+        ("10/s fixed log", "\"log\" (column 12)", "one kind"),
+        ("10/s brust 5", "\"brust\" (column 6)", "burst"),
+        ("10/s, 100/h", "\"100\" (column 7)", "`and`"),
+        ("10/s and", "at its end", "expected a count"),
+        ("10/µs é", "\"é\" (column 7)", "expected"),
+        ("18446744073709551616/s", "(column 1)", "too large"),
+    ] {
+        let error = text.parse::<Quota>().unwrap_err();
+        let message = error.to_string();
+        assert_eq!(error.kind(), ErrorKind::Syntax, "{message}");
+        assert!(
+            message.contains(place) && message.contains(cause),
+            "{message}"
+        );
+    }
+    for too_much in ["1".repeat(1 << 20), ["1/s"; 9].join("&")] {
+        assert_eq!(
+            too_much.parse::<Quota>().unwrap_err().kind(),
+            ErrorKind::OutOfRange
+        );
+    }
+}
+
+#[test]
+fn a_value_out_of_range_is_named_with_the_range() {
+    let nine_limits = (1..=9).map(Quota::per_second).reduce(Quota::and).unwrap();
+    for (refused, value, range) in [
+        (quota("0/s"), "count is 0", "1 to 12500000000"),
+        (quota("5/0s"), "period is 0s", "1ns to 3653days"),
+        (quota("5/s burst 0"), "burst is 0", "1 to 1578096000"),
+        (
+            quota("1/300years"),
+            "period is 109500days",
+            "1ns to 3653days",
+        ),
+        (
+            quota("12500000001/s"),
+            "count is 12500000001",
+            "1 to 12500000000",
+        ),
+        (quota("1/day burst 3654"), "burst is 3654", "1 to 3653"),
+        (quota("1/s and 0/h"), "`0/h`, the count is 0", "1 to"),
+        (Quota::new(u64::MAX, Duration::MAX), "period is", "1ns to"),
+        (
+            Quota::per_day(u64::MAX),
+            "count is 18446744073709551615",
+            "1 to",
+        ),
+        (nine_limits, "limits is 9", "1 to 8"),
+    ] {
+        let error = Limiter::new(refused.clone()).unwrap_err();
+        let message = error.to_string();
+        assert_eq!(error.kind(), ErrorKind::OutOfRange, "{message}");
+        assert!(
+            message.contains(value) && message.contains(range),
+            "{message}"
+        );
+        assert_eq!(KeyedLimiter::<u64>::new(refused).unwrap_err(), error);
+    }
+    let no_keys = KeyedLimiter::<u64>::builder(quota("1/s")).max_keys(0);
+    assert_eq!(no_keys.build().unwrap_err().kind(), ErrorKind::OutOfRange);
+}
+
+#[test]
+fn settings_that_do_not_go_together_are_refused() {
+    for text in [
+        "10/s fixed burst 5",
+        "10/s sliding burst 20",
+        "10/s log burst 20",
+        "10/s leaky burst 10",
+        "10/s aligned",
+        "10/s log aligned",
+    ] {
+        let error = Limiter::new(quota(text)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Conflict, "{text}");
+    }
+}
+
+#[test]
+fn the_ends_of_the_valid_range_work() {
+    for rate in [
+        "1/3653days",
+        "12/ns",
+        "1/ns",
+        "1000000000000000000/3653days",
+    ] {
+        for kind in crate::KINDS {
+            let (limiter, clock) = drained(&format!("{rate} {kind}"));
+            let limit = limiter.quota().limits()[0];
+            limiter.charge(limit.max_debt()).unwrap();
+            let denied = limiter.try_acquire(limit.burst()).unwrap_err();
+            clock.advance(denied.retry_after().unwrap());
+            assert!(limiter.try_acquire(limit.burst()).is_ok(), "{limit}");
+        }
+    }
+}
+
+#[test]
+fn a_refused_change_says_why() {
+    let (limiter, _) = drained("1000/s");
+    limiter.charge(5_000).unwrap();
+    for (text, kind, cause) in [
+        ("1000/s log", ErrorKind::KindChange, "same kinds"),
+        (
+            "1/day",
+            ErrorKind::DebtLimit,
+            "at most 3653 tokens, and 5000",
+        ),
+    ] {
+        let error = limiter.set_quota(quota(text)).unwrap_err();
+        assert_eq!(error.kind(), kind);
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+    let error = limiter.charge(u64::MAX).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::DebtLimit);
+    assert_eq!(limiter.quota(), quota("1000/s"));
+}
+
+#[test]
+fn a_limiter_can_start_empty_or_part_full() {
+    for kind in crate::KINDS {
+        let builder = Limiter::builder(quota(&format!("10/day {kind}")));
+        for tokens in [0, 3, 10] {
+            let limiter = builder.clone().initial_tokens(tokens).build().unwrap();
+            assert_eq!(limiter.available(), tokens, "{kind}");
+        }
+        let error = builder.initial_tokens(11).build().unwrap_err();
+        assert!(error.to_string().contains("is 11"), "{error}");
+    }
+}
+
+#[test]
+fn every_quota_reads_back_from_its_text() {
+    let mut rng = Rng::with_seed(1);
+    let mut limit = || {
+        let mut number = || rng.u64(..) >> rng.u32(..64);
+        let unit = [1, 1_000, 1_000_000_000, 3_600_000_000_000][number() as usize % 4];
+        let period = Duration::from_nanos(number().saturating_mul(unit));
+        let mut quota = Quota::new(number(), period);
+        let kinds = [
+            Quota::stepped,
+            Quota::leaky,
+            Quota::fixed,
+            Quota::sliding,
+            Quota::log,
+            |q| q,
+        ];
+        quota = kinds[number() as usize % 6](quota);
+        for setting in [Quota::burst, Quota::queue, |quota: Quota, _| {
+            quota.aligned()
+        }] {
+            if number() % 2 == 1 {
+                quota = setting(quota, number());
+            }
+        }
+        quota
+    };
+    for round in 0..2_000 {
+        let quota = (0..round % 3).fold(limit(), |quota, _| quota.and(limit()));
+        assert_eq!(quota.to_string().parse(), Ok(quota));
+    }
+}
+
+#[test]
+fn any_text_gives_a_quota_or_an_error() {
+    let pieces = "10|0|1|.|,|_| |/|/s|/h|per|k|s|ms|year|burst |queue | and |log|leaky|aligned|µ|\u{202f}|\
+                  99999999999999999999|0.000000000000000000001|000";
+    let (pieces, mut rng): (Vec<_>, _) = (pieces.split('|').collect(), Rng::with_seed(2));
+    let mut read = 0;
+    for _ in 0..50_000 {
+        let text: String = (0..rng.usize(1..7))
+            .map(|_| pieces[rng.usize(..pieces.len())])
+            .collect();
+        if let Ok(quota) = text.parse::<Quota>() {
+            assert_eq!(quota.to_string().parse().as_ref(), Ok(&quota), "{text:?}");
+            read += usize::from(Limiter::new(quota).is_ok());
+        }
+    }
+    assert!(read > 50, "only {read} were quotas");
+}
+
+#[cfg(feature = "serde")]
+#[test]
+fn serde_goes_through_the_text() {
+    let quota = quota("100 per minute burst 7 and 5/h log");
+    let json = serde_json::to_string(&quota).unwrap();
+    assert_eq!(json, r#""100/min burst 7 and 5/h log""#);
+    assert_eq!(
+        serde_json::from_reader::<_, Quota>(json.as_bytes()).unwrap(),
+        quota
+    );
+    let error = serde_json::from_str::<Quota>(r#""10/moon""#).unwrap_err();
+    assert!(error.to_string().contains("\"moon\" (column 4)"), "{error}");
+}

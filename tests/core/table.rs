@@ -1,0 +1,269 @@
+//! Keys, batches, and memory that looks after itself.
+
+use std::hash::{Hash, Hasher};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+
+use fastrand::Rng;
+use penstock::{Key, KeyedLimiter, Limiter};
+
+use crate::{KINDS, capped, keyed, ms, quota, secs};
+
+fn each_has_its_own_bucket<K: Key>(keys: impl Iterator<Item = K>) {
+    let ((limiter, _), keys) = (keyed::<K>("2/s"), Vec::from_iter(keys));
+    for passes in [true, true, false] {
+        assert!(
+            keys.iter()
+                .all(|key| limiter.try_acquire(key, 1).is_ok() == passes)
+        );
+    }
+    assert_eq!(limiter.len(), keys.len());
+}
+
+#[test]
+fn every_type_of_key_keeps_its_buckets_through_growth() {
+    each_has_its_own_bucket(0..50_000u64);
+    each_has_its_own_bucket((0..2_000).map(|n| IpAddr::from(Ipv6Addr::from(n << 64))));
+    each_has_its_own_bucket((0..2_000).map(|n| (n % 7, n.to_string())));
+    each_has_its_own_bucket((0..300).map(|len| "\0".repeat(len)));
+    each_has_its_own_bucket((0..300).map(|len| vec![0xFFu8; len]));
+    each_has_its_own_bucket([()].into_iter());
+}
+
+#[test]
+fn a_hash_is_never_an_identity() {
+    #[derive(Clone, PartialEq, Eq)]
+    struct Colliding(u32);
+    impl Hash for Colliding {
+        fn hash<H: Hasher>(&self, _: &mut H) {}
+    }
+    each_has_its_own_bucket((0..500).map(Colliding));
+}
+
+#[test]
+fn a_borrowed_key_finds_the_owned_one() {
+    for name in ["", "alice", &"long".repeat(20)] {
+        let (strings, _) = keyed::<String>("2/s");
+        strings.try_acquire(&name.to_owned(), 1).unwrap();
+        assert_eq!(strings.available(name), 1);
+        let (bytes, _) = keyed::<Vec<u8>>("2/s");
+        bytes.try_acquire(&name.as_bytes().to_vec(), 1).unwrap();
+        assert_eq!(bytes.available(name.as_bytes()), 1);
+        let (shared, _) = keyed::<Arc<str>>("2/s");
+        shared.try_acquire(name, 1).unwrap();
+        assert_eq!(shared.available(&Arc::<str>::from(name)), 1);
+    }
+}
+
+#[test]
+fn a_call_that_takes_nothing_adds_no_key() {
+    let (limiter, _) = keyed::<u8>("2/s");
+    assert_eq!(limiter.available(&0), 2);
+    assert!(limiter.try_acquire(&1, 0).is_ok() && limiter.try_acquire(&2, 3).is_err());
+    limiter.refund(&3, 1);
+    limiter.reset(&4);
+    assert!(limiter.is_empty());
+}
+
+#[test]
+fn a_batch_gives_the_results_of_the_same_calls_in_order() {
+    for kind in KINDS.into_iter().chain(["and 9/min"]) {
+        let text = format!("5/s {kind}");
+        let ((batched, clock), (single, its_clock)) = (keyed::<u32>(&text), keyed::<u32>(&text));
+        let mut rng = Rng::with_seed(3);
+        for size in [0, 1, 63, 64, 65, 128, 3_000, 500, 500, 500] {
+            let mut call = |_| (rng.u32(..=size / 3), rng.u64(..7));
+            let calls: Vec<_> = (0..size).map(&mut call).collect();
+            let borrowed = calls.iter().map(|(key, cost)| (key, *cost));
+            let expected: Vec<_> = borrowed
+                .clone()
+                .map(|(key, cost)| single.try_acquire(key, cost))
+                .collect();
+            assert_eq!(batched.try_acquire_batch(borrowed), expected, "{text}");
+            let pause = ms(rng.u64(..2_500));
+            clock.advance(pause);
+            its_clock.advance(pause);
+        }
+    }
+}
+
+#[test]
+fn eviction_changes_no_decision() {
+    for kind in KINDS.into_iter().chain(["and 4/10s log"]) {
+        let text = format!("3/s {kind}");
+        let (table, clock) = keyed::<usize>(&text);
+        let build = |_| {
+            Limiter::builder(quota(&text))
+                .clock(clock.clone())
+                .build()
+                .unwrap()
+        };
+        let (lone, mut rng): (Vec<_>, _) = ((0..300).map(build).collect(), Rng::with_seed(4));
+        for _ in 0..10_000 {
+            let (among, cost) = (rng.usize(1..300), rng.u64(..4));
+            let key = rng.usize(..among) / rng.usize(1..20);
+            assert_eq!(
+                table.try_acquire(&key, cost),
+                lone[key].try_acquire(cost),
+                "{text}"
+            );
+            clock.advance(ms(rng.u64(..20)));
+        }
+        assert!(table.stats().evicted > 100, "{text}");
+    }
+}
+
+#[test]
+fn keys_that_come_once_do_not_pile_up() {
+    let (limiter, clock) = keyed::<u32>("1/s");
+    for key in 0..100_000 {
+        limiter.try_acquire(&key, 1).unwrap();
+        assert!(limiter.len() <= 10_000);
+        clock.advance(ms(10));
+    }
+}
+
+#[test]
+fn the_table_shrinks_under_ordinary_traffic_after_a_flood() {
+    for kind in KINDS {
+        let (limiter, clock) = keyed::<u32>(&format!("100/s {kind}"));
+        let empty = limiter.stats().table_bytes;
+        (0..20_000).for_each(|key| limiter.charge(&key, 1).unwrap());
+        assert!(limiter.stats().table_bytes > 20_000 * 12);
+        for _ in 0..100 {
+            clock.advance(ms(100));
+            limiter.try_acquire(&0, 1).unwrap();
+        }
+        assert_eq!(limiter.len(), 1, "{kind}");
+        assert!(limiter.stats().table_bytes < empty + 1_000, "{kind}");
+    }
+}
+
+#[test]
+fn a_sweep_drops_the_full_buckets_and_no_others() {
+    let (limiter, clock) = keyed::<u64>("10/10s");
+    (0..1_000).for_each(|key| limiter.charge(&key, 1 + key % 2 * 20).unwrap());
+    clock.advance(ms(999));
+    limiter.sweep();
+    assert_eq!(limiter.len(), 1_000);
+    clock.advance(ms(1));
+    limiter.sweep();
+    assert_eq!((limiter.len(), limiter.stats().evicted), (500, 500));
+    assert!((0..1_000).all(|key| limiter.available(&key) == 10 - key % 2 * 10));
+}
+
+#[test]
+fn the_default_cap_is_four_million() {
+    let stats = KeyedLimiter::<u8>::new(quota("1/s")).unwrap().stats();
+    assert_eq!(
+        (stats.max_keys, stats.keys, stats.overflow_calls),
+        (4_000_000, 0, 0)
+    );
+}
+
+#[test]
+fn at_the_cap_known_keys_are_unaffected_and_newcomers_are_served() {
+    for kind in KINDS {
+        let (limiter, _) = capped::<u64>(&format!("3/h {kind}"), 100);
+        (0..100).for_each(|key| limiter.charge(&key, key % 5 + 1).unwrap());
+        let served = |key| {
+            (0..5)
+                .filter(|_| limiter.try_acquire(&key, 1).is_ok())
+                .count()
+        };
+        let newcomers: Vec<_> = (100..1_100).map(served).collect();
+        assert!(newcomers.iter().all(|&tokens| tokens <= 3), "{kind}");
+        assert!(newcomers.iter().filter(|&&tokens| tokens == 3).count() > 850);
+
+        let stats = limiter.stats();
+        assert_eq!(
+            (stats.keys, stats.overflow_calls, stats.evicted),
+            (100, 5_000, 0)
+        );
+        (0..100).for_each(|key| limiter.refund(&key, 2));
+        assert!((0..100).all(|key| limiter.available(&key) == (4 - key % 5).min(3)));
+    }
+}
+
+#[test]
+fn an_overflow_bucket_is_never_credited() {
+    let (limiter, _) = capped::<u8>("3/h", 1);
+    limiter.try_acquire(&0, 1).unwrap();
+    limiter.try_acquire(&1, 3).unwrap();
+    limiter.refund(&1, 3);
+    limiter.reset(&1);
+    assert_eq!(limiter.available(&1), 0);
+}
+
+#[test]
+fn a_key_that_leaves_overflow_takes_its_debt_along() {
+    for kind in KINDS {
+        let (limiter, _) = capped::<u8>(&format!("3/h {kind}"), 1);
+        limiter.try_acquire(&0, 1).unwrap();
+        limiter.try_acquire(&1, 2).unwrap();
+        limiter.reset(&0);
+        limiter.sweep();
+        assert_eq!(limiter.take_up_to(&1, 3), 1, "{kind}");
+        assert_eq!((limiter.len(), limiter.stats().overflow_calls), (1, 1));
+    }
+}
+
+#[test]
+fn at_the_cap_a_full_bucket_makes_way() {
+    let (limiter, clock) = capped::<u32>("10/s", 50);
+    for key in 0..1_000 {
+        limiter.try_acquire(&key, 1).unwrap();
+        clock.advance(ms(10));
+    }
+    assert_eq!(limiter.stats().overflow_calls, 0);
+}
+
+#[test]
+fn no_key_passes_its_bound_in_and_out_of_overflow() {
+    let ((limiter, clock), mut rng) = (capped::<usize>("2/s burst 3", 20), Rng::with_seed(5));
+    let build = |_| {
+        Limiter::builder(limiter.quota())
+            .clock(clock.clone())
+            .build()
+            .unwrap()
+    };
+    let referees: Vec<_> = (0..200).map(build).collect();
+    for _ in 0..20_000 {
+        let (key, cost) = (rng.usize(..200), rng.u64(1..4));
+        if limiter.try_acquire(&key, cost).is_ok() {
+            assert!(referees[key].try_acquire(cost).is_ok());
+        }
+        assert!(limiter.len() <= 20);
+        clock.advance(if rng.u16(..2_000) == 0 {
+            secs(9)
+        } else {
+            ms(1)
+        });
+    }
+    let stats = limiter.stats();
+    assert!(
+        stats.overflow_calls > 1_000 && stats.evicted > 100,
+        "{stats:?}"
+    );
+}
+
+#[test]
+fn a_new_quota_reaches_held_keys_new_keys_and_overflow() {
+    for kind in KINDS {
+        let (limiter, _) = capped::<u64>(&format!("10/h {kind}"), 1_000);
+        (0..=1_000).for_each(|key| limiter.charge(&key, key % 10 + 1).unwrap());
+        limiter.set_quota(quota(&format!("30/day {kind}"))).unwrap();
+        assert!((0..=1_000).all(|key| limiter.available(&key) == 29 - key % 10));
+        assert!(limiter.available(&2_000) >= 29);
+    }
+}
+
+#[test]
+fn one_keys_debt_refuses_a_new_quota_for_all() {
+    let (limiter, _) = keyed::<u32>("10/s");
+    (0..1_000).for_each(|key| limiter.charge(&key, 1).unwrap());
+    limiter.charge(&1_000, 10_000).unwrap();
+    assert!(limiter.set_quota(quota("1/day")).is_err());
+    assert_eq!(limiter.quota(), quota("10/s"));
+    assert!((0..1_000).all(|key| limiter.available(&key) == 9));
+}

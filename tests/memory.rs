@@ -1,0 +1,246 @@
+//! The unsafe code's paths, small enough to run under valgrind: keys are dropped exactly once,
+//! spilled states are freed, and a key's panic harms no other key.
+
+use std::hash::{Hash, Hasher};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use penstock::{Key, KeyedLimiter, Limiter, MockClock, Quota};
+
+/// A packed word, a log, and joined limits.
+const QUOTAS: [&str; 3] = ["3/h", "3/h log", "3/h and 9/day sliding"];
+const TWO_DAYS: Duration = Duration::from_secs(2 * 86_400);
+
+fn quota(text: &str) -> Quota {
+    text.parse().unwrap()
+}
+
+fn keyed<K: Key>(text: &str, max_keys: usize) -> (KeyedLimiter<K>, MockClock) {
+    let clock = MockClock::new();
+    let builder = KeyedLimiter::builder(quota(text)).clock(clock.clone());
+    (builder.max_keys(max_keys).build().unwrap(), clock)
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Method {
+    Hash,
+    Eq,
+    Clone,
+    Drop,
+}
+
+/// Counts the keys of one test that are alive, and makes their methods panic.
+#[derive(Default)]
+struct Census {
+    alive: AtomicI64,
+    /// For each [`Method`], every call with this number or a multiple panics; none if it is 0.
+    every: [AtomicI64; 4],
+    calls: AtomicI64,
+    panics: AtomicI64,
+}
+
+impl Census {
+    fn key(self: &Arc<Self>, number: u32) -> Counted {
+        self.alive.fetch_add(1, SeqCst);
+        Counted(Box::new(number), self.clone())
+    }
+
+    fn enter(&self, method: Method) {
+        let every = self.every[method as usize].load(SeqCst);
+        if every > 0 && self.calls.fetch_add(1, SeqCst) % every == 0 && !thread::panicking() {
+            self.panics.fetch_add(1, SeqCst);
+            // Skips the panic hook, and so prints nothing.
+            resume_unwind(Box::new(method));
+        }
+    }
+
+    /// Retired arrays are freed once other threads, other tests' too, have moved on.
+    #[track_caller]
+    fn settles_at(&self, alive: usize) {
+        let (start, (other, _)) = (Instant::now(), keyed::<u8>("1/s", 1));
+        while self.alive.load(SeqCst) > alive as i64 && start.elapsed().as_secs() < 120 {
+            other.sweep();
+            thread::yield_now();
+        }
+        assert_eq!(self.alive.load(SeqCst), alive as i64);
+    }
+}
+
+/// Its number is on the heap, so that a use after its drop is a use after free.
+struct Counted(Box<u32>, Arc<Census>);
+
+impl Hash for Counted {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.1.enter(Method::Hash);
+        // Few hashes, so that a few keys fill chunks, overflow them and force rebuilds.
+        (*self.0 % 5).hash(hasher);
+    }
+}
+
+impl PartialEq for Counted {
+    fn eq(&self, other: &Self) -> bool {
+        self.1.enter(Method::Eq);
+        self.0 == other.0
+    }
+}
+
+impl Eq for Counted {}
+
+impl Clone for Counted {
+    fn clone(&self) -> Self {
+        self.1.enter(Method::Clone);
+        self.1.key(*self.0)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.1.alive.fetch_sub(1, SeqCst);
+        self.1.enter(Method::Drop);
+    }
+}
+
+#[test]
+fn every_key_is_dropped_exactly_once() {
+    for text in QUOTAS {
+        let (census, (limiter, clock)) = (Arc::<Census>::default(), keyed::<Counted>(text, 80));
+        (0..100).for_each(|n| _ = limiter.take_up_to(&census.key(n), 1));
+        limiter.set_key_quota(&census.key(0), quota(text)).unwrap();
+        limiter
+            .set_quota(quota(&text.replace("3/h", "4/h")))
+            .unwrap();
+        census.settles_at(80);
+
+        clock.advance(TWO_DAYS);
+        limiter.sweep();
+        census.settles_at(1);
+        (0..20).for_each(|n| _ = limiter.take_up_to(&census.key(n), 1));
+        drop(limiter);
+        census.settles_at(0);
+    }
+}
+
+/// Runs `call`, and lets no panic through but a key's.
+fn survives<R>(call: impl FnOnce() -> R) -> Option<R> {
+    let only_a_keys = |panic: Box<dyn std::any::Any + Send>| assert!(panic.is::<Method>());
+    catch_unwind(AssertUnwindSafe(call))
+        .map_err(only_a_keys)
+        .ok()
+}
+
+#[test]
+fn a_keys_panic_loses_no_debit_and_leaks_nothing() {
+    for method in [Method::Hash, Method::Eq, Method::Clone, Method::Drop] {
+        for text in &QUOTAS[..2] {
+            let (census, (limiter, _)) = (Arc::<Census>::default(), keyed::<Counted>(text, 1_000));
+            let keys: Vec<_> = (0..60).map(|n| census.key(n)).collect();
+            let mut taken = [0; 60];
+            census.every[method as usize].store(17, SeqCst);
+            for call in 0..150 {
+                let (index, key) = (call % 60, &keys[call % 60]);
+                taken[index] += survives(|| limiter.take_up_to(key, 1)).unwrap_or(0);
+                // A full bucket, which the next rebuild evicts or, on a panic, puts back.
+                if call % 7 == 0 && survives(|| limiter.reset(key)).is_some() {
+                    taken[index] = 0;
+                }
+                match call % 50 {
+                    10 => survives(|| limiter.sweep()),
+                    20 => survives(|| limiter.set_key_quota(key, quota(text)).unwrap()),
+                    30 => survives(|| limiter.set_quota(quota(text)).unwrap()),
+                    40 => survives(|| _ = limiter.try_acquire_batch(keys.iter().map(|k| (k, 0)))),
+                    _ => None,
+                };
+            }
+            census.every[method as usize].store(0, SeqCst);
+            assert!(census.panics.load(SeqCst) > 0, "{method:?}");
+
+            let left: Vec<_> = keys.iter().map(|key| limiter.available(key)).collect();
+            assert_eq!(left, taken.map(|taken| 3 - taken), "{method:?} {text}");
+            limiter.sweep();
+            census.settles_at(keys.len() + limiter.len() + limiter.stats().overrides);
+            drop((limiter, keys));
+            census.settles_at(0);
+        }
+    }
+}
+
+#[test]
+fn readers_race_rebuilds_without_touching_freed_keys() {
+    for text in QUOTAS {
+        let (census, (limiter, _)) = (Arc::<Census>::default(), keyed::<Counted>(text, 1_000));
+        let work = |thread: u32| {
+            let mut granted = 0;
+            for n in 0..60 {
+                let (kept, passing) = (census.key(n), census.key(100 + thread));
+                granted += limiter
+                    .try_acquire_batch([(&kept, 1); 2])
+                    .iter()
+                    .flatten()
+                    .count();
+                limiter.try_acquire(&passing, 1).unwrap();
+                limiter.refund(&passing, 1);
+                if n % 20 == thread {
+                    limiter.sweep();
+                    limiter.set_quota(quota(text)).unwrap();
+                }
+                thread::yield_now();
+            }
+            granted
+        };
+        let granted: usize = thread::scope(|scope| {
+            let threads = [0, 1, 2].map(|thread| scope.spawn(move || work(thread)));
+            threads.map(|thread| thread.join().unwrap()).iter().sum()
+        });
+        assert_eq!(granted, 3 * 60, "{text}");
+        drop(limiter);
+        census.settles_at(0);
+    }
+}
+
+#[test]
+fn text_keys_of_every_length_are_stored_and_freed() {
+    let (limiter, clock) = keyed::<String>("3/h", 1_000);
+    let keys: Vec<_> = (0..90).map(|len| "k".repeat(len)).collect();
+    keys.iter().for_each(|key| limiter.charge(key, 2).unwrap());
+    limiter.set_quota(quota("5/h")).unwrap();
+    assert!(keys.iter().all(|key| limiter.available(key.as_str()) == 3));
+    clock.advance(TWO_DAYS);
+    limiter.charge(&keys[89], 1).unwrap();
+    limiter.sweep();
+    assert_eq!(limiter.len(), 1);
+}
+
+#[test]
+fn a_state_leaves_its_word_and_comes_back_while_threads_race() {
+    for text in ["10/s", "10/s fixed", "10/s sliding"] {
+        let builder = Limiter::builder(quota(text)).clock(MockClock::new());
+        let limiter = builder.build().unwrap();
+        // A debt too deep for the word.
+        let spill_and_return = || {
+            for _ in 0..40 {
+                limiter.charge(1_000_000).unwrap();
+                limiter.set_quota(quota(text)).unwrap();
+                thread::yield_now();
+                limiter.refund(1_000_000);
+            }
+        };
+        limiter.try_acquire(4).unwrap();
+        thread::scope(|scope| _ = [0; 3].map(|_| scope.spawn(spill_and_return)));
+        assert_eq!(limiter.available(), 6, "{text}");
+        limiter.charge(1_000_000).unwrap();
+    }
+}
+
+#[test]
+fn queues_are_freed_with_their_waiters() {
+    let limiter = KeyedLimiter::<u32>::builder(quota("1/2ms")).max_keys(1);
+    let limiter = limiter.build().unwrap();
+    let wait = |key| (0..5).all(|_| limiter.acquire_blocking(&key, 1).is_ok());
+    thread::scope(|scope| {
+        let threads = [0, 0, 1, 1].map(|key| scope.spawn(move || wait(key)));
+        assert!(threads.into_iter().all(|thread| thread.join().unwrap()));
+    });
+}
