@@ -14,6 +14,7 @@ use std::hint::black_box;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::pin;
 use std::process::Command;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -21,12 +22,12 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::ConnectInfo;
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{HeaderValue, Request, Response};
-use harness::{Round, race, row, selected, table};
-use penstock::Quota;
+use axum::http::{HeaderName, HeaderValue, Request, Response};
+use harness::{Round, quantile, race, row, selected, table};
 use penstock::http::{Headers, RateLimitLayer, TrustedProxies};
+use penstock::{Limiter, Quota};
 use process::{Process, example};
-use tower::{Layer, Service, service_fn};
+use tower::{Layer, Service, ServiceBuilder, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 use tower_governor::key_extractor::SmartIpKeyExtractor;
@@ -59,7 +60,10 @@ fn main() {
 }
 
 fn compare(title: &str, routed: bool) {
-    table(title, &["Request", "penstock", "tower_governor", "Share"]);
+    table(
+        title,
+        &["Request", "penstock", "tower_governor", "Share", "Floor"],
+    );
     for admitted in [true, false] {
         for (name, headers, proxied) in [
             ("no headers", Headers::None, false),
@@ -73,21 +77,20 @@ fn compare(title: &str, routed: bool) {
                 proxied,
                 routed,
             };
-            let bare = Case {
-                admitted: true,
-                ..case
-            };
-            let bare = match routed {
-                true => contender(bare, router()),
-                false => contender(bare, service_fn(ok)),
-            };
-            let times = race(101, &mut [bare, ours(case), theirs(case)]);
-            let (ours, theirs) = (times[1] - times[0], times[2] - times[0]);
+            // Where a table lands in memory moves the figure, so each race has new ones.
+            let race = |_| race(15, &mut [bare(case), floor(case), ours(case), theirs(case)]);
+            let races: Vec<_> = (0..7).map(race).collect();
+            let added = |n: usize| quantile(races.iter().map(|t| t[n] - t[0]).collect(), 0.5);
             row(&[
                 format!("{}, {name}", if admitted { "admitted" } else { "denied" }),
-                format!("{ours:.0}"),
-                format!("{theirs:.0}"),
-                format!("{:.2}", ours / theirs),
+                format!("{:.0}", added(2)),
+                format!("{:.0}", added(3)),
+                format!("{:.2}", added(2) / added(3)),
+                if admitted {
+                    format!("{:.0}", added(1))
+                } else {
+                    String::new()
+                },
             ]);
         }
     }
@@ -131,9 +134,54 @@ macro_rules! behind {
     ($case:expr, $layer:expr) => {
         match $case.routed {
             true => contender($case, router().layer($layer)),
-            false => contender($case, $layer.layer(service_fn(ok))),
+            false => contender($case, Layer::layer(&$layer, service_fn(ok))),
         }
     };
+}
+
+fn bare(mut case: Case) -> Round<'static> {
+    case.admitted = true;
+    match case.routed {
+        true => contender(case, router()),
+        false => contender(case, service_fn(ok)),
+    }
+}
+
+/// The least that any such layer does to admit: it finds the peer and the proxy's header, takes a
+/// token from one lone bucket, and adds as many headers, all constant. It has no table of clients.
+fn floor(mut case: Case) -> Round<'static> {
+    static NAMES: [HeaderName; 5] = [
+        HeaderName::from_static("ratelimit"),
+        HeaderName::from_static("ratelimit-policy"),
+        HeaderName::from_static("x-ratelimit-limit"),
+        HeaderName::from_static("x-ratelimit-remaining"),
+        HeaderName::from_static("x-ratelimit-reset"),
+    ];
+    case.admitted = true;
+    let bucket = Arc::new(Limiter::new(Quota::per_second(1).burst(100_000_000)).unwrap());
+    let proxy_header = HeaderName::from_static("x-forwarded-for");
+    let names = match case.headers {
+        Headers::Standard => &NAMES[..2],
+        Headers::Legacy => &NAMES[2..],
+        _ => &[],
+    };
+    let admit = move |request: Request<Body>| {
+        black_box(request.extensions().get::<ConnectInfo<SocketAddr>>());
+        black_box(case.proxied.then(|| request.headers().get(&proxy_header)));
+        assert!(bucket.try_acquire(1).is_ok());
+        request
+    };
+    let tell = move |mut response: Response<Body>| {
+        for name in names {
+            let value = const { HeaderValue::from_static("1") };
+            response.headers_mut().insert(name, value);
+        }
+        response
+    };
+    behind!(
+        case,
+        ServiceBuilder::new().map_request(admit).map_response(tell)
+    )
 }
 
 fn ours(case: Case) -> Round<'static> {

@@ -23,7 +23,7 @@ pub(crate) struct Standing {
 
 impl Account<'_> {
     /// Replaces the contents of `report`, so that an operation which runs again leaves only its last.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn report(&mut self, report: &mut Report) {
         report.clear();
         let queued = self.books.queued();

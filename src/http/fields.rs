@@ -1,9 +1,9 @@
 //! The headers that tell a client how it stands.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
-use super::policy::{MAX_INTEGER, Policy, SECOND, printable};
+use super::policy::{MAX_INTEGER, Policy, SECOND};
+use super::text::{number, printable};
 use crate::account::Standing;
 use crate::decision::Span;
 
@@ -28,7 +28,10 @@ pub enum Headers {
 }
 
 /// One decision's headers, kept until there is a response to put them on.
+#[derive(Default)]
 pub(super) enum Fields {
+    #[default]
+    None,
     Standard {
         policy: HeaderValue,
         standing: HeaderValue,
@@ -48,39 +51,44 @@ pub(super) struct Retry {
 }
 
 impl Fields {
+    /// In place, since moving header values just written stalls the processor.
     #[inline]
-    pub(super) fn new(
+    pub(super) fn fill(
+        &mut self,
         style: Headers,
         layer: Option<&str>,
         report: &[Standing],
         retry: Option<Retry>,
-    ) -> Option<Self> {
+    ) {
         match style {
-            Headers::Standard if !report.is_empty() => {
-                Some(Policy::with(layer, report, |policy| Self::Standard {
-                    standing: standing_field(&policy.names, report, retry),
+            Headers::Standard if !report.is_empty() => Policy::with(layer, report, |policy| {
+                *self = Self::Standard {
+                    standing: standing_field(policy, report, retry),
                     policy: policy.field.clone(),
-                }))
-            }
+                };
+            }),
             Headers::Legacy => {
                 let tighter = |a: &&Standing, b: &&Standing| {
                     let longer = || b.full.nanos().cmp(&a.full.nanos());
                     a.remaining.cmp(&b.remaining).then_with(longer)
                 };
-                report.iter().min_by(tighter).map(|tightest| Self::Legacy {
-                    limit: tightest.limit.burst(),
-                    remaining: tightest.remaining,
-                    reset: seconds(tightest.full),
-                })
+                if let Some(tightest) = report.iter().min_by(tighter) {
+                    *self = Self::Legacy {
+                        limit: tightest.limit.burst(),
+                        remaining: tightest.remaining,
+                        reset: seconds(tightest.full),
+                    };
+                }
             }
-            _ => None,
+            _ => {}
         }
     }
 
     /// An inner layer may have written its own. Lists are added to; of single values the tighter stay.
     #[inline]
-    pub(super) fn write(self, headers: &mut HeaderMap) {
-        match self {
+    pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+        match std::mem::take(self) {
+            Self::None => {}
             Self::Standard { policy, standing } => {
                 headers.append(POLICY, policy);
                 headers.append(RATELIMIT, standing);
@@ -106,10 +114,14 @@ impl Fields {
 
 /// The value of `RateLimit`.
 #[inline]
-fn standing_field(names: &[String], report: &[Standing], retry: Option<Retry>) -> HeaderValue {
-    let mut text = Text::default();
-    for (name, standing) in names.iter().zip(report) {
-        text.separate(", ").push(name).push(";r=");
+fn standing_field(policy: &mut Policy, report: &[Standing], retry: Option<Retry>) -> HeaderValue {
+    let text = &mut policy.scratch;
+    text.0.clear();
+    for (name, standing) in policy.names.iter().zip(report) {
+        if !text.0.is_empty() {
+            text.push(", ");
+        }
+        text.push(name).push(";r=");
         text.push_number(standing.remaining.min(MAX_INTEGER));
         // No `t` may be later than `Retry-After`. A limit that had room does without one; for a
         // full queue, room in it is what arrives.
@@ -130,36 +142,4 @@ fn standing_field(names: &[String], report: &[Standing], retry: Option<Retry>) -
 #[inline]
 fn seconds(span: Span) -> u64 {
     span.nanos().div_ceil(SECOND)
-}
-
-#[inline]
-pub(super) fn number(value: u64) -> HeaderValue {
-    printable(itoa::Buffer::new().format(value).as_bytes())
-}
-
-/// Text put together on the stack, several times faster than by `format!`.
-#[derive(Default)]
-pub(super) struct Text(pub(super) SmallVec<[u8; 256]>);
-
-impl Text {
-    #[inline(always)]
-    pub(super) fn push(&mut self, text: &str) -> &mut Self {
-        self.0.extend_from_slice(text.as_bytes());
-        self
-    }
-
-    #[inline(always)]
-    pub(super) fn push_number(&mut self, value: u64) -> &mut Self {
-        self.push(itoa::Buffer::new().format(value))
-    }
-
-    /// Pushes `separator` unless this is the start.
-    #[inline(always)]
-    fn separate(&mut self, separator: &str) -> &mut Self {
-        if self.0.is_empty() {
-            self
-        } else {
-            self.push(separator)
-        }
-    }
 }

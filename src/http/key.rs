@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
+use super::address::Address;
 use crate::store::Lookup;
 use crate::sync::Arc;
 
@@ -20,8 +21,8 @@ pub(super) type KeyRef<'a> = Identity<&'a [u8]>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Identity<Name> {
-    /// The high and low halves of an IPv6 prefix, or of an IPv4-mapped address.
-    Address(u64, u64),
+    /// An IPv4 address, or an IPv6 prefix.
+    Address(Address),
     Name(Name),
     Global,
 }
@@ -32,10 +33,10 @@ impl ClientKey {
 
     /// The address, if this is one. For IPv6 it is the first of the client's prefix.
     pub fn address(&self) -> Option<IpAddr> {
-        let Identity::Address(high, low) = self.0 else {
-            return None;
-        };
-        Some(Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).to_canonical())
+        match self.0 {
+            Identity::Address(address) => Some(address.to_ip()),
+            _ => None,
+        }
     }
 
     /// The name, if this is one.
@@ -49,7 +50,7 @@ impl ClientKey {
     #[inline]
     pub(super) fn borrowed(&self) -> KeyRef<'_> {
         match &self.0 {
-            Identity::Address(high, low) => Identity::Address(*high, *low),
+            Identity::Address(address) => Identity::Address(*address),
             Identity::Name(name) => Identity::Name(name),
             Identity::Global => Identity::Global,
         }
@@ -57,14 +58,12 @@ impl ClientKey {
 }
 
 impl KeyRef<'_> {
-    /// The key of `address`, which must not be IPv4-mapped. `ipv6_prefix` is 1 to 128.
-    #[inline]
-    pub(super) fn of_address(address: IpAddr, ipv6_prefix: u8) -> Self {
-        let bits = match address {
-            IpAddr::V4(address) => 0xffff << 32 | u128::from(address.to_bits()),
-            IpAddr::V6(address) => address.to_bits() & u128::MAX << (128 - ipv6_prefix),
-        };
-        Self::Address((bits >> 64) as u64, bits as u64)
+    #[inline(always)]
+    pub(super) fn of_address(address: Address, ipv6_prefix: u8) -> Self {
+        Self::Address(match address.is_ipv4() {
+            true => address,
+            false => address.prefix(ipv6_prefix),
+        })
     }
 }
 
@@ -72,7 +71,7 @@ impl<Name: AsRef<[u8]>> Hash for Identity<Name> {
     #[inline(always)]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         match self {
-            Self::Address(high, low) => hasher.write_u128(u128::from(*high) << 64 | *low as u128),
+            Self::Address(address) => hasher.write_u128(address.bits()),
             Self::Name(name) => hasher.write(name.as_ref()),
             Self::Global => hasher.write_u8(0),
         }
@@ -87,7 +86,7 @@ impl Lookup<ClientKey> for KeyRef<'_> {
 
     fn to_key(&self) -> ClientKey {
         match *self {
-            Self::Address(high, low) => ClientKey(Identity::Address(high, low)),
+            Self::Address(address) => ClientKey(Identity::Address(address)),
             Self::Name(name) => name.into(),
             Self::Global => ClientKey::GLOBAL,
         }

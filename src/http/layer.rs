@@ -101,7 +101,7 @@ impl RateLimitLayer {
 
     /// The key under which this layer counts an address, for use with its [limiter](Self::limiter).
     pub fn address_key(&self, address: IpAddr) -> ClientKey {
-        KeyRef::of_address(address.to_canonical(), self.settings.keying.ipv6_prefix).to_key()
+        KeyRef::of_address(address.into(), self.settings.keying.ipv6_prefix).to_key()
     }
 
     /// Takes these proxies' word for the client's address. By default no header is believed.

@@ -31,6 +31,7 @@ mod reply;
 mod request;
 mod service;
 mod store;
+mod text;
 
 pub use body::ResponseBody;
 pub use fields::Headers;

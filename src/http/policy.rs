@@ -1,10 +1,10 @@
 //! A quota in the words that clients are told. Each thread keeps the last few, ready to send.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 
 use http::HeaderValue;
 
+use super::text::{Text, printable};
 use crate::account::Standing;
 use crate::quota::Limit;
 
@@ -14,7 +14,7 @@ pub(super) const SECOND: u64 = 1_000_000_000;
 const KEPT: usize = 16;
 
 thread_local! {
-    static RECENT: RefCell<VecDeque<Policy>> = const { RefCell::new(VecDeque::new()) };
+    static RECENT: RefCell<Vec<Policy>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(super) struct Policy {
@@ -24,6 +24,8 @@ pub(super) struct Policy {
     pub(super) names: Vec<String>,
     /// The value of `RateLimit-Policy`.
     pub(super) field: HeaderValue,
+    /// Room in which to put a header together.
+    pub(super) scratch: Text,
 }
 
 impl Policy {
@@ -32,17 +34,17 @@ impl Policy {
     pub(super) fn with<R>(
         layer: Option<&str>,
         report: &[Standing],
-        body: impl FnOnce(&Self) -> R,
+        body: impl FnOnce(&mut Self) -> R,
     ) -> R {
         RECENT.with_borrow_mut(|recent| {
             let limits = || report.iter().map(|standing| &standing.limit);
-            let fits = |it: &&Self| it.layer.as_deref() == layer && it.limits.iter().eq(limits());
-            if let Some(policy) = recent.iter().find(fits) {
-                return body(policy);
-            }
-            recent.truncate(KEPT - 1);
-            recent.push_front(Self::new(layer, limits().copied().collect()));
-            body(&recent[0])
+            let fits = |it: &Self| it.layer.as_deref() == layer && it.limits.iter().eq(limits());
+            let index = recent.iter().position(fits).unwrap_or_else(|| {
+                recent.truncate(KEPT - 1);
+                recent.insert(0, Self::new(layer, limits().copied().collect()));
+                0
+            });
+            body(&mut recent[index])
         })
     }
 
@@ -65,6 +67,7 @@ impl Policy {
         Self {
             layer: layer.map(Box::from),
             field: printable(items.join(", ").as_bytes()),
+            scratch: Text(Vec::new()),
             limits,
             names,
         }
@@ -73,9 +76,4 @@ impl Policy {
 
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
-}
-
-#[inline]
-pub(super) fn printable(text: &[u8]) -> HeaderValue {
-    HeaderValue::from_bytes(text).expect("a layer's name is checked, and the rest is our own ASCII")
 }

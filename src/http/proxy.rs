@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use http::header::FORWARDED;
-use http::{HeaderMap, HeaderName, HeaderValue};
-use ipnet::{IpNet, Ipv4Net};
+use http::{HeaderMap, HeaderName};
+use ipnet::IpNet;
 
-use super::address;
+use super::address::{self, Address};
 use super::request::header_name;
 use crate::error::{Error, ErrorKind};
 
@@ -31,7 +31,7 @@ pub struct TrustedProxies {
 
 #[derive(Clone, Debug)]
 enum Trust {
-    Ranges(Vec<IpNet>),
+    Ranges(Vec<Range>),
     Hops(usize),
 }
 
@@ -42,7 +42,7 @@ impl TrustedProxies {
         let mut parsed = Vec::new();
         for list in ranges {
             for range in list.as_ref().split(',').flat_map(str::split_whitespace) {
-                parsed.push(parse_range(range)?);
+                parsed.push(Range::parse(range)?);
             }
         }
         Ok(Self::new(Trust::Ranges(parsed)))
@@ -68,60 +68,76 @@ impl TrustedProxies {
         Self { trust, header }
     }
 
-    /// The client behind `peer`, which must not be IPv4-mapped.
-    pub(super) fn client(&self, peer: Option<IpAddr>, headers: &HeaderMap) -> Option<IpAddr> {
+    /// The client behind `peer`.
+    pub(super) fn client(&self, peer: Option<Address>, headers: &HeaderMap) -> Option<Address> {
         if !self.trusts(peer, 0) {
             return peer;
         }
-        let lines = headers.get_all(&self.header).into_iter().rev();
-        let lines = lines.map(HeaderValue::as_bytes);
-        if self.header == FORWARDED {
-            self.follow(peer, lines.flat_map(address::forwarded))
-        } else {
-            self.follow(peer, lines.flat_map(address::listed))
-        }
-    }
-
-    #[inline]
-    fn follow(
-        &self,
-        mut reached: Option<IpAddr>,
-        entries: impl Iterator<Item = Option<IpAddr>>,
-    ) -> Option<IpAddr> {
-        for (passed, entry) in (1..).zip(entries.map_while(|entry| entry)) {
-            reached = Some(entry);
-            if !self.trusts(reached, passed) {
+        let mut walk = (peer, 0);
+        for line in headers.get_all(&self.header).into_iter().rev() {
+            let goes_on = if self.header == FORWARDED {
+                address::forwarded(line.as_bytes()).all(|entry| self.step(&mut walk, entry))
+            } else {
+                address::listed(line.as_bytes()).all(|entry| self.step(&mut walk, entry))
+            };
+            if !goes_on {
                 break;
             }
         }
-        reached
+        walk.0
+    }
+
+    /// Moves on to `entry` if it is an address, and says whether that is a proxy too.
+    #[inline(always)]
+    fn step(
+        &self,
+        (reached, passed): &mut (Option<Address>, usize),
+        entry: Option<Address>,
+    ) -> bool {
+        entry.is_some() && {
+            (*reached, *passed) = (entry, *passed + 1);
+            self.trusts(entry, *passed)
+        }
     }
 
     /// Whether `address`, which lies behind `passed` proxies, is one too.
     #[inline]
-    fn trusts(&self, address: Option<IpAddr>, passed: usize) -> bool {
+    fn trusts(&self, address: Option<Address>, passed: usize) -> bool {
         match &self.trust {
             Trust::Hops(count) => passed < *count,
             Trust::Ranges(ranges) => {
-                address.is_some_and(|address| ranges.iter().any(|range| range.contains(&address)))
+                address.is_some_and(|address| ranges.iter().any(|range| range.contains(address)))
             }
         }
     }
 }
 
-fn parse_range(text: &str) -> Result<IpNet, Error> {
-    let range = text.parse().or(text.parse::<IpAddr>().map(IpNet::from));
-    let range = range.map_err(|_| {
-        let message = format!(
-            "the trusted proxy {text:?} is neither an IP address nor a CIDR range such as \
-             10.0.0.0/8 (up to /32) or fd00::/8 (up to /128)"
-        );
-        Error::new(ErrorKind::Syntax, message)
-    })?;
-    // Addresses are compared as IPv4, so a range of mapped ones has to be IPv4 too.
-    let mapped_bits = range.prefix_len().checked_sub(96);
-    Ok(match (range.addr().to_canonical(), mapped_bits) {
-        (IpAddr::V4(address), Some(bits)) => Ipv4Net::new_assert(address, bits).into(),
-        _ => range,
-    })
+#[derive(Clone, Copy, Debug)]
+struct Range {
+    first: Address,
+    /// Of 128 bits, for IPv4 too.
+    length: u8,
+}
+
+impl Range {
+    fn parse(text: &str) -> Result<Self, Error> {
+        let range = text.parse().or(text.parse::<IpAddr>().map(IpNet::from));
+        let range = range.map_err(|_| {
+            let message = format!(
+                "the trusted proxy {text:?} is neither an IP address nor a CIDR range such as \
+                 10.0.0.0/8 (up to /32) or fd00::/8 (up to /128)"
+            );
+            Error::new(ErrorKind::Syntax, message)
+        })?;
+        Ok(Self {
+            first: range.network().into(),
+            length: 128 - range.max_prefix_len() + range.prefix_len(),
+        })
+    }
+
+    /// An IPv6 range holds no IPv4 address, even if it spans their mapped forms.
+    #[inline]
+    fn contains(self, address: Address) -> bool {
+        address.prefix(self.length) == self.first && address.is_ipv4() == self.first.is_ipv4()
+    }
 }

@@ -8,11 +8,12 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use tonic::Code;
 
-use super::fields::{Fields, Retry, Text, number};
+use super::fields::{Fields, Retry};
 use super::key::{ClientKey, KeyRef};
 use super::layer::Settings;
-use super::policy::{Policy, SECOND, printable};
+use super::policy::{Policy, SECOND};
 use super::request::{Fault, RequestHead};
+use super::text::{Text, number, printable};
 use crate::account::Standing;
 use crate::decision::{Denied, Reason};
 use crate::store::Lookup;
@@ -107,9 +108,9 @@ impl<'a> Denial<'a> {
         }
         let cost = self.cost;
         let retry = seconds.map(|seconds| Retry { cost, seconds });
-        if let Some(fields) = Fields::new(settings.headers, layer, self.report, retry) {
-            fields.write(reply.headers_mut());
-        }
+        let mut fields = Fields::None;
+        fields.fill(settings.headers, layer, self.report, retry);
+        fields.write(reply.headers_mut());
         reply
     }
 
@@ -122,7 +123,7 @@ impl<'a> Denial<'a> {
     }
 
     fn problem(&self, layer: Option<&str>, seconds: Option<u64>) -> Bytes {
-        let mut json = Text::default();
+        let mut json = Text(Vec::with_capacity(256));
         json.push(r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#);
         json.push(r#""title":"Too Many Requests","status":429,"detail":""#);
         json.push(self.detail()).push(r#"","violated-policies":["#);
@@ -139,7 +140,8 @@ impl<'a> Denial<'a> {
         if let Some(seconds) = seconds {
             json.push(r#","retry_after":"#).push_number(seconds);
         }
-        Bytes::copy_from_slice(&json.push("}").0)
+        json.push("}");
+        json.0.into()
     }
 }
 

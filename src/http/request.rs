@@ -9,6 +9,7 @@ use http::header::AsHeaderName;
 use http::{Extensions, HeaderMap, HeaderName, Method, Request, Uri};
 use tonic::transport::server::TcpConnectInfo;
 
+use super::address::Address;
 use super::key::{ClientKey, KeyRef};
 use super::proxy::TrustedProxies;
 use super::store::Store;
@@ -102,13 +103,17 @@ impl<'a> RequestHead<'a> {
     }
 
     /// The client's whole address, through any trusted proxies. `None` if the server gives none.
-    #[inline(always)]
     pub fn client_address(&self) -> Option<IpAddr> {
+        self.client().map(Address::to_ip)
+    }
+
+    #[inline(always)]
+    fn client(&self) -> Option<Address> {
         let peer = match self.extensions.get::<ConnectInfo<SocketAddr>>() {
-            Some(ConnectInfo(peer)) => Some(peer.ip()),
+            Some(ConnectInfo(peer)) => Some(peer),
             None => other_peer(self.extensions),
         };
-        let peer = peer.map(|peer| peer.to_canonical());
+        let peer = peer.map(Address::from);
         match &self.keying.proxies {
             Some(proxies) => proxies.client(peer, self.headers),
             None => peer,
@@ -129,7 +134,7 @@ impl<'a> RequestHead<'a> {
             Some(KeyRef::Name(name)) if name.len() > most => Err(Fault::KeyTooLong(most)),
             Some(key) => Ok(key),
             None => {
-                let address = self.client_address().ok_or(Fault::NoAddress)?;
+                let address = self.client().ok_or(Fault::NoAddress)?;
                 Ok(KeyRef::of_address(address, self.keying.ipv6_prefix))
             }
         }
@@ -170,11 +175,10 @@ pub(super) enum Fault {
 }
 
 /// The peer from tonic, from a hyper server that attaches it, or from a test of an axum router.
-fn other_peer(extensions: &Extensions) -> Option<IpAddr> {
-    let tonic = extensions.get().and_then(TcpConnectInfo::remote_addr);
-    let peer = tonic.or_else(|| extensions.get::<SocketAddr>().copied());
-    let mocked = || Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0);
-    Some(peer.or_else(mocked)?.ip())
+fn other_peer(extensions: &Extensions) -> Option<&SocketAddr> {
+    let tonic = || extensions.get::<TcpConnectInfo>()?.remote_addr.as_ref();
+    let mocked = || Some(&extensions.get::<MockConnectInfo<SocketAddr>>()?.0);
+    tonic().or_else(|| extensions.get()).or_else(mocked)
 }
 
 /// A header's value, unless it is missing or empty. Of two that differ, the application might

@@ -13,9 +13,7 @@ use super::key::{ClientKey, KeyRef};
 use super::layer::{RefundFn, Settings};
 use super::reply::{Denial, Reply};
 use super::request::{Charge, RequestHead};
-use super::store::{Store, Wait};
-use crate::account::{Report, Standing};
-use crate::decision::Decision;
+use super::store::{Outcome, Store, Wait};
 use crate::store::Lookup;
 use crate::sync::Arc;
 
@@ -44,9 +42,12 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
+        let settings = &*self.settings;
+        if settings.admits_plainly(&request) {
+            return ResponseFuture::called(self.inner.call(request), Epilogue::default());
+        }
         let mut epilogue = Epilogue::default();
-        let head = RequestHead::new(&request, &self.settings.keying);
-        match self.settings.judge(head, &mut epilogue) {
+        match settings.judge(RequestHead::new(&request, &settings.keying), &mut epilogue) {
             Verdict::Pass => ResponseFuture::called(self.inner.call(request), epilogue),
             Verdict::Refuse(reply) => ResponseFuture::refused(reply),
             Verdict::Hold(hold) => {
@@ -89,21 +90,20 @@ impl From<Bill<'_>> for OwnedBill {
 }
 
 impl Settings {
-    #[inline]
-    fn judge(&self, request: RequestHead<'_>, epilogue: &mut Epilogue) -> Verdict {
-        match &self.per_request {
-            Some(choose) => self.judge_charge(request, &choose(&request), epilogue),
-            None => self.judge_charge(request, const { &Charge::cost(1) }, epilogue),
-        }
+    /// The shortcut for a layer with no closure to call and no header to write. If it does not
+    /// admit, nothing was taken.
+    #[inline(always)]
+    fn admits_plainly<B>(&self, request: &Request<B>) -> bool {
+        self.headers == Headers::None
+            && self.per_request.is_none()
+            && self.refund_if.is_none()
+            && (RequestHead::new(request, &self.keying).key(None))
+                .is_ok_and(|key| self.store.admits(key, 1))
     }
 
-    #[inline(always)]
-    fn judge_charge(
-        &self,
-        request: RequestHead<'_>,
-        charge: &Charge,
-        epilogue: &mut Epilogue,
-    ) -> Verdict {
+    fn judge(&self, request: RequestHead<'_>, epilogue: &mut Epilogue) -> Verdict {
+        let chosen = self.per_request.as_ref().map(|choose| choose(&request));
+        let charge = chosen.as_ref().unwrap_or(const { &Charge::cost(1) });
         let Some(cost) = charge.cost else {
             return Verdict::Pass;
         };
@@ -112,26 +112,14 @@ impl Settings {
             Err(fault) => return Verdict::Refuse(fault.reply(&request)),
         };
         let store = charge.store.as_ref().unwrap_or(&self.store);
-        if self.headers == Headers::None && self.refund_if.is_none() && store.admits(key, cost) {
-            return Verdict::Pass;
-        }
-        self.judge_in_full(request, Bill { store, key, cost }, epilogue)
-    }
-
-    #[inline(never)]
-    fn judge_in_full(
-        &self,
-        request: RequestHead<'_>,
-        bill: Bill<'_>,
-        epilogue: &mut Epilogue,
-    ) -> Verdict {
-        let mut report = Report::new();
-        let Some(decision) = bill.store.decide(bill.key, bill.cost, &mut report) else {
+        let bill = Bill { store, key, cost };
+        let mut outcome = Outcome::default();
+        if !store.decide(key, cost, &mut outcome) {
             let bill = OwnedBill::from(bill);
-            let wait = bill.store.wait(bill.key.clone(), bill.cost);
+            let wait = store.wait(bill.key.clone(), cost);
             return Verdict::Hold(Box::new(Hold { bill, wait }));
-        };
-        self.conclude(request, bill, (decision, &report), epilogue)
+        }
+        self.conclude(request, bill, &outcome, epilogue)
             .map_or(Verdict::Pass, Verdict::Refuse)
     }
 
@@ -141,10 +129,10 @@ impl Settings {
         &self,
         request: RequestHead<'_>,
         bill: Bill<'_>,
-        (decision, report): (Decision, &[Standing]),
+        Outcome { denied, report }: &Outcome,
         epilogue: &mut Epilogue,
     ) -> Option<Reply> {
-        if let Err(denied) = decision {
+        if let Some(denied) = *denied {
             let denial = Denial {
                 request,
                 key: bill.key,
@@ -154,8 +142,10 @@ impl Settings {
             };
             return Some(denial.reply(self));
         }
-        epilogue.fields = Fields::new(self.headers, self.name.as_deref(), report, None);
-        epilogue.refund = (self.refund_if.clone()).map(|test| Box::new((test, bill.into())));
+        (epilogue.fields).fill(self.headers, self.name.as_deref(), report, None);
+        if let Some(test) = &self.refund_if {
+            epilogue.refund = Some(Box::new((test.clone(), bill.into())));
+        }
         None
     }
 }
@@ -174,28 +164,28 @@ impl Hold {
         (settings, request): (&Settings, &Request<B>),
         epilogue: &mut Epilogue,
     ) -> Poll<Option<Reply>> {
-        let (decision, report) = ready!(self.wait.poll(context));
+        let outcome = ready!(self.wait.poll(context));
         let bill = Bill {
             store: &self.bill.store,
             key: self.bill.key.borrowed(),
             cost: self.bill.cost,
         };
         let request = RequestHead::new(request, &settings.keying);
-        Poll::Ready(settings.conclude(request, bill, (decision, &report), epilogue))
+        Poll::Ready(settings.conclude(request, bill, &outcome, epilogue))
     }
 }
 
 /// What is left to do when an admitted request has its response.
 #[derive(Default)]
 pub(super) struct Epilogue {
-    fields: Option<Fields>,
+    fields: Fields,
     refund: Option<Box<(Arc<RefundFn>, OwnedBill)>>,
 }
 
 impl Epilogue {
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        self.fields.is_none() && self.refund.is_none()
+        matches!(self.fields, Fields::None) && self.refund.is_none()
     }
 
     pub(super) fn run(&mut self, response: &mut Parts) {
@@ -204,8 +194,6 @@ impl Epilogue {
         {
             bill.store.refund(&bill.key, bill.cost);
         }
-        if let Some(fields) = self.fields.take() {
-            fields.write(&mut response.headers);
-        }
+        self.fields.write(&mut response.headers);
     }
 }

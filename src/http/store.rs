@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use super::key::{ClientKey, KeyRef};
 use crate::account::{Account, Manner, Report};
 use crate::clock::Timeline;
-use crate::decision::{Decision, Reason};
+use crate::decision::{Decision, Denied, Reason};
 use crate::keyed::KeyedLimiter;
 use crate::store::{Intent, Place};
 use crate::sync::Arc;
@@ -38,23 +38,16 @@ impl Store {
         self.local.try_acquire(&key, cost).is_ok()
     }
 
-    /// Decides and fills `report` in one atomic step. `None` if the request has to [`Store::wait`].
+    /// Decides and fills in `outcome`, in one atomic step. Says no if the request has to
+    /// [`Store::wait`] instead.
     #[inline]
-    pub(super) fn decide(
-        &self,
-        key: KeyRef<'_>,
-        cost: u64,
-        report: &mut Report,
-    ) -> Option<Decision> {
+    pub(super) fn decide(&self, key: KeyRef<'_>, cost: u64, outcome: &mut Outcome) -> bool {
         self.local.place(&key).update(Intent::Change, |account| {
-            let decision = account.take(cost, Manner::Try);
-            if decision.is_err_and(|denied| denied.reason == Reason::Exhausted)
-                && account.rule.quota.queue_size().is_some()
-            {
-                return None;
-            }
-            account.report(report);
-            Some(decision)
+            outcome.denied = account.take(cost, Manner::Try).err();
+            account.report(&mut outcome.report);
+            let is_early = |denied: &Denied| denied.reason == Reason::Exhausted;
+            !outcome.denied.as_ref().is_some_and(is_early)
+                || account.rule.quota.queue_size().is_none()
         })
     }
 
@@ -68,14 +61,24 @@ impl Store {
     }
 }
 
+/// A decision, and how each limit stands after it.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub(super) denied: Option<Denied>,
+    pub(super) report: Report,
+}
+
 /// A decision that takes time. Dropping it gives up its place in the queue.
 pub(super) struct Wait(Acquire<OwnedPlace>);
 
 impl Wait {
-    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<(Decision, Report)> {
+    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
         let mut report = Report::new();
         let decision = self.0.poll(context, |account| account.report(&mut report));
-        decision.map(|decision| (decision, report))
+        decision.map(|decision| Outcome {
+            denied: decision.err(),
+            report,
+        })
     }
 }
 

@@ -191,6 +191,16 @@ fn mapped_peers_and_ranges_are_trusted_as_ipv4() {
     }
 }
 
+#[test]
+fn a_range_holds_only_its_own_family() {
+    let (ipv4, ipv6) = ("10.0.0.1:1", "[::1]:1");
+    for (range, inside, outside) in [("::/0", ipv6, ipv4), ("0.0.0.0/0", ipv4, ipv6)] {
+        let layer = layer("1/min").trusted_proxies(TrustedProxies::ranges([range]).unwrap());
+        let status = |peer| status_from(&layer, Some(peer), &[(XFF, b"192.0.2.1")]);
+        assert_eq!([inside, inside, outside].map(status), [200, 429, 200]);
+    }
+}
+
 #[tokio::test]
 async fn a_server_without_peer_addresses_is_told_the_fix() {
     let (listener, server) = listen().await;

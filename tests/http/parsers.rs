@@ -88,6 +88,20 @@ proptest! {
     }
 
     #[test]
+    fn ipv4_is_read_as_the_standard_library_reads_it(
+        text in vec(select(&["0", "7", "42", "100", "255", "256", "01", "1000", ""][..]), 3..6),
+    ) {
+        let text = text.join(".");
+        match text.parse::<Ipv4Addr>() {
+            Ok(client) => prop_assert!(charges(XFF, text.as_bytes(), client.into())),
+            Err(_) => {
+                let layer = layer("1/s").trusted_proxies(TrustedProxies::hops(1));
+                prop_assert_eq!(status_from(&layer, None, &[(XFF, text.as_bytes())]), 500);
+            }
+        }
+    }
+
+    #[test]
     fn a_bad_range_is_an_error(bytes in noise(ADDRESS_WORDS)) {
         if let Err(error) = TrustedProxies::ranges([String::from_utf8_lossy(&bytes)]) {
             prop_assert!(error.to_string().contains("CIDR"));
