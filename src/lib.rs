@@ -54,3 +54,7 @@ pub use limiter::{Limiter, LimiterBuilder};
 pub use pace::{PacedIo, PacedStream};
 pub use quota::{Kind, Limit, Quota};
 pub use store::{Key, Lookup, Stats};
+
+#[cfg(all(doctest, feature = "tower"))]
+#[doc = include_str!("../docs/http.md")]
+struct HttpDoc;
