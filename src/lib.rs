@@ -37,6 +37,8 @@ mod lease;
 mod limiter;
 #[cfg(feature = "tokio")]
 mod pace;
+#[cfg(penstock_loom)]
+pub mod polled;
 mod quota;
 mod store;
 mod sync;

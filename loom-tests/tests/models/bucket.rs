@@ -1,0 +1,104 @@
+//! One bucket.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use penstock_loom::Limiter;
+
+use crate::{check, check_within, drained, lone, ms, race, spawn};
+
+fn take(limiter: &Limiter) -> u64 {
+    limiter.try_acquire(1).is_ok().into()
+}
+
+/// Loom switches threads only at its own operations. On any other atomics, this would see one
+/// order of the two calls.
+#[test]
+fn canary_the_limiter_runs_on_looms_atomics() {
+    static OUTCOMES: Mutex<BTreeSet<(u64, u64)>> = Mutex::new(BTreeSet::new());
+    check(|| {
+        let outcome = race(&lone("1/s").0, take, take);
+        OUTCOMES.lock().unwrap().insert(outcome);
+    });
+    assert_eq!(*OUTCOMES.lock().unwrap(), [(0, 1), (1, 0)].into());
+}
+
+/// Loom finds a race between two calls that each hold alone.
+#[test]
+#[should_panic(expected = "both saw the token")]
+fn canary_a_look_and_then_a_take_is_found_to_race() {
+    check(|| {
+        let look_then_take =
+            |limiter: &Limiter| assert!(limiter.available() == take(limiter), "both saw the token");
+        race(&lone("1/s").0, look_then_take, look_then_take);
+    });
+}
+
+/// Guard: `Cell::replace` compares before it swaps.
+#[test]
+fn the_last_token_has_one_winner() {
+    for quota in ["1/s", "1/s fixed", "1/s sliding", "1/s log", "1/s and 5/h"] {
+        check(move || {
+            let (first, second) = race(&lone(quota).0, take, take);
+            assert_eq!(first + second, 1);
+        });
+    }
+}
+
+/// Guard: `Cell::replace` compares before it swaps.
+#[test]
+fn a_refill_is_credited_once() {
+    check_within(4, || {
+        let (limiter, clock) = drained("1/s burst 5");
+        clock.advance(ms(1_000));
+        let racers = [spawn(&limiter, take), spawn(&limiter, take)];
+        clock.advance(ms(1_000));
+        let granted: u64 = racers.map(|racer| racer.join().unwrap()).iter().sum();
+        assert!(granted >= 1);
+        assert_eq!(granted + limiter.available(), 2);
+    });
+}
+
+/// Guard: `Cell::replace` compares before it swaps, so a word dated by an old time cannot replace
+/// a newer one.
+#[test]
+fn a_stale_time_mints_nothing() {
+    for quota in ["1/s", "1/s stepped", "1/s log"] {
+        check(move || {
+            let (limiter, clock) = lone(quota);
+            let later = |limiter: &Limiter| {
+                clock.advance(ms(10_000));
+                take(limiter)
+            };
+            let (stalled, later) = race(&limiter, take, later);
+            // One token at the start, and one after the pause.
+            let left = limiter.available();
+            assert!((1..=2).contains(&(stalled + later + left)));
+            assert_eq!(left, 0);
+        });
+    }
+}
+
+/// Guard: `Cell::load` acquires, so the clock read after it is no older than the word.
+#[test]
+fn a_pre_empted_thread_is_not_denied_what_is_due() {
+    check(|| {
+        let (limiter, clock) = lone("1/s burst 2");
+        let later = |limiter: &Limiter| {
+            clock.advance(ms(10_000));
+            take(limiter)
+        };
+        assert_eq!(race(&limiter, take, later), (1, 1));
+    });
+}
+
+/// Guard: `Lease::drop` refunds what is held.
+#[test]
+fn leases_neither_mint_nor_lose() {
+    check(|| {
+        let (limiter, _) = lone("3/s");
+        let use_a_lease = |limiter: &Limiter| limiter.lease(2).try_acquire(1).is_ok();
+        assert_eq!(race(&limiter, use_a_lease, use_a_lease), (true, true));
+        assert_eq!(limiter.available(), 1);
+    });
+}
