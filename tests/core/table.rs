@@ -31,6 +31,19 @@ fn every_type_of_key_keeps_its_buckets_through_growth() {
 }
 
 #[test]
+fn text_keys_that_differ_in_any_one_byte_are_apart() {
+    let differing =
+        |len, at, byte| Vec::from_iter((0..len).map(|n| if n == at { byte } else { 0u8 }));
+    let of_length =
+        |len| (0..len).flat_map(move |at| (1..=60).map(move |byte| differing(len, at, byte)));
+    each_has_its_own_bucket(
+        [1, 7, 8, 15, 16, 17, 32, 33, 39, 40, 41]
+            .into_iter()
+            .flat_map(of_length),
+    );
+}
+
+#[test]
 fn a_hash_is_never_an_identity() {
     #[derive(Clone, PartialEq, Eq)]
     struct Colliding(u32);

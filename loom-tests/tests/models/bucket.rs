@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use penstock_loom::Limiter;
+use penstock_loom::{KeyedLimiter, Limiter};
 
-use crate::{check, check_within, drained, lone, ms, race, spawn};
+use crate::{check, check_within, drained, keyed, lone, ms, race, spawn};
 
 fn take(limiter: &Limiter) -> u64 {
     limiter.try_acquire(1).is_ok().into()
@@ -66,7 +66,7 @@ fn a_stale_time_mints_nothing() {
     for quota in ["1/s", "1/s stepped", "1/s log"] {
         check(move || {
             let (limiter, clock) = lone(quota);
-            let later = |limiter: &Limiter| {
+            let later = move |limiter: &Limiter| {
                 clock.advance(ms(10_000));
                 take(limiter)
             };
@@ -83,12 +83,14 @@ fn a_stale_time_mints_nothing() {
 #[test]
 fn a_pre_empted_thread_is_not_denied_what_is_due() {
     check(|| {
-        let (limiter, clock) = lone("1/s burst 2");
-        let later = |limiter: &Limiter| {
+        let (table, clock) = keyed("1/s burst 3", 9);
+        let take = |table: &KeyedLimiter<u8>| table.try_acquire(&0, 1).is_ok();
+        take(&table);
+        let later = move |table: &KeyedLimiter<u8>| {
             clock.advance(ms(10_000));
-            take(limiter)
+            take(table)
         };
-        assert_eq!(race(&limiter, take, later), (1, 1));
+        assert_eq!(race(&table, take, later), (true, true));
     });
 }
 

@@ -37,7 +37,8 @@ fn a_debt_that_spills_out_of_the_word_loses_no_debit() {
     });
 }
 
-/// Guards: `Lone::read` loads the word again after the parameters, and fences before it does.
+/// Guards: `Lone::read` loads the word again after the parameters, and fences before it does;
+/// `write_parameters` fences first.
 #[test]
 fn a_decision_never_mixes_two_quotas() {
     for (old, new) in [("2/s", "3/day"), ("2/day sliding", "3/s sliding")] {
@@ -118,7 +119,7 @@ fn a_rollback_does_not_mint_what_refill_has_replaced() {
             let (user, clock) = drained(quota);
             clock.advance(ms(1_000));
             let pair = Arc::new((user, lone("1/s").0));
-            let (_, later) = race(&pair, take_both, |(user, global)| {
+            let (_, later) = race(&pair, take_both, move |(user, global)| {
                 take(global);
                 clock.advance(ms(1_000));
                 take(user)

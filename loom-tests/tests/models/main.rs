@@ -3,8 +3,8 @@
 //! This build has one shard, one key a chunk, one overflow bucket and no routine sweep. Time is a
 //! [`MockClock`], whose reading is itself a loom atomic, so threads also see stale times.
 //!
-//! No model has a cap on its duration or permutations. [`check`] explores every interleaving, and
-//! [`check_within`] every one with at most the pre-emptions that it is given. Each model's comment
+//! No model has a cap on its duration or permutations. [`check`] has no bound on pre-emptions
+//! either; [`check_within`] has the one that it is given. Each model's comment
 //! names the guard without which it fails.
 
 mod bucket;
@@ -12,12 +12,19 @@ mod changes;
 mod queue;
 mod table;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use loom::model::Builder;
 use loom::thread::{self, JoinHandle};
 use penstock_loom::{KeyedLimiter, Limiter, MockClock};
+
+thread_local! {
+    /// Which side of a [`race`] gets the model's own thread, and so runs first. Loom looks for new
+    /// orders only from the last access to each atomic, so each start finds some that the other misses.
+    static SWAPPED: Cell<bool> = const { Cell::new(false) };
+}
 
 fn check(model: impl Fn() + Send + Sync + 'static) {
     explore(None, model);
@@ -35,7 +42,12 @@ fn explore(preemption_bound: Option<usize>, model: impl Fn() + Send + Sync + 'st
     builder.checkpoint_file = None;
     // Reaching this one fails the model.
     builder.max_branches = 10_000;
-    builder.check(model);
+    let model = Arc::new(model);
+    for swapped in [false, true] {
+        SWAPPED.set(swapped);
+        let model = model.clone();
+        builder.check(move || model());
+    }
 }
 
 fn ms(millis: u64) -> Duration {
@@ -69,13 +81,17 @@ fn spawn<T: 'static, R: 'static>(
     thread::spawn(move || work(&shared))
 }
 
-/// Runs `other` on another thread and `own` on this one.
-fn race<T: 'static, A: 'static, B>(
+/// Runs two calls at once, one of them on this thread.
+fn race<T: 'static, A: 'static, B: 'static>(
     shared: &Arc<T>,
-    other: impl FnOnce(&T) -> A + 'static,
-    own: impl FnOnce(&T) -> B,
+    first: impl FnOnce(&T) -> A + 'static,
+    second: impl FnOnce(&T) -> B + 'static,
 ) -> (A, B) {
-    let other = spawn(shared, other);
-    let own = own(shared);
-    (other.join().unwrap(), own)
+    if SWAPPED.get() {
+        let second = spawn(shared, second);
+        (first(shared), second.join().unwrap())
+    } else {
+        let (first, second) = (spawn(shared, first), second(shared));
+        (first.join().unwrap(), second)
+    }
 }

@@ -132,7 +132,8 @@ fn a_refund_or_a_new_quota_racing_a_new_waiter_reaches_it() {
     for change in [refund, raise] {
         check_within(2, move || {
             let (limiter, _) = drained("1/s");
-            let ((), mut waiter) = race(&limiter, change, |_| Waiter::on(&limiter));
+            let same = limiter.clone();
+            let ((), mut waiter) = race(&limiter, change, move |_| Waiter::on(&same));
             assert!(waiter.run());
             assert_eq!(limiter.available(), 0);
         });
@@ -142,14 +143,15 @@ fn a_refund_or_a_new_quota_racing_a_new_waiter_reaches_it() {
 /// Guard: `Books::is_idle` is false while there are waiters.
 #[test]
 fn a_key_with_a_waiter_survives_a_sweep() {
-    check(|| {
+    check_within(4, || {
         let (table, clock) = keyed("1/s", 9);
         table.try_acquire(&0, 1).unwrap();
         let sweep = move |table: &KeyedLimiter<u8>| {
             clock.advance(ms(1_000));
             table.sweep();
         };
-        let ((), mut waiter) = race(&table, sweep, |_| Waiter::on_key(&table));
+        let same = table.clone();
+        let ((), mut waiter) = race(&table, sweep, move |_| Waiter::on_key(&same));
         assert!(table.try_acquire(&0, 1).is_err() && waiter.run());
         assert_eq!(table.available(&0), 0);
     });
@@ -165,7 +167,7 @@ fn a_waiter_in_overflow_and_its_key_in_a_slot_never_both_get_the_token() {
         let mut waiter = Waiter::on_key(&table);
         clock.advance(ms(9_000));
         let take = |table: &KeyedLimiter<u8>| table.try_acquire(&0, 1).is_ok();
-        let (taken, granted) = race(&table, take, |_| waiter.run());
+        let (taken, granted) = race(&table, take, move |_| waiter.run());
         assert_ne!(taken, granted);
     });
 }

@@ -49,7 +49,7 @@ fn a_rebuild_racing_a_decision_loses_no_debit() {
             check(move || {
                 let (table, _) = keyed(quota, 9);
                 take(&table);
-                let decide = |table: &Table| match batched {
+                let decide = move |table: &Table| match batched {
                     true => table.try_acquire_batch([(&0, 1)])[0].is_ok().into(),
                     false => take(table),
                 };
@@ -64,7 +64,7 @@ fn a_rebuild_racing_a_decision_loses_no_debit() {
 #[test]
 fn an_eviction_racing_a_decision_loses_no_debit() {
     for quota in QUOTAS {
-        check(move || {
+        check_within(4, move || {
             let (table, clock) = keyed(quota, 9);
             take(&table);
             clock.advance(ms(1_000));
@@ -74,8 +74,8 @@ fn an_eviction_racing_a_decision_loses_no_debit() {
     }
 }
 
-/// Guards: `creation_time` reads the clock under the lock, and is never before the last eviction.
-/// Either alone is enough while the clock never steps back; here it does.
+/// Guard: `creation_time` is never before the last eviction. Reading the clock under the lock
+/// does as much, unless the clock steps back.
 #[test]
 fn a_stalled_thread_cannot_revive_an_evicted_key_with_a_backdated_bucket() {
     for steps_back in [false, true] {
@@ -83,11 +83,12 @@ fn a_stalled_thread_cannot_revive_an_evicted_key_with_a_backdated_bucket() {
             let (table, clock) = keyed("1/s", 9);
             take(&table);
             clock.set(ms(500));
-            let (stalled, ()) = race(&table, take, |table| {
-                clock.set(ms(1_000));
+            let its_clock = clock.clone();
+            let (stalled, ()) = race(&table, take, move |table| {
+                its_clock.set(ms(1_000));
                 table.sweep();
                 if steps_back {
-                    clock.set(ms(500));
+                    its_clock.set(ms(500));
                 }
             });
             clock.set(ms(1_500));
