@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// A quota, setting or change that was refused. The call that returns one has changed nothing.
+/// A quota, setting or change that was refused, or a call to Redis that failed. The call that
+/// returns one has changed nothing, unless its [`ErrorKind`] says otherwise.
 ///
 /// A denied request is not an error of this kind: see [`Denied`](crate::Denied).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,6 +28,15 @@ pub enum ErrorKind {
     DebtLimit,
     /// The operating system refused something, such as the coarse clock's thread.
     System,
+    /// Redis did not answer in time. The call may still take effect there.
+    Timeout,
+    /// Redis could not be reached, or answered with an error. If the connection broke on the way,
+    /// the call may have taken effect.
+    Unavailable,
+    /// Too many calls to Redis are pending. This one was not sent.
+    Overloaded,
+    /// The Redis key holds something that is not a limiter's state.
+    ForeignData,
 }
 
 impl Error {

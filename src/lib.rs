@@ -40,6 +40,8 @@ mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;
 mod quota;
+#[cfg(feature = "redis")]
+mod redis;
 mod store;
 mod sync;
 mod table;
@@ -55,6 +57,8 @@ pub use limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "tokio")]
 pub use pace::{PacedIo, PacedStream};
 pub use quota::{Kind, Limit, Quota};
+#[cfg(feature = "redis")]
+pub use redis::{RedisLimiter, RedisLimiterBuilder, Refusal};
 pub use store::{Key, Lookup, Stats};
 
 #[cfg(all(doctest, feature = "tower"))]

@@ -148,7 +148,7 @@ impl Account<'_> {
     pub(crate) fn charge(&mut self, tokens: u64) -> Result<(), Error> {
         let (room, limit) = self.rule.headroom(&mut self.books.states, self.now);
         if tokens > room {
-            return Err(debt_limit(limit, tokens, room));
+            return Err(debt_limit(limit, limit.max_debt(), tokens, room));
         }
         self.debit(tokens);
         Ok(())
@@ -191,9 +191,8 @@ impl Account<'_> {
     }
 }
 
-/// The error for a charge of `tokens` to a limit that can take only `room` more.
-pub(crate) fn debt_limit(limit: &Limit, tokens: u64, room: u64) -> Error {
-    let most = limit.max_debt();
+/// The error for a charge of `tokens` to a limit that holds a debt of `most` and has `room` left.
+pub(crate) fn debt_limit(limit: &Limit, most: u64, tokens: u64, room: u64) -> Error {
     let message = format!(
         "cannot charge {tokens} tokens: `{limit}` holds a debt of at most {most}, \
          so the valid range is now 0 to {room}"

@@ -21,7 +21,7 @@ impl<F: Face> Checked<F> {
     pub fn new(quota: Quota) -> Self {
         Self {
             face: F::new(quota.clone()),
-            floor: Model::new(&quota, Side::Floor, F::START),
+            floor: Model::new(&quota, Side::Floor(F::GRAIN), F::START),
             ceiling: Model::new(&quota, Side::Ceiling(F::EARLY), F::START),
             elapsed: 0,
             history: vec![format!("new({quota})")],

@@ -10,7 +10,8 @@ use penstock::{Kind, Limit, Quota};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
-    Floor,
+    /// A change of quota may lose the refill of under this many nanoseconds.
+    Floor(u64),
     /// Token buckets run ahead by this many nanoseconds.
     Ceiling(u64),
 }
@@ -190,7 +191,7 @@ impl Meter {
     fn ahead(&self, level: i128) -> i128 {
         let (count, period, burst) = self.terms();
         match self.side {
-            Side::Floor => level,
+            Side::Floor(_) => level,
             Side::Ceiling(early) => (level + i128::from(early) * count).min(burst * period),
         }
     }
@@ -254,12 +255,13 @@ impl Meter {
         let (spent, debt) = (old_burst - balance.max(0), -balance.min(0));
         match &self.state {
             State::Smooth(level) => {
-                // A limiter need not hold a fraction of a token finer than a nanosecond's refill.
+                // A limiter need not hold a fraction of a token finer than one grain's refill.
                 let (level, rounding) = match self.side {
-                    Side::Floor if level % old_period == 0 => (*level, 0),
-                    Side::Floor => (
-                        (level - old_count).max(level - level.rem_euclid(old_period)),
-                        -count,
+                    Side::Floor(_) if level % old_period == 0 => (*level, 0),
+                    Side::Floor(grain) => (
+                        (level - old_count * i128::from(grain))
+                            .max(level - level.rem_euclid(old_period)),
+                        -count * i128::from(grain),
                     ),
                     Side::Ceiling(_) => (self.ahead(*level), 1),
                 };

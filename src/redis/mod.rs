@@ -1,0 +1,18 @@
+//! One limit across many servers, kept in Redis or Valkey.
+//!
+//! A call travels one way: `limiter` → `decide` → `denials` → `batch` → `script` → `link` → the Lua in `lua/`.
+
+mod batch;
+mod builder;
+mod decide;
+mod denials;
+mod limiter;
+mod link;
+mod plan;
+mod refusal;
+mod script;
+mod url;
+
+pub use builder::RedisLimiterBuilder;
+pub use limiter::RedisLimiter;
+pub use refusal::Refusal;

@@ -1,0 +1,38 @@
+//! The two ways in which a request for shared tokens is not granted.
+
+use std::fmt;
+
+use crate::decision::Denied;
+use crate::error::Error;
+
+/// Why a [`RedisLimiter`](crate::RedisLimiter) did not grant a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The quota does not allow it, and nothing was charged.
+    Denied(Denied),
+    /// No decision was had. Whether to serve the request is for the caller to choose.
+    Failed(Error),
+}
+
+impl From<Denied> for Refusal {
+    fn from(denied: Denied) -> Self {
+        Self::Denied(denied)
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Denied(denied) => denied.fmt(f),
+            Self::Failed(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}

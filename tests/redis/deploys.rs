@@ -1,0 +1,119 @@
+//! Changes of quota, and servers that disagree about it.
+
+use penstock::ErrorKind;
+
+use crate::injected::{advance, paused};
+use crate::passes;
+use crate::suite::quota;
+
+#[tokio::test(start_paused = true)]
+async fn a_new_quota_counts_from_the_change_not_from_the_next_call() {
+    let (_server, redis) = paused();
+    for (from, before, to, after, tokens) in [
+        ("10/s", 0, "20/s burst 10", 100, 2),
+        ("1/s burst 1000", 10_000, "100/s burst 1000", 0, 10),
+        ("10/s burst 20", 0, "5/s burst 10", 200, 1),
+        ("10/s", 0, "10/s burst 100", 0, 90),
+        ("10/s log", 500, "20/min log", 5_000, 10),
+    ] {
+        let limiter = redis.limiter(from);
+        limiter.reset("a").await.unwrap();
+        limiter.take_up_to("a", u64::MAX).await.unwrap();
+        advance(before).await;
+        limiter.set_quota(quota(to)).unwrap();
+        advance(after.min(400)).await;
+        assert_eq!(limiter.available("a").await, Ok(tokens), "{from} to {to}");
+        assert_eq!(limiter.quota(), quota(to));
+    }
+    let refused = redis.limiter("1/s").set_quota(quota("1/s log"));
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::KindChange);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_keeps_its_own_quota_until_it_is_removed() {
+    let (_server, redis) = paused();
+    let limiter = redis.limiter("2/h");
+    assert_eq!(passes(&limiter, "vip", 3).await, 2);
+    limiter.set_key_quota("vip", quota("10/h")).await.unwrap();
+    limiter.set_quota(quota("3/h")).unwrap();
+    assert_eq!(limiter.key_quota("vip"), quota("10/h"));
+    assert_eq!(passes(&limiter, "vip", 10).await, 8);
+    assert_eq!(passes(&limiter, "other", 10).await, 3);
+
+    // A server that starts, with another quota for this key, hands out nothing afresh.
+    let restarted = redis.limiter("3/h");
+    restarted.set_key_quota("vip", quota("11/h")).await.unwrap();
+    assert_eq!(restarted.available("vip").await, Ok(1));
+
+    assert_eq!(limiter.remove_key_quota("vip").await, Ok(true));
+    assert_eq!(limiter.remove_key_quota("vip").await, Ok(false));
+    assert_eq!(limiter.available("vip").await, Ok(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_small_quota_does_not_refill_a_large_one() {
+    let (_server, redis) = paused();
+    let (old, new) = (
+        redis.limiter("1/s burst 100"),
+        redis.limiter("1/s burst 10"),
+    );
+    let mut passed = passes(&old, "a", 101).await;
+    // Longer than a limit is kept for servers that make no calls.
+    for _ in 0..700 {
+        advance(1_000).await;
+        passed += passes(&new, "a", 3).await + passes(&old, "a", 3).await;
+    }
+    assert_eq!(passed, 100 + 700);
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_two_quotas_see_what_the_other_took() {
+    let quotas = [
+        "10/h",
+        "10/2h",
+        "10/h stepped",
+        "10/h fixed",
+        "10/h sliding",
+        "10/h log",
+        "10/min and 10/day log",
+    ];
+    let (_server, redis) = paused();
+    for (first, second) in quotas.iter().flat_map(|a| quotas.map(|b| (a, b))) {
+        let (key, servers) = (
+            format!("{first}{second}"),
+            [first, second].map(|q| redis.limiter(q)),
+        );
+        for left in (0..10).rev() {
+            let granted = servers[left % 2].try_acquire(&key, 1).await.unwrap();
+            assert_eq!(granted.remaining(), left as u64, "{first} beside {second}");
+        }
+        for server in &servers {
+            assert_eq!(passes(server, &key, 1).await, 0, "{first} beside {second}");
+        }
+        servers[0].refund(&key, 3).await.unwrap();
+        assert_eq!(
+            servers[1].available(&key).await,
+            Ok(3),
+            "{first} beside {second}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_that_is_gone_leaves_no_trace_and_no_debt() {
+    let (server, redis) = paused();
+    let (old, new) = (redis.limiter("100/s"), redis.limiter("1/s"));
+    for _ in 0..100 {
+        passes(&old, "a", 10).await;
+        passes(&new, "a", 1).await;
+        advance(100).await;
+    }
+    advance(1_000).await;
+    assert_eq!(passes(&new, "a", 2).await, 1);
+    let value: Vec<u8> = server.query("GET test{}a");
+    assert!(
+        value.starts_with(b"pk1 b1,1000000,1\n"),
+        "{}",
+        value.escape_ascii()
+    );
+}

@@ -1,0 +1,120 @@
+//! Waiting, with one line for the whole fleet.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use penstock::{Reason, RedisLimiter};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::injected::{advance, paused};
+use crate::{decision, denial, passes};
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// The millisecond at which a wait ends, counted from `start`.
+async fn ends(limiter: &RedisLimiter, cost: u64, start: Instant) -> Result<u128, Reason> {
+    let decision = decision(limiter.acquire("a", cost).await);
+    decision
+        .map(|_| start.elapsed().as_millis())
+        .map_err(|d| d.reason())
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_on_many_servers_share_one_pace_and_one_queue() {
+    for (quota, times) in [
+        ("10/s leaky queue 3", &[0, 100, 200, 300][..]),
+        ("10/s burst 3 queue 1", &[0, 0, 0, 100]),
+        ("2/s fixed", &[0, 0, 1_000, 1_000, 2_000, 2_000]),
+        ("2/s log queue 3", &[0, 0, 1_000, 1_000, 2_000]),
+        ("2/s sliding queue 2", &[0, 0, 1_500, 2_000]),
+        // The spacing holds after a wait that the other limit caused.
+        (
+            "10/s leaky and 3/s fixed",
+            &[0, 100, 200, 1_000, 1_100, 1_200],
+        ),
+    ] {
+        let ((_server, redis), start) = (paused(), Instant::now());
+        let fleet = [(); 6].map(|()| redis.limiter(quota));
+        let mut results = join_all(fleet.iter().map(|server| ends(server, 1, start))).await;
+        results.sort_by_key(|result| result.unwrap_or(u128::MAX));
+        let mut expected: Vec<_> = times.iter().copied().map(Ok).collect();
+        expected.resize(6, Err(Reason::QueueFull));
+        assert_eq!(results, expected, "{quota}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_wait_is_not_starved() {
+    let ((_server, redis), start) = (paused(), Instant::now());
+    let (limiter, other) = (redis.limiter("10/s"), redis.limiter("10/s"));
+    limiter.try_acquire("a", 10).await.unwrap();
+    assert_eq!(ends(&limiter, 11, start).await, Err(Reason::NeverFits));
+    let small = async {
+        sleep(ms(500)).await;
+        assert_eq!(
+            denial(other.try_acquire("a", 1).await).retry_after(),
+            Some(ms(600))
+        );
+        assert_eq!(other.available("a").await, Ok(0));
+        ends(&other, 1, start).await
+    };
+    assert_eq!(
+        tokio::join!(ends(&limiter, 10, start), small),
+        (Ok(1_000), Ok(1_100))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_in_line_gives_its_place_back() {
+    for quota in ["1/s", "1/s queue 1", "1/s fixed", "1/s log queue 1"] {
+        let ((_server, redis), start) = (paused(), Instant::now());
+        let limiter = redis.limiter(quota);
+        assert_eq!(passes(&limiter, "a", 1).await, 1);
+        assert!(timeout(ms(200), limiter.acquire("a", 1)).await.is_err());
+        sleep(ms(100)).await;
+        assert_eq!(passes(&limiter, "a", 1).await, 0, "{quota}");
+        assert_eq!(ends(&limiter, 1, start).await, Ok(1_000), "{quota}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_place_in_mid_line_is_not_booked_twice() {
+    let ((_server, redis), start) = (paused(), Instant::now());
+    let limiter = redis.limiter("1/s");
+    assert_eq!(passes(&limiter, "a", 1).await, 1);
+    let later = async |millis| {
+        sleep(ms(millis)).await;
+        ends(&limiter, 1, start).await
+    };
+    let cancelled = timeout(ms(200), limiter.acquire("a", 1));
+    let (_, second, third) = tokio::join!(cancelled, later(100), later(300));
+    assert_eq!((second, third), (Ok(2_000), Ok(3_000)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_wait_takes_nothing_and_says_when_to_retry() {
+    let ((server, redis), start) = (paused(), Instant::now());
+    let limiter = redis.limiter("1/s queue 1");
+    assert_eq!(passes(&limiter, "a", 1).await, 1);
+    let denied = denial(limiter.acquire_within("a", 1, ms(999)).await);
+    assert_eq!(
+        (denied.reason(), denied.retry_after()),
+        (Reason::WaitTooLong, Some(ms(1_000)))
+    );
+    let flood = async {
+        sleep(ms(1)).await;
+        advance(249).await;
+        let before = server.scripts();
+        for _ in 0..100 {
+            let denied = denial(limiter.acquire("a", 1).await);
+            assert_eq!(
+                (denied.reason(), denied.retry_after()),
+                (Reason::QueueFull, Some(ms(750)))
+            );
+        }
+        assert_eq!(server.scripts(), before + 1);
+    };
+    assert_eq!(tokio::join!(ends(&limiter, 1, start), flood).0, Ok(1_000));
+}
