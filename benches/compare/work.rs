@@ -109,17 +109,19 @@ impl<K: Clone + Sync> Traffic<K> {
         })
     }
 
-    /// Each round, each thread passes `run` the next stretch of requests.
+    /// Each round, each thread passes `run` two stretches of requests. The first is not timed: it
+    /// brings back into cache what the other contenders' rounds pushed out.
     pub fn rounds<'a>(&'a self, threads: usize, run: impl Fn(&[K]) + Sync + 'a) -> Round<'a> {
-        let mut round = 0;
-        Box::new(move || {
-            round += 1;
+        let mut pass = 0;
+        let mut next = move || {
+            pass += 1;
             time_threads(threads, |thread| {
-                let stretch = (round * threads + thread) % 8;
+                let stretch = (pass * threads + thread) % 8;
                 run(&self.requests[stretch * CALLS..][..CALLS]);
                 CALLS
             })
-        })
+        };
+        Box::new(move || [next(), next()][1])
     }
 }
 

@@ -135,15 +135,21 @@ impl Rule {
         }
     }
 
-    #[inline]
+    /// The reading of `now` for a rule with one limit.
+    #[inline(always)]
+    pub(crate) fn time(&self, now: Now) -> u64 {
+        if self.aligned { now.wall } else { now.mono }
+    }
+
+    #[inline(always)]
     pub(crate) fn is_full_word(&self, word: u64, now: Now) -> bool {
-        let now = if self.aligned { now.wall } else { now.mono };
+        let now = self.time(now);
         self.meters[0].word_balance(word, now) == self.burst as i64
     }
 
     #[inline]
     pub(crate) fn pack(&self, states: &[State], now: Now) -> Option<u64> {
-        let now = if self.aligned { now.wall } else { now.mono };
+        let now = self.time(now);
         self.one_word.as_ref()?.pack(&states[0], now)
     }
 

@@ -92,11 +92,13 @@ pub(crate) fn moment(time: &Timeline, mono: u64, aligned: bool) -> Now {
 }
 
 impl Cell {
+    #[inline]
     pub(crate) fn new(word: Word) -> Self {
         Self(AtomicU64::new(word.into_raw()))
     }
 
     /// A cell that waits for [`Cell::put`].
+    #[inline]
     pub(crate) fn vacant() -> Self {
         Self(AtomicU64::new(MOVED))
     }
@@ -285,7 +287,7 @@ impl Cell {
     }
 
     /// Takes the state out for good if it [is idle](Cell::is_idle).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_idle(&self, rule: &Rule, since: Now) -> Option<Word> {
         let word = self.load();
         if is_packed(word) {

@@ -69,6 +69,12 @@ impl Word {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn packed(word: u64) -> Self {
+        assert!(is_packed(word));
+        Self(word)
+    }
+
     fn spilled(rule: &Arc<Rule>, books: Books, seen: u64) -> Self {
         const { assert!(align_of::<Spill>() >= 8) };
         let spill = Box::new(Spill {
@@ -109,6 +115,7 @@ impl Word {
         self.pointer().map(|pointer| unsafe { &mut *pointer })
     }
 
+    #[inline]
     pub(crate) fn tenure(&mut self) -> Tenure {
         self.spill().map_or(Tenure::Counted, |spill| spill.tenure)
     }

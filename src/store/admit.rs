@@ -8,9 +8,10 @@ use super::Intent;
 use super::key::{Key, Probe};
 use super::keyed::{Store, Writer};
 use super::rebuild::Purpose;
-use crate::account::{Account, Books};
-use crate::algorithm::Now;
+use crate::account::{Account, Books, Manner};
+use crate::algorithm::{InMeter, Now, Outcome};
 use crate::cell::{Cell, Visit, Word, moment};
+use crate::decision::{Decision, Granted};
 use crate::sync::{AtomicUsize, LOOM, Relaxed};
 use crate::table::{self, shard_of};
 
@@ -32,6 +33,13 @@ impl Seat<'_> {
     pub(super) fn occupy(self) {
         std::mem::forget(self);
     }
+
+    #[inline(always)]
+    fn fill<S>(self, writer: &mut Writer<'_, S>, hash: u64, key: S, word: Word, now: Now) {
+        writer.insert(hash, key, Cell::new(word));
+        writer.state().ghosts.note_arrival(hash, now.mono);
+        self.occupy();
+    }
 }
 
 impl Drop for Seat<'_> {
@@ -41,10 +49,57 @@ impl Drop for Seat<'_> {
 }
 
 impl<S: Key> Store<S> {
+    #[inline]
     pub(super) fn seat(&self) -> Option<Seat<'_>> {
         let claim = |len| (len < self.max_keys).then_some(len + 1);
         let claimed = self.len.fetch_update(Relaxed, Relaxed, claim);
         claimed.ok().map(|_| Seat(&self.len))
+    }
+
+    /// Decides for a key that was not found.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn decide_new<A: InMeter>(
+        &self,
+        hash: u64,
+        key: impl Probe<S>,
+        cost: u64,
+        manner: Manner,
+    ) -> Decision {
+        match self.grant_new::<A>(hash, &key, cost) {
+            Some((granted, now)) => {
+                self.sweep_if_due(now);
+                Ok(granted)
+            }
+            None => self.decide_locked(hash, key, cost, manner),
+        }
+    }
+
+    /// The usual end of [`Store::update_locked`], a grant from a full bucket, without leaving the word.
+    #[inline(always)]
+    fn grant_new<A: InMeter>(
+        &self,
+        hash: u64,
+        key: &impl Probe<S>,
+        cost: u64,
+    ) -> Option<(Granted, u64)> {
+        let guard = table::pin();
+        let mut writer = self.table.lock(shard_of(hash), &guard);
+        let (array, rule) = (writer.array(), &writer.array().meta);
+        let algorithm = A::of(rule.one_word.as_ref()?)?;
+        let usual = cost > 0 && !writer.is_full() && writer.state().overflow.is_empty();
+        if !usual || array.find(hash, |stored| key.matches(stored)).is_some() {
+            return None;
+        }
+        let now = self.creation_time(&mut writer);
+        let time = rule.time(now);
+        let full = algorithm.pack(&algorithm.full(time), time)?;
+        let Outcome::Granted { granted, word } = algorithm.decide(full, time, cost)? else {
+            return None;
+        };
+        let (stored, word) = (key.to_stored(), Word::packed(word));
+        self.seat()?.fill(&mut writer, hash, stored, word, now);
+        Some((granted, now.mono))
     }
 
     /// Applies `op` for a key that was not found, or whose cell had moved.
@@ -81,8 +136,7 @@ impl<S: Key> Store<S> {
             let (result, changed) = visit.run(rule, &mut books, now, &mut op);
             let needed = !writer.state().overflow.is_empty() || !books.is_idle(rule, now);
             if changed && needed {
-                writer.insert(hash, stored, Cell::new(Word::new(rule, books, now)));
-                seat.occupy();
+                seat.fill(&mut writer, hash, stored, Word::new(rule, books, now), now);
             }
             result
         } else {

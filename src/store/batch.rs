@@ -38,9 +38,12 @@ impl<S: Key> Store<S> {
             for (key, cost) in requests.by_ref().take(GROUP) {
                 let hash = key.hash(&self.hasher);
                 let array = self.table.array(shard_of(hash), &guard);
-                array.prefetch(hash);
+                array.prefetch_tags(hash);
                 group.push((key, cost, hash, array, None));
             }
+            group
+                .iter()
+                .for_each(|(_, _, hash, array, _)| array.prefetch_entry(*hash));
             for (key, _, hash, array, found) in &mut group {
                 let cell = array.find(*hash, |stored| key.matches(stored));
                 *found = cell.map(|cell| (cell, cell.load()));
@@ -49,7 +52,7 @@ impl<S: Key> Store<S> {
             let (now, done) = (self.time.now_exact(), !group.is_full());
             decisions.extend(group.drain(..).map(|(key, cost, hash, array, found)| {
                 let Some((cell, seen)) = found else {
-                    return in_registers(self.decide_locked(hash, key, cost, Manner::Try));
+                    return in_registers(self.decide_new::<A>(hash, key, cost, Manner::Try));
                 };
                 let attempt = reading::<A>(cell, &array.meta).ok_or(Miss::Unpacked);
                 let attempt = attempt.and_then(|reading| {

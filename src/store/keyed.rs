@@ -4,6 +4,7 @@ use ahash::RandomState;
 use crossbeam_utils::CachePadded;
 
 use super::Intent;
+use super::ghosts::Ghosts;
 use super::key::{Key, Probe};
 use super::sweep::Sweeper;
 use crate::account::{Account, Manner};
@@ -27,6 +28,7 @@ pub(super) struct Shard {
     pub(super) overflow: Vec<Cell>,
     pub(super) overflow_calls: u64,
     pub(super) overrides: usize,
+    pub(super) ghosts: Ghosts,
     pub(super) evicted: u64,
     /// The time of the last eviction. No key is created earlier, whatever a clock says.
     pub(super) evicted_at: u64,
@@ -141,7 +143,7 @@ impl<S: Key> Store<S> {
         let array = self.table.array(shard_of(hash), &guard);
         let Some(cell) = array.find(hash, |stored| key.matches(stored)) else {
             drop(guard);
-            return in_registers(self.decide_locked(hash, key, cost, manner));
+            return in_registers(self.decide_new::<A>(hash, key, cost, manner));
         };
         let attempt = match reading::<A>(cell, &array.meta) {
             Some(reading) => cell.attempt(reading, &self.time, cost),

@@ -5,8 +5,8 @@
 //! 2. The other keys are cloned into a new array, and go on being served from the old one.
 //! 3. Their cells are marked and their words copied. The new array is published.
 //!
-//! Whoever meets a mark takes the lock, and so waits for the end. Users' code runs only in step 2;
-//! if it panics, step 1 is undone.
+//! Whoever meets a mark takes the lock, and so waits for the end. Users' code runs only before
+//! step 3; if it panics, step 1 is undone.
 
 use super::key::{Key, hash_of};
 use super::keyed::{Array, Store, Writer};
@@ -16,8 +16,10 @@ use crate::cell::{Cell, DebtPolicy, Tenure, Word, moment};
 use crate::sync::{Arc, LOOM, Relaxed};
 
 /// How long a bucket stays full before its key is dropped in the ordinary way, in nanoseconds.
-/// A client under its limit is full at every call, and should not be a new key each time.
 pub(super) const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
+
+/// Smaller shards always grant the grace period. For larger ones, see [`super::ghosts`].
+const HASTY_FROM: usize = 512;
 
 /// Shards up to this size double. Larger ones grow by half, to waste less memory.
 const SMALL_SHARD: usize = 4_096;
@@ -32,11 +34,11 @@ pub(super) enum Purpose<'a> {
 }
 
 /// Words that were taken out of their cells, and go back unless the rebuild completes.
-struct Evicted<'a>(Vec<(&'a Cell, Word)>);
+struct Evicted<'a, S>(Vec<(&'a S, &'a Cell, Word)>);
 
-impl Drop for Evicted<'_> {
+impl<S> Drop for Evicted<'_, S> {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(|(cell, word)| cell.put(word));
+        self.0.drain(..).for_each(|(_, cell, word)| cell.put(word));
     }
 }
 
@@ -50,22 +52,33 @@ impl<S: Key> Store<S> {
     #[inline(never)]
     pub(super) fn rebuild(&self, writer: &mut Writer<'_, S>, mut purpose: Purpose<'_>) {
         let old = writer.array();
+        let (now, _) = self.idle_since(&old.meta, 0);
+        let hasty = writer.len() >= HASTY_FROM && !writer.state().ghosts.is_patient(now);
         let grace = match purpose {
             Purpose::Evict(grace) => grace,
+            Purpose::Grow if hasty => 0,
             _ => GRACE,
         };
         let (now, since) = self.idle_since(&old.meta, grace);
 
-        let mut evicted = Evicted(Vec::new());
+        let mut evicted = Evicted(Vec::with_capacity(writer.len()));
         let mut kept = Vec::with_capacity(writer.len());
         old.iter()
             .for_each(|(key, cell)| match cell.take_idle(&old.meta, since) {
-                Some(word) => evicted.0.push((cell, word)),
+                Some(word) => evicted.0.push((key, cell, word)),
                 None => kept.push((key, cell)),
             });
+        if hasty {
+            let hashes = evicted.0.iter().map(|(key, ..)| hash_of(&self.hasher, key));
+            writer.state().ghosts.remember(hashes);
+        }
 
         let len = kept.len();
         let (room, rule) = match &purpose {
+            // In a flood, the fewer rebuilds a key lives through, the better.
+            Purpose::Grow if len < SMALL_SHARD && evicted.0.len() > len / 4 => {
+                ((4 * len).max(writer.len().min(HASTY_FROM)), &old.meta)
+            }
             Purpose::Grow if len < SMALL_SHARD => ((2 * len).max(1), &old.meta),
             Purpose::Grow => (len + len / 2, &old.meta),
             Purpose::Evict(_) => (len + len / 4, &old.meta),
@@ -90,7 +103,7 @@ impl<S: Key> Store<S> {
         shard.evicted_at = shard.evicted_at.max(now);
         writer.replace(new, len);
 
-        let tenures = evicted.into_iter().map(|(_, mut word)| word.tenure());
+        let tenures = evicted.into_iter().map(|(.., mut word)| word.tenure());
         let freed = tenures.filter(|&tenure| tenure == Tenure::Counted).count();
         if freed > 0 {
             self.len.fetch_sub(freed, Relaxed);

@@ -1,11 +1,14 @@
-//! One shard's entries: chunks of a tag word and seven slots, probed in order.
+//! One shard's entries: chunks of seven slots, probed in order, each with a word of tags.
 //!
 //! Each of a tag word's low bytes is zero for an empty slot, or has its top bit set above seven
 //! bits of the key's hash. The last byte has a bit for each eighth of the hashes that found this
 //! chunk full and went on to the next, so most lookups of absent keys stop at once.
+//!
+//! The tags are apart from the slots. They are small enough to stay in cache, so a lookup has its
+//! branches settled before its one real miss.
 
 use std::cell::UnsafeCell;
-use std::mem::{MaybeUninit, needs_drop, offset_of};
+use std::mem::{MaybeUninit, needs_drop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::sync::{Acquire, AtomicU64, LOOM, Relaxed, Release};
@@ -13,7 +16,7 @@ use crate::sync::{Acquire, AtomicU64, LOOM, Relaxed, Release};
 const SLOTS: usize = if LOOM { 2 } else { 7 };
 /// The most entries a chunk, on average. In a small array the time goes to the mispredicted branch
 /// for a key outside its home chunk, and memory matters little; in a large one it is the reverse.
-const SPARSE: usize = SLOTS.div_ceil(2);
+const SPARSE: usize = SLOTS * 3 / 4;
 const DENSE: usize = SLOTS - 1;
 const SPARSE_UP_TO: usize = 4_096;
 /// The lowest bit of each slot's tag.
@@ -22,26 +25,24 @@ const ONES: u64 = (u64::MAX / 0xFF) >> (8 * (8 - SLOTS));
 const OCCUPIED: u64 = ONES << 7;
 
 pub(crate) struct Array<K, V, M> {
-    chunks: Box<[Chunk<K, V>]>,
+    tags: Box<[AtomicU64]>,
+    /// `SLOTS` for each word of tags.
+    slots: Box<[Slot<K, V>]>,
     pub(crate) meta: M,
     capacity: usize,
 }
 
-#[repr(C)]
-struct Chunk<K, V> {
-    tags: AtomicU64,
-    slots: [UnsafeCell<MaybeUninit<Slot<K, V>>>; SLOTS],
-}
+struct Slot<K, V>(UnsafeCell<MaybeUninit<Entry<K, V>>>);
 
 #[repr(C)]
-struct Slot<K, V> {
+struct Entry<K, V> {
     value: V,
     key: K,
 }
 
 // SAFETY: a slot is written by one thread before its tag is published, and is only shared after.
 // Keys and values are handed to, and dropped by, any thread.
-unsafe impl<K: Send + Sync, V: Send + Sync> Sync for Chunk<K, V> {}
+unsafe impl<K: Send + Sync, V: Send + Sync> Sync for Slot<K, V> {}
 
 #[inline(always)]
 fn tag(hash: u64) -> u64 {
@@ -69,43 +70,11 @@ fn slots_in(mut mask: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-impl<K, V> Chunk<K, V> {
-    /// Starts to fetch the slots, or of a large chunk the likeliest one, along with the tags.
-    #[inline(always)]
-    fn prefetch_slots(chunk: *const Self, hash: u64) {
-        let (start, size) = (chunk.cast::<u8>(), size_of::<Slot<K, V>>());
-        let (first, last) = match size_of::<Self>() {
-            whole @ ..=128 => (whole / 2, whole - 1),
-            _ => {
-                let slot = offset_of!(Self, slots) + favourite(hash) * size;
-                (slot, slot + size - 1)
-            }
-        };
-        prefetch(start.wrapping_add(first));
-        prefetch(start.wrapping_add(last));
-    }
-
-    /// The entries whose tag is that of `hash`, and the tag word.
-    #[inline(always)]
-    fn candidates(&self, hash: u64) -> (impl Iterator<Item = &Slot<K, V>>, u64) {
-        self.entries(move |tags| {
-            // The top bit of a tag that differs survives the subtraction.
-            !(((tags ^ ((hash & 0x7F) * ONES)) | OCCUPIED) - ONES)
-        })
-    }
-
-    /// The entries among those that `select` picks from the tag word; and that word.
-    #[inline(always)]
-    fn entries(&self, select: impl FnOnce(u64) -> u64) -> (impl Iterator<Item = &Slot<K, V>>, u64) {
-        // Pairs with the store in `insert_shared`, which follows the write of the slot.
-        let tags = self.tags.load(Acquire);
-        let slots = slots_in(select(tags) & tags & OCCUPIED).map(|slot| {
-            // SAFETY: `OCCUPIED` has bits for real slots only. This one's tag is published, so it
-            // is initialised and is never written again.
-            unsafe { (*self.slots.get_unchecked(slot).get()).assume_init_ref() }
-        });
-        (slots, tags)
-    }
+/// The top bits of the tags that are that of `hash`, among others that are empty.
+#[inline(always)]
+fn matching(tags: u64, hash: u64) -> u64 {
+    // The top bit of a tag that differs survives the subtraction.
+    !(((tags ^ ((hash & 0x7F) * ONES)) | OCCUPIED) - ONES)
 }
 
 impl<K, V, M> Array<K, V, M> {
@@ -116,15 +85,13 @@ impl<K, V, M> Array<K, V, M> {
         } else {
             DENSE
         };
-        let count = entries.div_ceil(per_chunk);
-        let chunk = |_| Chunk {
-            tags: AtomicU64::new(0),
-            slots: [const { UnsafeCell::new(MaybeUninit::uninit()) }; SLOTS],
-        };
+        let chunks = entries.div_ceil(per_chunk);
+        let slot = |_| Slot(UnsafeCell::new(MaybeUninit::uninit()));
         Self {
-            chunks: (0..count).map(chunk).collect(),
+            tags: (0..chunks).map(|_| AtomicU64::new(0)).collect(),
+            slots: (0..chunks * SLOTS).map(slot).collect(),
             meta,
-            capacity: count * per_chunk,
+            capacity: chunks * per_chunk,
         }
     }
 
@@ -134,65 +101,94 @@ impl<K, V, M> Array<K, V, M> {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + size_of_val(&*self.chunks)
+        size_of::<Self>() + size_of_val(&*self.tags) + size_of_val(&*self.slots)
     }
 
     #[inline(always)]
     fn home(&self, hash: u64) -> usize {
-        ((u128::from(hash) * self.chunks.len() as u128) >> 64) as usize
+        ((u128::from(hash) * self.tags.len() as u128) >> 64) as usize
     }
 
     #[inline(always)]
-    fn after(&self, index: usize) -> usize {
-        if index + 1 == self.chunks.len() {
+    fn after(&self, chunk: usize) -> usize {
+        if chunk + 1 == self.tags.len() {
             0
         } else {
-            index + 1
+            chunk + 1
         }
     }
 
-    /// Starts to fetch what a lookup of `hash` will most likely read.
+    /// The entries of a chunk among those that `select` picks from its tags; and the tags.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, hash: u64) {
-        let chunk = self.chunks.as_ptr().wrapping_add(self.home(hash));
-        prefetch(chunk.cast());
-        Chunk::prefetch_slots(chunk, hash);
+    fn entries(
+        &self,
+        chunk: usize,
+        select: impl FnOnce(u64) -> u64,
+    ) -> Option<(impl Iterator<Item = &Entry<K, V>>, u64)> {
+        // Pairs with the store in `insert_shared`, which follows the write of the slot.
+        let tags = self.tags.get(chunk)?.load(Acquire);
+        let entries = slots_in(select(tags) & tags & OCCUPIED).map(move |slot| {
+            // SAFETY: the chunk exists, and `OCCUPIED` has bits for its slots only. This one's tag
+            // is published, so it is initialised and is never written again.
+            unsafe { (*self.slots.get_unchecked(chunk * SLOTS + slot).0.get()).assume_init_ref() }
+        });
+        Some((entries, tags))
+    }
+
+    /// Starts to fetch the tags that a lookup of `hash` reads.
+    #[inline(always)]
+    pub(crate) fn prefetch_tags(&self, hash: u64) {
+        prefetch(self.tags.as_ptr().wrapping_add(self.home(hash)).cast());
+    }
+
+    /// Reads the tags, and starts to fetch the entry that most likely has the key of `hash`.
+    #[inline(always)]
+    pub(crate) fn prefetch_entry(&self, hash: u64) {
+        self.probe(hash, |entry| {
+            prefetch_whole(entry);
+            true
+        });
     }
 
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64, is_key: impl Fn(&K) -> bool) -> Option<&V> {
-        let home = self.chunks.get(self.home(hash))?;
-        Chunk::prefetch_slots(home, hash);
-        match home.candidates(hash).0.next() {
-            Some(slot) if is_key(&slot.key) => Some(&slot.value),
-            _ => self.search(hash, is_key),
-        }
+        let likeliest = self.home(hash) * SLOTS + favourite(hash);
+        prefetch_whole(self.slots.as_ptr().wrapping_add(likeliest));
+        Some(&self.probe(hash, |entry| is_key(&entry.key))?.value)
+    }
+
+    #[inline(always)]
+    fn probe(&self, hash: u64, accept: impl Fn(&Entry<K, V>) -> bool) -> Option<&Entry<K, V>> {
+        let (mut candidates, _) = self.entries(self.home(hash), |tags| matching(tags, hash))?;
+        candidates
+            .next()
+            .filter(|entry| accept(entry))
+            .or_else(|| self.probe_on(hash, accept))
     }
 
     /// For a key that is not the first match in its home chunk.
     #[cold]
     #[inline(always)]
-    fn search(&self, hash: u64, is_key: impl Fn(&K) -> bool) -> Option<&V> {
-        let mut index = self.home(hash);
+    fn probe_on(&self, hash: u64, accept: impl Fn(&Entry<K, V>) -> bool) -> Option<&Entry<K, V>> {
+        let mut chunk = self.home(hash);
         // This ends, because a chunk that is not full has no overflow bit, and one always exists.
         loop {
-            let (mut candidates, tags) = self.chunks[index].candidates(hash);
-            if let Some(slot) = candidates.find(|slot| is_key(&slot.key)) {
-                return Some(&slot.value);
+            let (mut candidates, tags) = self.entries(chunk, |tags| matching(tags, hash))?;
+            if let Some(entry) = candidates.find(|entry| accept(entry)) {
+                return Some(entry);
             }
             if tags & overflow_bit(hash) == 0 {
                 return None;
             }
-            index = self.after(index);
+            chunk = self.after(chunk);
         }
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
-        let slots = self
-            .chunks
-            .iter()
-            .flat_map(|chunk| chunk.entries(|tags| tags).0);
-        slots.map(|slot| (&slot.key, &slot.value))
+        let chunks = (0..self.tags.len()).filter_map(|chunk| self.entries(chunk, |tags| tags));
+        chunks
+            .flat_map(|(entries, _)| entries)
+            .map(|entry| (&entry.key, &entry.value))
     }
 
     /// Fills an array that is not yet shared. Gives each new value in its place, in order.
@@ -209,16 +205,15 @@ impl<K, V, M> Array<K, V, M> {
     /// No other thread inserts at the same time.
     #[inline]
     pub(super) unsafe fn insert_shared(&self, hash: u64, key: K, value: V) -> &V {
-        let mut index = self.home(hash);
+        let mut chunk = self.home(hash);
         loop {
-            let chunk = &self.chunks[index];
             // Only inserts write the tags, and the caller orders those.
-            let tags = chunk.tags.load(Relaxed);
+            let tags = self.tags[chunk].load(Relaxed);
             let free = !tags & OCCUPIED;
             if free == 0 {
                 // Releases, so that readers of this value still see the slots published before.
-                chunk.tags.store(tags | overflow_bit(hash), Release);
-                index = self.after(index);
+                self.tags[chunk].store(tags | overflow_bit(hash), Release);
+                chunk = self.after(chunk);
                 continue;
             }
             let from_favourite = free & (u64::MAX << (8 * favourite(hash)));
@@ -228,29 +223,39 @@ impl<K, V, M> Array<K, V, M> {
                 from_favourite
             };
             let slot = choice.trailing_zeros() as usize / 8;
+            let place = self.slots[chunk * SLOTS + slot].0.get();
             // SAFETY: the slot has no tag, so no reader looks at it; and no other thread inserts.
-            let entry = unsafe { (*chunk.slots[slot].get()).write(Slot { value, key }) };
-            let value = &entry.value;
-            // Pairs with the load in `Chunk::entries`.
-            chunk.tags.store(tags | tag(hash) << (8 * slot), Release);
+            let value = unsafe { &(*place).write(Entry { value, key }).value };
+            // Pairs with the load in `entries`.
+            self.tags[chunk].store(tags | tag(hash) << (8 * slot), Release);
             return value;
         }
     }
 }
 
-impl<K, V> Drop for Chunk<K, V> {
-    #[inline]
+impl<K, V, M> Drop for Array<K, V, M> {
     fn drop(&mut self) {
-        for slot in slots_in(self.tags.load(Acquire) & OCCUPIED) {
-            // SAFETY: a tagged slot is initialised, and this is its last use.
-            let Slot { value, key } = unsafe { self.slots[slot].get_mut().assume_init_read() };
-            drop(value);
-            if needs_drop::<K>() {
-                // A retired array is dropped inside some unrelated call, which a key's panic must
-                // not fail. The panic hook has reported it by then.
-                let _ = catch_unwind(AssertUnwindSafe(|| drop(key)));
+        for (tags, slots) in self.tags.iter().zip(self.slots.chunks_exact_mut(SLOTS)) {
+            for slot in slots_in(tags.load(Acquire) & OCCUPIED) {
+                // SAFETY: a tagged slot is initialised, and this is its last use.
+                let Entry { value, key } = unsafe { slots[slot].0.get_mut().assume_init_read() };
+                drop(value);
+                if needs_drop::<K>() {
+                    // A retired array is dropped inside some unrelated call, which a key's panic
+                    // must not fail. The panic hook has reported it by then.
+                    let _ = catch_unwind(AssertUnwindSafe(|| drop(key)));
+                }
             }
         }
+    }
+}
+
+/// Starts to fetch the first and the last cache line of a `T`.
+#[inline(always)]
+fn prefetch_whole<T>(address: *const T) {
+    prefetch(address.cast());
+    if size_of::<T>() > 16 {
+        prefetch(address.cast::<u8>().wrapping_add(size_of::<T>() - 1));
     }
 }
 
