@@ -55,11 +55,6 @@ impl Span {
         u128::from(self.high) << 64 | u128::from(self.low)
     }
 
-    #[inline]
-    pub(crate) fn is_zero(self) -> bool {
-        self.numerator() == 0
-    }
-
     /// Whole nanoseconds. Only a queue of centuries reaches `u64::MAX`, which then stands for more.
     #[inline]
     pub(crate) fn nanos(self) -> u64 {
@@ -77,18 +72,15 @@ impl Span {
         self.numerator() < u128::from(self.denominator) * u128::from(nanos)
     }
 
-    /// Whether this is the longer span. Divides only when the two are of like size.
-    #[inline]
+    /// Whether this is the longer span, by cross-multiplying in 192 bits.
+    #[inline(always)]
     pub(crate) fn exceeds(self, other: Self) -> bool {
-        if self.is_zero() || other.is_zero() {
-            return !self.is_zero();
-        }
-        let log = |span: Self| span.numerator().ilog2() as i32 - span.denominator.ilog2() as i32;
-        match log(self) - log(other) {
-            2.. => true,
-            ..=-2 => false,
-            _ => self.nanos() > other.nanos(),
-        }
+        let times = |span: Self, factor: u64| {
+            let low = u128::from(span.low) * u128::from(factor);
+            let high = u128::from(span.high) * u128::from(factor) + (low >> 64);
+            (high, low as u64)
+        };
+        times(self, other.denominator) > times(other, self.denominator)
     }
 }
 
@@ -119,7 +111,7 @@ impl Granted {
     }
 
     /// The tighter of two limits, in each respect.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn and(self, other: Self) -> Self {
         let later = other.reset.exceeds(self.reset);
         Self {
@@ -211,7 +203,7 @@ impl Denied {
     }
 
     /// The denial with the longer wait; on a tie, this one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn and(self, other: Self) -> Self {
         let longer = self.reason != Reason::NeverFits
             && (other.reason == Reason::NeverFits || other.wait.exceeds(self.wait));

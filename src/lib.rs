@@ -39,6 +39,7 @@ mod limiter;
 mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;
+mod prefetch;
 mod quota;
 #[cfg(feature = "redis")]
 mod redis;

@@ -93,6 +93,9 @@ pub(crate) struct Account<'a> {
 impl Account<'_> {
     #[inline]
     pub(crate) fn available(&mut self) -> u64 {
+        if self.books.has_queue() {
+            self.pay_for_adapters(None);
+        }
         let balance = self.rule.balance(&mut self.books.states, self.now).max(0);
         (balance as u128).saturating_sub(self.books.queued()) as u64
     }
@@ -102,8 +105,9 @@ impl Account<'_> {
         if self.books.has_queue() {
             return self.take_beside_queue(cost, manner);
         }
-        self.rule.check(&mut self.books.states, self.now, 0, cost)?;
-        Ok(self.debit(cost))
+        let decision = self.rule.take(&mut self.books.states, self.now, cost);
+        self.changed |= cost > 0 && decision.is_ok();
+        decision
     }
 
     #[inline(always)]
@@ -169,16 +173,6 @@ impl Account<'_> {
                 .credit(&mut self.books.states, receipt.date, receipt.cost);
             self.adjusted();
         }
-    }
-
-    /// The states for a key that leaves this overflow bucket. Some waiter here may be that key's,
-    /// so they are all counted as served.
-    pub(crate) fn fork(&mut self) -> States {
-        let mut states = self.books.states.clone();
-        let (room, _) = self.rule.headroom(&mut states, self.now);
-        let queued = self.books.queued().min(room.into());
-        self.rule.debit(&mut states, self.now, queued as u64);
-        states
     }
 
     /// After a credit: the head may be due sooner, but not before the credit was made.

@@ -3,8 +3,8 @@
 use super::bucket::Base;
 use super::log::{Entries, Log};
 use super::sliding::Windows;
-use super::{Algorithm, Bucket, OneWord, Sliding, Smooth, Steps};
-use crate::decision::{Denied, Granted, Span};
+use super::{Algorithm, Bucket, OneWord, Part, Sliding, Smooth, Steps, take_one, take_two};
+use crate::decision::{Decision, Denied, Granted, Span};
 use crate::quota::{Kind, Limit};
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +61,34 @@ impl Meter {
             Kind::Sliding => Self::Sliding(Sliding::new(steps, salt)),
             Kind::Log => Self::Log(Log::new(count, period)),
         }
+    }
+
+    /// [`take_one`], compiled for each algorithm.
+    #[inline(never)]
+    pub(super) fn take(&self, state: &mut State, now: u64, cost: u64) -> Decision {
+        dispatch!(self, state, |a, state| take_one((a, state, now), cost))
+    }
+
+    /// [`take_two`], compiled for each pair of algorithms.
+    #[inline(always)]
+    pub(super) fn take_two(first: Part<'_, Self>, second: Part<'_, Self>, cost: u64) -> Decision {
+        #[inline(never)]
+        fn apart<A: Algorithm, B: Algorithm>(
+            a: &A,
+            b: &B,
+            a_state: &mut A::State,
+            b_state: &mut B::State,
+            (a_now, b_now): (u64, u64),
+            cost: u64,
+        ) -> Decision {
+            take_two((a, a_state, a_now), (b, b_state, b_now), cost)
+        }
+        let now = (first.2, second.2);
+        dispatch!(first.0, first.1, |a, a_state| {
+            dispatch!(second.0, second.1, |b, b_state| apart(
+                a, b, a_state, b_state, now, cost
+            ))
+        })
     }
 
     #[inline]

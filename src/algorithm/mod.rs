@@ -16,7 +16,7 @@ pub(crate) use refill::{Smooth, Steps};
 pub(crate) use rule::{Change, Now, Path, Rule, States};
 pub(crate) use sliding::Sliding;
 
-use crate::decision::{Denied, Granted, Span};
+use crate::decision::{Decision, Denied, Granted, Span};
 
 /// The bits of a word that an algorithm may use. The top one is not among them.
 pub(crate) const WORD_BITS: u32 = 63;
@@ -78,6 +78,30 @@ pub(crate) trait Algorithm {
     }
 }
 
+/// A limit's algorithm, its state and its time.
+type Part<'a, A> = (&'a A, &'a mut <A as Algorithm>::State, u64);
+
+/// Takes `cost` from one limit if it fits.
+#[inline(always)]
+fn take_one<A: Algorithm>((algorithm, state, now): Part<'_, A>, cost: u64) -> Decision {
+    algorithm.check(state, now, 0, cost)?;
+    algorithm.debit(state, now, cost);
+    Ok(algorithm.standing(state, now))
+}
+
+/// Takes `cost` from two limits if it fits both.
+#[inline(always)]
+fn take_two<A: Algorithm, B: Algorithm>(a: Part<'_, A>, b: Part<'_, B>, cost: u64) -> Decision {
+    let second =
+        b.0.check(b.1, b.2, 0, cost)
+            .map_err(|denied| Denied { limit: 1, ..denied });
+    match (a.0.check(a.1, a.2, 0, cost), second) {
+        (Ok(()), Ok(())) => Ok(take_one(a, cost)?.and(take_one(b, cost)?)),
+        (Err(first), Err(second)) => Err(first.and(second)),
+        (Err(denied), _) | (_, Err(denied)) => Err(denied),
+    }
+}
+
 /// Tokens that are due within this many nanoseconds are due soon; so may some later ones be.
 const SOON_NANOS: u64 = 4_096;
 
@@ -100,14 +124,16 @@ pub(crate) trait OneWord: Algorithm + Copy {
     #[inline(always)]
     fn decide(&self, word: u64, now: u64, cost: u64) -> Option<Outcome> {
         let mut state = self.unpack(word);
-        if let Err(denied) = self.check(&mut state, now, 0, cost) {
-            let soon = denied.wait.is_under(SOON_NANOS);
-            return Some(Outcome::Denied { denied, soon });
-        }
-        self.debit(&mut state, now, cost);
-        let word = self.pack(&state, now)?;
-        let granted = self.standing(&mut state, now);
-        Some(Outcome::Granted { granted, word })
+        Some(match take_one((self, &mut state, now), cost) {
+            Ok(granted) => {
+                let word = self.pack(&state, now)?;
+                Outcome::Granted { granted, word }
+            }
+            Err(denied) => {
+                let soon = denied.wait.is_under(SOON_NANOS);
+                Outcome::Denied { denied, soon }
+            }
+        })
     }
 
     /// Writes out the parameters, as at most [`PARAMETERS`] numbers.

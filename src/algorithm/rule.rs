@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{Algorithm, Meter, State, WORD_BITS};
-use crate::decision::{Denied, Granted};
+use crate::decision::{Decision, Denied, Granted};
 use crate::error::{Error, ErrorKind};
 use crate::quota::{Kind, Limit, Quota};
 
@@ -147,7 +147,7 @@ impl Rule {
         self.meters[0].word_balance(word, now) == self.burst as i64
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pack(&self, states: &[State], now: Now) -> Option<u64> {
         let now = self.time(now);
         self.one_word.as_ref()?.pack(&states[0], now)
@@ -185,6 +185,28 @@ impl Rule {
             }
         }
         verdict
+    }
+
+    /// Takes `cost` from every limit if it fits them all.
+    #[inline(always)]
+    pub(crate) fn take(&self, states: &mut [State], now: Now, cost: u64) -> Decision {
+        let time = |index: usize| match self.aligned {
+            true => now.of(&self.quota.limits()[index]),
+            false => now.mono,
+        };
+        match (&self.meters[..], states) {
+            ([meter], [state]) => meter.take(state, time(0), cost),
+            ([a, b], [a_state, b_state]) => {
+                Meter::take_two((a, a_state, time(0)), (b, b_state, time(1)), cost)
+            }
+            (_, states) => self.take_many(states, now, cost),
+        }
+    }
+
+    #[inline(never)]
+    fn take_many(&self, states: &mut [State], now: Now, cost: u64) -> Decision {
+        self.check(states, now, 0, cost)?;
+        Ok(self.debit(states, now, cost))
     }
 
     /// Takes `tokens` from every limit, and says how they stand then.

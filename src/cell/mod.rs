@@ -214,6 +214,29 @@ impl Cell {
         }
     }
 
+    /// The usual end of [`Cell::update`] for a decision on a spill: one with no queue, which cannot
+    /// go back into the word. Sets `now` to its time. Without a decision, nothing has changed.
+    #[inline(always)]
+    pub(crate) fn take_spilled(
+        &self,
+        time: &Timeline,
+        cost: u64,
+        now: &mut u64,
+    ) -> Option<Decision> {
+        let word = self.settled().filter(|&word| !is_packed(word))?;
+        word::prefetch_spill(word);
+        let mono = time.now_uncached();
+        let mut held = self.hold_if(word)?;
+        let spill = held.spill()?;
+        let stays = spill.rule.one_word.is_none() || spill.tenure != Tenure::Counted;
+        if !stays || spill.books.has_queue() {
+            return None;
+        }
+        *now = mono;
+        let now = spill.advance(time, mono);
+        Some(spill.rule.take(&mut spill.books.states, now, cost))
+    }
+
     fn commit(&self, word: u64, next: Word) -> bool {
         let replaced = self.replace(word, next.raw());
         if replaced {

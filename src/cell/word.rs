@@ -10,6 +10,7 @@ use crate::account::{Books, Wakeups};
 use crate::algorithm::{Change, Now, Rule, WORD_BITS};
 use crate::clock::Timeline;
 use crate::error::Error;
+use crate::prefetch::prefetch;
 use crate::sync::Arc;
 
 /// Set above an address that is shifted right by one. A spill's alignment of at least 8 keeps the
@@ -21,6 +22,15 @@ pub(super) const MOVED: u64 = u64::MAX;
 #[inline(always)]
 pub(super) fn is_packed(word: u64) -> bool {
     word < POINTER
+}
+
+/// Starts to fetch the spill behind a pointer word, which need not be owned.
+#[inline(always)]
+pub(super) fn prefetch_spill(word: u64) {
+    let start = ptr::without_provenance::<u8>((word << 1) as usize);
+    for offset in [0, 64, 128, size_of::<Spill>() - 1] {
+        prefetch(start.wrapping_add(offset));
+    }
 }
 
 /// State that no word holds: a log, joined limits, a queue, a key's own quota, or extreme values.

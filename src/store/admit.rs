@@ -18,7 +18,7 @@ use crate::table::{self, shard_of};
 const OVERFLOW_PER_SHARD: usize = if LOOM { 1 } else { 64 };
 
 /// Replaced arrays are freed in lots of this size, since each lot interrupts the other cores.
-const GARBAGE_BYTES: usize = 256 << 10;
+pub(super) const GARBAGE_BYTES: usize = 256 << 10;
 
 pub(super) const STAYS_PUT: &str = "a cell moves only under its shard's lock, which is held";
 
@@ -183,7 +183,8 @@ impl<S: Key> Store<S> {
             let now = self.creation_time(writer);
             return (Books::new(rule.full(now)), now);
         };
-        let mut fork = |account: &mut Account<'_>| (Books::new(account.fork()), account.now);
+        let mut fork =
+            |account: &mut Account<'_>| (Books::new(account.books.states.clone()), account.now);
         cell.update(Some(rule), visit, &mut fork).expect(STAYS_PUT)
     }
 

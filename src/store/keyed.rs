@@ -185,23 +185,56 @@ impl<S: Key> Store<S> {
                 None
             )
         });
-        match packed.or_else(|| take(cell, rule, &self.time, cost, manner)) {
+        match packed {
             Some((decision, now)) => {
                 self.sweep_if_due(now);
                 decision
             }
-            None => self.decide_locked(key.hash(&self.hasher), key, cost, manner),
+            None => self.decide_unpacked(key, (cell, rule), cost, manner),
         }
     }
 
     #[inline(never)]
     fn decide_spilled(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
-        self.update(
-            &key,
-            Intent::Change,
-            #[inline(always)]
-            |account| account.take(cost, manner),
-        )
+        let hash = key.hash(&self.hasher);
+        let guard = table::pin();
+        let array = self.table.array(shard_of(hash), &guard);
+        match array.find(hash, |stored| key.matches(stored)) {
+            Some(cell) => self.decide_unpacked(key, (cell, &array.meta), cost, manner),
+            None => {
+                drop(guard);
+                self.decide_locked(hash, key, cost, manner)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decide_unpacked(
+        &self,
+        key: impl Probe<S>,
+        (cell, rule): (&Cell, &Arc<Rule>),
+        cost: u64,
+        manner: Manner,
+    ) -> Decision {
+        let mut now = 0;
+        let decision = cell.take_spilled(&self.time, cost, &mut now);
+        let decision =
+            decision.unwrap_or_else(|| self.decide_in_full(key, (cell, rule), cost, manner));
+        self.sweep_if_due(now);
+        decision
+    }
+
+    #[inline(never)]
+    fn decide_in_full(
+        &self,
+        key: impl Probe<S>,
+        (cell, rule): (&Cell, &Arc<Rule>),
+        cost: u64,
+        manner: Manner,
+    ) -> Decision {
+        let mut take = |account: &mut Account<'_>| account.take(cost, manner);
+        let decision = self.update_found(cell, rule, &mut take);
+        decision.unwrap_or_else(|| self.decide_locked(key.hash(&self.hasher), key, cost, manner))
     }
 
     #[cold]
@@ -229,17 +262,28 @@ impl<S: Key> Store<S> {
         if intent != Intent::Overflow {
             let guard = table::pin();
             let array = self.table.array(shard_of(hash), &guard);
-            let mut timed = |account: &mut Account<'_>| (op(account), account.now.mono);
-            if let Some(cell) = array.find(hash, |stored| key.matches(stored))
-                && let Some((result, now)) =
-                    cell.update(Some(&array.meta), &mut Visit::new(&self.time), &mut timed)
+            let cell = array.find(hash, |stored| key.matches(stored));
+            if let Some(result) =
+                cell.and_then(|cell| self.update_found(cell, &array.meta, &mut op))
             {
-                drop(guard);
-                self.sweep_if_due(now);
                 return result;
             }
         }
         self.update_locked(hash, key, intent, op)
+    }
+
+    /// `None` if the cell has moved.
+    #[inline(always)]
+    fn update_found<R>(
+        &self,
+        cell: &Cell,
+        rule: &Arc<Rule>,
+        op: &mut impl FnMut(&mut Account<'_>) -> R,
+    ) -> Option<R> {
+        let mut timed = |account: &mut Account<'_>| (op(account), account.now.mono);
+        let (result, now) = cell.update(Some(rule), &mut Visit::new(&self.time), &mut timed)?;
+        self.sweep_if_due(now);
+        Some(result)
     }
 }
 
@@ -250,16 +294,4 @@ pub(super) fn reading<A: InMeter>(cell: &Cell, rule: &Rule) -> Option<Reading<A>
         aligned: A::CAN_ALIGN && rule.aligned,
         word: cell.load(),
     })
-}
-
-/// A decision on a cell in any form, with its time. `None` if the cell has moved.
-fn take(
-    cell: &Cell,
-    rule: &Arc<Rule>,
-    time: &Timeline,
-    cost: u64,
-    manner: Manner,
-) -> Option<(Decision, u64)> {
-    let mut op = |account: &mut Account<'_>| (account.take(cost, manner), account.now.mono);
-    cell.update(Some(rule), &mut Visit::new(time), &mut op)
 }

@@ -132,6 +132,12 @@ impl Lone {
 
     #[inline(never)]
     fn decide_spilled(&self, cost: u64, manner: Manner) -> Decision {
+        let decision = self.cell.take_spilled(&self.time, cost, &mut 0);
+        decision.unwrap_or_else(|| self.decide_in_full(cost, manner))
+    }
+
+    #[inline(never)]
+    fn decide_in_full(&self, cost: u64, manner: Manner) -> Decision {
         self.update(Intent::Change, |account| account.take(cost, manner))
     }
 }

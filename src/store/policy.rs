@@ -1,6 +1,6 @@
 //! Changing the quota of a table, or of one key, while it serves.
 
-use super::admit::STAYS_PUT;
+use super::admit::{GARBAGE_BYTES, STAYS_PUT};
 use super::key::{Key, Probe};
 use super::keyed::Store;
 use super::rebuild::Purpose;
@@ -88,7 +88,7 @@ impl<S: Key> Store<S> {
         let Some(cell) = array.find(hash, |stored| key.matches(stored)) else {
             let Some(own) = own else { return Ok(false) };
             let stored = key.to_stored();
-            self.ensure_room(&mut writer);
+            let rebuilt = self.ensure_room(&mut writer);
             let (books, now) = self.first_books(&mut writer, hash, &mut visit);
             let mut word = Word::new(common, books, now);
             let terms = (&own, Tenure::Override);
@@ -101,6 +101,11 @@ impl<S: Key> Store<S> {
             )?;
             writer.insert(hash, stored, Cell::new(word));
             writer.state().overrides += 1;
+            drop((writer, fixed));
+            drop(guard);
+            if rebuilt {
+                self.table.collect(GARBAGE_BYTES);
+            }
             return Ok(false);
         };
 

@@ -11,6 +11,7 @@ use std::cell::UnsafeCell;
 use std::mem::{MaybeUninit, needs_drop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use crate::prefetch::prefetch;
 use crate::sync::{Acquire, AtomicU64, LOOM, Relaxed, Release};
 
 const SLOTS: usize = if LOOM { 2 } else { 7 };
@@ -257,19 +258,4 @@ fn prefetch_whole<T>(address: *const T) {
     if size_of::<T>() > 16 {
         prefetch(address.cast::<u8>().wrapping_add(size_of::<T>() - 1));
     }
-}
-
-#[inline(always)]
-fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint, valid for any address; SSE is part of x86-64.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch is a hint, valid for any address.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags));
-    }
-    let _ = address;
 }
