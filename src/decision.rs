@@ -19,7 +19,10 @@ pub(crate) fn in_registers(decision: Decision) -> Decision {
         }),
         Err(denied) => Err(Denied {
             wait: span(denied.wait),
-            ..denied
+            remaining: denied.remaining,
+            claim: denied.claim,
+            limit: denied.limit,
+            reason: denied.reason,
         }),
     }
 }

@@ -22,7 +22,7 @@ use self::word::{HELD, MOVED, is_packed};
 use crate::account::{Account, Books, Wakeups};
 use crate::algorithm::{Now, OneWord, Outcome, Rule};
 use crate::clock::Timeline;
-use crate::decision::Decision;
+use crate::decision::{Decision, in_registers};
 use crate::sync::{AcqRel, Acquire, Arc, AtomicU64, Backoff, lost_race, store_release};
 
 #[derive(Debug)]
@@ -215,14 +215,9 @@ impl Cell {
     }
 
     /// The usual end of [`Cell::update`] for a decision on a spill: one with no queue, which cannot
-    /// go back into the word. Sets `now` to its time. Without a decision, nothing has changed.
+    /// go back into the word. Gives the decision with its time, or changes nothing.
     #[inline(always)]
-    pub(crate) fn take_spilled(
-        &self,
-        time: &Timeline,
-        cost: u64,
-        now: &mut u64,
-    ) -> Option<Decision> {
+    pub(crate) fn take_spilled(&self, time: &Timeline, cost: u64) -> Option<(Decision, u64)> {
         let word = self.settled().filter(|&word| !is_packed(word))?;
         word::prefetch_spill(word);
         let mono = time.now_uncached();
@@ -232,9 +227,9 @@ impl Cell {
         if !stays || spill.books.has_queue() {
             return None;
         }
-        *now = mono;
         let now = spill.advance(time, mono);
-        Some(spill.rule.take(&mut spill.books.states, now, cost))
+        let decision = spill.rule.take(&mut spill.books.states, now, cost);
+        Some((in_registers(decision), mono))
     }
 
     fn commit(&self, word: u64, next: Word) -> bool {

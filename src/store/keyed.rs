@@ -216,10 +216,9 @@ impl<S: Key> Store<S> {
         cost: u64,
         manner: Manner,
     ) -> Decision {
-        let mut now = 0;
-        let decision = cell.take_spilled(&self.time, cost, &mut now);
-        let decision =
-            decision.unwrap_or_else(|| self.decide_in_full(key, (cell, rule), cost, manner));
+        let Some((decision, now)) = cell.take_spilled(&self.time, cost) else {
+            return in_registers(self.decide_in_full(key, (cell, rule), cost, manner));
+        };
         self.sweep_if_due(now);
         decision
     }

@@ -132,8 +132,10 @@ impl Lone {
 
     #[inline(never)]
     fn decide_spilled(&self, cost: u64, manner: Manner) -> Decision {
-        let decision = self.cell.take_spilled(&self.time, cost, &mut 0);
-        decision.unwrap_or_else(|| self.decide_in_full(cost, manner))
+        match self.cell.take_spilled(&self.time, cost) {
+            Some((decision, _)) => decision,
+            None => in_registers(self.decide_in_full(cost, manner)),
+        }
     }
 
     #[inline(never)]
