@@ -1,6 +1,7 @@
 //! The unsafe code's paths, small enough to run under valgrind: keys are dropped exactly once,
 //! spilled states are freed, and a key's panic harms no other key.
 
+use std::cell::Cell;
 use std::hash::{Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
@@ -59,10 +60,10 @@ impl Census {
 
     /// Retired arrays are freed once other threads, other tests' too, have moved on.
     #[track_caller]
-    fn settles_at(&self, alive: usize) {
-        let (start, (other, _)) = (Instant::now(), keyed::<u8>("1/s", 1));
+    fn settles_at(&self, alive: usize, sweep: impl Fn()) {
+        let start = Instant::now();
         while self.alive.load(SeqCst) > alive as i64 && start.elapsed().as_secs() < 120 {
-            other.sweep();
+            sweep();
             thread::yield_now();
         }
         assert_eq!(self.alive.load(SeqCst), alive as i64);
@@ -112,14 +113,14 @@ fn every_key_is_dropped_exactly_once() {
         limiter
             .set_quota(quota(&text.replace("3/h", "4/h")))
             .unwrap();
-        census.settles_at(80);
+        census.settles_at(80, || limiter.sweep());
 
         clock.advance(TWO_DAYS);
         limiter.sweep();
-        census.settles_at(1);
+        census.settles_at(1, || limiter.sweep());
         (0..20).for_each(|n| _ = limiter.take_up_to(&census.key(n), 1));
         drop(limiter);
-        census.settles_at(0);
+        assert_eq!(census.alive.load(SeqCst), 0);
     }
 }
 
@@ -160,9 +161,12 @@ fn a_keys_panic_loses_no_debit_and_leaks_nothing() {
             let left: Vec<_> = keys.iter().map(|key| limiter.available(key)).collect();
             assert_eq!(left, taken.map(|taken| 3 - taken), "{method:?} {text}");
             limiter.sweep();
-            census.settles_at(keys.len() + limiter.len() + limiter.stats().overrides);
+            census.settles_at(
+                keys.len() + limiter.len() + limiter.stats().overrides,
+                || limiter.sweep(),
+            );
             drop((limiter, keys));
-            census.settles_at(0);
+            assert_eq!(census.alive.load(SeqCst), 0);
         }
     }
 }
@@ -196,7 +200,54 @@ fn readers_race_rebuilds_without_touching_freed_keys() {
         });
         assert_eq!(granted, 3 * 60, "{text}");
         drop(limiter);
-        census.settles_at(0);
+        assert_eq!(census.alive.load(SeqCst), 0);
+    }
+}
+
+#[test]
+fn a_stalled_reader_keeps_the_key_that_it_compares() {
+    thread_local! {
+        /// Runs in the middle of this thread's next comparison.
+        static STALL: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) };
+    }
+    #[derive(Clone)]
+    struct Stalling(Counted);
+    impl Hash for Stalling {
+        fn hash<H: Hasher>(&self, hasher: &mut H) {
+            self.0.hash(hasher);
+        }
+    }
+    impl PartialEq for Stalling {
+        fn eq(&self, other: &Self) -> bool {
+            STALL.take().into_iter().for_each(|stall| stall());
+            self.0 == other.0
+        }
+    }
+    impl Eq for Stalling {}
+
+    type Call = fn(&KeyedLimiter<Stalling>, &Stalling) -> bool;
+    let calls: [Call; 3] = [
+        |limiter, key| limiter.try_acquire(key, 3).is_ok(),
+        |limiter, key| limiter.try_acquire_batch([(key, 3)])[0].is_ok(),
+        |limiter, key| limiter.take_up_to(key, 3) == 3,
+    ];
+    for (text, call) in QUOTAS
+        .into_iter()
+        .flat_map(|text| calls.map(|call| (text, call)))
+    {
+        let (census, (limiter, clock)) = (Arc::<Census>::default(), keyed::<Stalling>(text, 9));
+        let (limiter, key) = (Arc::new(limiter), Stalling(census.key(0)));
+        assert!(call(&limiter, &key));
+        let (table, its_census) = (limiter.clone(), census.clone());
+        STALL.set(Some(Box::new(move || {
+            // A call from inside the comparison must not end the outer call's protection.
+            table.available(&Stalling(its_census.key(1)));
+            clock.advance(TWO_DAYS);
+            thread::scope(|scope| _ = scope.spawn(|| (0..3).for_each(|_| table.sweep())));
+            assert_eq!((table.len(), its_census.alive.load(SeqCst)), (0, 2));
+        })));
+        assert!(call(&limiter, &key) && !call(&limiter, &key), "{text}");
+        census.settles_at(2, || limiter.sweep());
     }
 }
 

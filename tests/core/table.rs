@@ -280,3 +280,27 @@ fn one_keys_debt_refuses_a_new_quota_for_all() {
     assert_eq!(limiter.quota(), quota("10/s"));
     assert!((0..1_000).all(|key| limiter.available(&key) == 9));
 }
+
+#[test]
+fn large_shards_keep_every_balance() {
+    let (limiter, _) = keyed::<u64>("9/s");
+    let keys: Vec<_> = (0..700_000).collect();
+    let results = limiter.try_acquire_batch(keys.iter().map(|key| (key, 1 + key % 9)));
+    assert!(results.iter().all(Result::is_ok) && limiter.len() == keys.len());
+    let remaining = |key| limiter.try_acquire(key, 0).unwrap().remaining();
+    assert!(keys.iter().all(|key| remaining(key) == 8 - key % 9));
+}
+
+#[test]
+fn a_fast_flood_evicts_only_full_buckets() {
+    // Each key is full again when 25,000 more have come.
+    let (limiter, clock) = keyed::<u64>("2/200ms");
+    for key in 0..200_000 {
+        assert_eq!(limiter.try_acquire(&key, 1).unwrap().remaining(), 1);
+        if let Some(nearly_full) = key.checked_sub(24_999) {
+            assert_eq!(limiter.available(&nearly_full), 1);
+        }
+        clock.advance(std::time::Duration::from_micros(4));
+    }
+    assert!(limiter.stats().evicted > 50_000);
+}

@@ -421,3 +421,51 @@ fn a_long_queue_on_a_sliding_counter_refuses_no_wait_that_it_can_meet() {
         "{forecast:?} {took:?}"
     );
 }
+
+#[test]
+fn calls_that_take_nothing_do_not_slow_the_line() {
+    let (limiter, clock) = drained("10000/s burst 1");
+    let mut tasks = waiting_for(&limiter, &clock, &[1; 100]);
+    for _ in 0..10 {
+        clock.advance(ms(1));
+        assert!(limiter.try_acquire(0).is_ok() && limiter.try_acquire(1).is_err());
+        assert_eq!((limiter.available(), limiter.take_up_to(1)), (0, 0));
+        tasks.run();
+    }
+    assert_eq!(tasks.grants().len(), 100);
+}
+
+#[test]
+fn a_waker_may_call_the_limiter() {
+    struct Calls(
+        Arc<penstock::KeyedLimiter<u8>>,
+        std::sync::mpsc::Sender<u64>,
+    );
+    impl std::task::Wake for Calls {
+        fn wake(self: Arc<Self>) {
+            self.0.set_key_quota(&9, self.0.quota()).unwrap();
+            self.1.send(self.0.available(&0)).unwrap();
+        }
+    }
+    let ((limiter, clock), (sender, wakes)) = (keyed::<u8>("1/s"), std::sync::mpsc::channel());
+    let limiter = Arc::new(limiter);
+    let waker = Waker::from(Arc::new(Calls(limiter.clone(), sender)));
+    let changes: [&dyn Fn(); 4] = [
+        &|| limiter.refund(&0, 1),
+        &|| limiter.set_quota(quota("1/2s")).unwrap(),
+        &|| limiter.set_key_quota(&0, quota("1/3s")).unwrap(),
+        &|| clock.advance(secs(9)),
+    ];
+    for change in changes {
+        limiter.take_up_to(&0, 1);
+        let mut future = Box::pin(limiter.acquire(&0, 1));
+        assert!(
+            future
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        change();
+        assert_eq!(Vec::from_iter(wakes.try_iter()), [0]);
+    }
+}

@@ -121,3 +121,22 @@ fn racing_newcomers_keep_the_cap() {
         assert_eq!((table.len(), table.stats().overflow_calls), (1, 1));
     });
 }
+
+/// Guard: `Word::is_idle` records its time in the spill, since looking expires a log's entries.
+#[test]
+fn a_sweep_does_not_let_a_stalled_call_into_a_log_with_its_old_date() {
+    check_within(3, || {
+        let (table, clock) = keyed("2/s log", 9);
+        take(&table);
+        clock.set(ms(900));
+        take(&table);
+        let its_clock = clock.clone();
+        let (stalled, ()) = race(&table, take, move |table| {
+            its_clock.set(ms(1_000));
+            table.sweep();
+        });
+        // A grant to the stalled call cannot be older than 1 s, so it still counts.
+        clock.set(ms(1_950));
+        assert_eq!(stalled + table.available(&0), 2);
+    });
+}
