@@ -266,7 +266,13 @@ fn latency(runtime: &Runtime, server: &Server) {
 fn sizing(runtime: &Runtime, server: &Server) {
     table(
         "Server CPU, 10,000 keys, admitted",
-        &["Server", "Quota", "decisions /s", "server µs"],
+        &[
+            "Server",
+            "Quota",
+            "decisions /s",
+            "server µs",
+            "bytes a key",
+        ],
     );
     let node = server::cluster(1, 0).remove(0);
     for (name, server, quota) in [
@@ -274,7 +280,7 @@ fn sizing(runtime: &Runtime, server: &Server) {
         ("standalone", server, "100000/day fixed"),
         ("standalone", server, "100000/day sliding"),
         ("standalone", server, "100000/day log"),
-        ("standalone", server, "100000/h and 1000000/day"),
+        ("standalone", server, "10000/day and 100000/30days"),
         ("cluster node", &node, AMPLE),
     ] {
         let figures = &measure(
@@ -287,7 +293,10 @@ fn sizing(runtime: &Runtime, server: &Server) {
             format!("{:.0}", figures.per_second),
             format!("{:.2}", figures.server_micros),
         );
-        row(&[name, quota, &rate, &cpu]);
+        let (keys, memory) = (server.query::<f64>("DBSIZE"), server.info("used_memory:"));
+        server.run("FLUSHALL");
+        let bytes = format!("{:.0}", (memory - server.info("used_memory:")) / keys);
+        row(&[name, quota, &rate, &cpu, &bytes]);
     }
 }
 

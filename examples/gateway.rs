@@ -15,8 +15,8 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Router, ServiceExt};
 use clap::{Parser, ValueEnum};
-use penstock::Quota;
-use penstock::http::{Headers, RateLimitLayer, TrustedProxies};
+use penstock::http::{Headers, RateLimitLayer, Store, TrustedProxies};
+use penstock::{KeyedLimiter, Quota};
 use tokio::net::TcpListener;
 use tower::ServiceBuilder;
 
@@ -39,6 +39,11 @@ struct Options {
     /// Which rate-limit headers to send
     #[arg(long, value_enum, ignore_case = true, default_value = "standard")]
     headers: HeaderStyle,
+
+    /// Share the limit with other gateways through Redis, as in redis://127.0.0.1:6379
+    #[cfg(feature = "redis")]
+    #[arg(long, value_name = "URL", conflicts_with = "no_limit")]
+    redis: Option<String>,
 
     /// Serve without the layer, as a baseline for load tests
     #[arg(long, conflicts_with_all = ["quota", "trusted_proxy", "headers"])]
@@ -70,8 +75,17 @@ async fn main() -> ExitCode {
     }
 }
 
+fn store(options: &Options) -> Result<Store, penstock::Error> {
+    let quota = options.quota.clone();
+    #[cfg(feature = "redis")]
+    if let Some(url) = &options.redis {
+        return penstock::RedisLimiter::new(url, "penstock:gateway", quota).map(Store::from);
+    }
+    KeyedLimiter::new(quota).map(Store::from)
+}
+
 async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
-    let layer = RateLimitLayer::new(options.quota)?
+    let layer = RateLimitLayer::with_limiter(store(&options)?)
         .trusted_proxies(TrustedProxies::ranges(&options.trusted_proxy)?)
         .headers(match options.headers {
             HeaderStyle::Standard => Headers::Standard,

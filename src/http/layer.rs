@@ -74,7 +74,8 @@ impl RateLimitLayer {
         KeyedLimiter::new(quota).map(Self::with_limiter)
     }
 
-    /// A layer on a limiter that you built, say with another clock or `max_keys`.
+    /// A layer on a limiter that you built, say with another clock or `max_keys`, or on a
+    /// `RedisLimiter`.
     pub fn with_limiter(limiter: impl Into<Store>) -> Self {
         let settings = Arc::new(Settings {
             store: limiter.into(),
@@ -95,6 +96,8 @@ impl RateLimitLayer {
     }
 
     /// The limiter, through which quotas can be changed while serving.
+    ///
+    /// On Redis this is only the fallback. Change quotas on the `RedisLimiter`, which it follows.
     pub fn limiter(&self) -> &Arc<KeyedLimiter<ClientKey>> {
         &self.settings.store.local
     }

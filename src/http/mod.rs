@@ -30,6 +30,8 @@ mod proxy;
 mod reply;
 mod request;
 mod service;
+#[cfg(feature = "redis")]
+mod shared;
 mod store;
 mod text;
 
@@ -42,4 +44,6 @@ pub use proxy::TrustedProxies;
 pub use reply::Denial;
 pub use request::{Charge, RequestHead};
 pub use service::RateLimit;
+#[cfg(feature = "redis")]
+pub use shared::WhenDown;
 pub use store::Store;

@@ -169,6 +169,11 @@ impl Fault {
             }
             Self::KeyTooLong(most) => bad(format!("The client's key is over {most} bytes long.")),
             Self::KeysDiffer => bad("The header with the client's key has several values.".into()),
+            #[cfg(feature = "redis")]
+            Self::StoreDown => {
+                let detail = "The rate limit cannot be checked at present.".into();
+                (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable, detail)
+            }
         };
         if let Some(content_type) = grpc_type(request) {
             return grpc(content_type, code, &detail);

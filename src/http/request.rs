@@ -172,6 +172,8 @@ pub(super) enum Fault {
     /// Longer than this many bytes.
     KeyTooLong(usize),
     KeysDiffer,
+    #[cfg(feature = "redis")]
+    StoreDown,
 }
 
 /// The peer from tonic, from a hyper server that attaches it, or from a test of an axum router.

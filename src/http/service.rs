@@ -14,6 +14,8 @@ use super::layer::{RefundFn, Settings};
 use super::reply::{Denial, Reply};
 use super::request::{Charge, RequestHead};
 use super::store::{Outcome, Store, Wait};
+#[cfg(feature = "redis")]
+use super::{request::Fault, shared::WhenDown};
 use crate::store::Lookup;
 use crate::sync::Arc;
 
@@ -164,14 +166,33 @@ impl Hold {
         (settings, request): (&Settings, &Request<B>),
         epilogue: &mut Epilogue,
     ) -> Poll<Option<Reply>> {
-        let outcome = ready!(self.wait.poll(context));
+        let head = || RequestHead::new(request, &settings.keying);
+        #[cfg_attr(not(feature = "redis"), allow(clippy::infallible_destructuring_match))]
+        let outcome = match ready!(self.wait.poll(context)) {
+            Ok(outcome) => outcome,
+            #[cfg(feature = "redis")]
+            Err(WhenDown::Allow) => return Poll::Ready(None),
+            #[cfg(feature = "redis")]
+            Err(WhenDown::Deny) => return Poll::Ready(Some(Fault::StoreDown.reply(&head()))),
+            #[cfg(feature = "redis")]
+            Err(WhenDown::Local) => {
+                // The bill moves to the fallback, so that a refund goes where the cost was taken.
+                let OwnedBill { store, key, cost } = &mut self.bill;
+                store.shared = None;
+                let mut outcome = Outcome::default();
+                if !store.decide(key.borrowed(), *cost, &mut outcome) {
+                    self.wait = store.wait(key.clone(), *cost);
+                    return self.poll(context, (settings, request), epilogue);
+                }
+                outcome
+            }
+        };
         let bill = Bill {
             store: &self.bill.store,
             key: self.bill.key.borrowed(),
             cost: self.bill.cost,
         };
-        let request = RequestHead::new(request, &settings.keying);
-        Poll::Ready(settings.conclude(request, bill, &outcome, epilogue))
+        Poll::Ready(settings.conclude(head(), bill, &outcome, epilogue))
     }
 }
 

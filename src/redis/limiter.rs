@@ -90,8 +90,8 @@ impl RedisLimiter {
     /// cost is above the burst, or if the quota's `queue`, which all processes share, has no room.
     ///
     /// # Cancel safety
-    /// Dropping the future gives its tokens back if it is last in line. Otherwise its turn goes
-    /// unused, since those behind it have their times already.
+    /// Nothing is taken before its time, so dropping the future gives its place up. Those behind
+    /// it have their times already; the gap goes to the next caller who waits for no more tokens.
     pub async fn acquire(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Granted, Refusal> {
         self.acquire_within(key, cost, Duration::MAX).await
     }
@@ -185,6 +185,12 @@ impl RedisLimiter {
         let had_own = self.0.plans.write().own.remove(key).is_some();
         self.0.denials.forget(key);
         Ok(had_own)
+    }
+
+    /// Whether the key's quota asks for calls to be delayed rather than denied.
+    #[cfg(feature = "tower")]
+    pub(crate) fn has_queue(&self, key: &[u8]) -> bool {
+        self.plan(key).quota.queue_size().is_some()
     }
 
     pub(super) fn denials(&self) -> &Denials {

@@ -18,6 +18,7 @@ const SOURCE: &str = concat!(
     include_str!("lua/sliding.lua"),
     include_str!("lua/ledger.lua"),
     include_str!("lua/log.lua"),
+    include_str!("lua/line.lua"),
     include_str!("lua/value.lua"),
     include_str!("lua/main.lua"),
 );

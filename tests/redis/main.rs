@@ -12,6 +12,8 @@ mod deploys;
 mod failures;
 mod fleet;
 mod injected;
+#[cfg(feature = "tower")]
+mod layer;
 mod server;
 mod storage;
 mod traffic;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use penstock::{Reason, RedisLimiter};
+use penstock::{Limiter, MockClock, Reason, RedisLimiter};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::injected::{advance, paused};
@@ -80,7 +80,7 @@ async fn the_last_in_line_gives_its_place_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_place_in_mid_line_is_not_booked_twice() {
+async fn a_place_in_mid_line_goes_to_the_next_caller_once() {
     let ((_server, redis), start) = (paused(), Instant::now());
     let limiter = redis.limiter("1/s");
     assert_eq!(passes(&limiter, "a", 1).await, 1);
@@ -89,8 +89,79 @@ async fn a_place_in_mid_line_is_not_booked_twice() {
         ends(&limiter, 1, start).await
     };
     let cancelled = timeout(ms(200), limiter.acquire("a", 1));
-    let (_, second, third) = tokio::join!(cancelled, later(100), later(300));
-    assert_eq!((second, third), (Ok(2_000), Ok(3_000)));
+    let (_, second, third, fourth) = tokio::join!(cancelled, later(100), later(300), later(400));
+    assert_eq!([second, third, fourth], [Ok(2_000), Ok(1_000), Ok(3_000)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_line_that_all_have_left_cost_nothing() {
+    for quota in ["10/s", "10/s fixed", "10/s sliding", "10/s log and 100/day"] {
+        let (_server, redis) = paused();
+        let limiter = redis.limiter(quota);
+        limiter.try_acquire("a", 6).await.unwrap();
+        let waits = join_all([5; 200].map(|cost| limiter.acquire("a", cost)));
+        assert!(timeout(ms(20), waits).await.is_err());
+        sleep(ms(1)).await;
+        assert_eq!(limiter.available("a").await, Ok(4), "{quota}");
+    }
+}
+
+/// Far more callers than the quota serves, most of whom give up.
+#[tokio::test(start_paused = true)]
+async fn impatient_callers_get_the_rate_and_no_more() {
+    for (quota, costs, per_second) in [
+        ("10/s leaky", 1, 10),
+        ("10/s burst 3", 3, 10),
+        ("4/s log queue 9", 2, 4),
+        ("2/s sliding", 1, 1),
+        ("10/s leaky and 3/s fixed", 1, 3),
+    ] {
+        let ((_server, redis), start) = (paused(), Instant::now());
+        let (limiter, rng) = (&redis.limiter(quota), &mut fastrand::Rng::with_seed(2));
+        let callers = (0..600).map(|caller| {
+            let (cost, patience) = (rng.u64(1..=costs), rng.u64(50..150) * 10 + 5);
+            async move {
+                sleep(ms(caller * 50)).await;
+                let end = timeout(ms(patience), ends(limiter, cost, start)).await;
+                Some((end.ok()?.ok()? as u64, cost))
+            }
+        });
+        let mut grants: Vec<_> = join_all(callers).await.into_iter().flatten().collect();
+        grants.sort();
+
+        let clock = MockClock::new();
+        let judge = Limiter::builder(quota.parse().unwrap()).clock(clock.clone());
+        let judge = judge.build().unwrap();
+        for &(millis, cost) in &grants {
+            clock.set(ms(millis));
+            assert!(judge.try_acquire(cost).is_ok(), "{quota} at {millis} ms");
+        }
+        let total: u64 = grants.iter().map(|grant| grant.1).sum();
+        let share = total as f64 / f64::from(30 * per_second);
+        assert!(share > 0.85, "{quota}: {share}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_charge_or_a_new_quota_delays_those_who_come_later() {
+    for (tokens, quota, end) in [(2, "1/s", 4_000), (0, "1/2s", 4_000)] {
+        let ((_server, redis), start) = (paused(), Instant::now());
+        let limiter = redis.limiter("1/s");
+        assert_eq!(passes(&limiter, "a", 1).await, 1);
+        let cancelled = timeout(ms(200), limiter.acquire("a", 1));
+        let kept = async {
+            sleep(ms(100)).await;
+            ends(&limiter, 1, start).await
+        };
+        let late = async {
+            sleep(ms(300)).await;
+            let other = redis.limiter(quota);
+            other.charge("a", tokens).await.unwrap();
+            ends(&other, 1, start).await
+        };
+        let (_, kept, late) = tokio::join!(cancelled, kept, late);
+        assert_eq!((kept, late), (Ok(2_000), Ok(end)), "{quota}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -117,4 +188,24 @@ async fn a_refused_wait_takes_nothing_and_says_when_to_retry() {
         assert_eq!(server.scripts(), before + 1);
     };
     assert_eq!(tokio::join!(ends(&limiter, 1, start), flood).0, Ok(1_000));
+}
+
+#[tokio::test]
+async fn ten_thousand_waiters_keep_the_rate() {
+    let server = crate::server::Server::start();
+    let limiter = crate::builder("10000/s burst 1")
+        .url(&server.url())
+        .unwrap();
+    let start = Instant::now();
+    let ends = join_all((0..10_000).map(|_| ends(&limiter, 1, start))).await;
+    let mut ends: Vec<_> = ends.into_iter().map(Result::unwrap).collect();
+    ends.sort();
+    assert!((0..).zip(ends).all(|(index, end)| end + 1 >= index / 10));
+    println!(
+        "{:?} {} {}",
+        start.elapsed(),
+        server.scripts(),
+        server.info("cmdstat_evalsha:calls=")
+    );
+    println!("{}", server.query::<String>("INFO commandstats"));
 }

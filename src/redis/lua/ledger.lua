@@ -1,4 +1,15 @@
--- Tokens by time, oldest first: a log's entries, or the waiters in line.
+-- How many of the indices 1 to `length` pass a test that the first ones pass and the rest fail.
+local function bisect(length, passes)
+  if length == 0 or not passes(1) then return 0 end
+  local low, high = 1, length
+  while low < high do
+    local middle = (low + high + (low + high) % 2) / 2
+    if passes(middle) then low = middle else high = middle - 1 end
+  end
+  return low
+end
+
+-- A log's entries: tokens by time, oldest first.
 -- It stays one string of (time, running total) pairs, which is searched without unpacking it.
 local function ledger()
   local TIME, TOTAL = 1, 9
@@ -10,13 +21,7 @@ local function ledger()
 
   -- How many entries have a field of at most `bound`.
   local function rank(offset, bound)
-    local low, high = 0, #entries / 16
-    if high == 0 or field(1, offset) > bound then return 0 end
-    while low < high do
-      local middle = (low + high + (low + high) % 2) / 2
-      if field(middle, offset) <= bound then low = middle else high = middle - 1 end
-    end
-    return low
+    return bisect(#entries / 16, function(index) return field(index, offset) <= bound end)
   end
 
   function self.clear() entries, base = '', 0 end

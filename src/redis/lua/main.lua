@@ -17,58 +17,80 @@ end
 -- The open key, as `value.lua` describes it, and whether it has to be stored.
 local own, at, extras, changed
 
--- Moves the meters to `at`, and gives the smallest balance.
-local function advance()
-  local least = own[1].advance(at)
-  for index = 2, #own do least = math.min(least, own[index].advance(at)) end
+-- Moves meters to `time`, and gives the smallest balance.
+local function advance(meters, time)
+  local least = meters[1].advance(time)
+  for index = 2, #meters do least = math.min(least, meters[index].advance(time)) end
   return least
 end
 
 -- The longest wait for `tokens`, or without them for a full bucket, and whose it is.
-local function longest(tokens)
+local function longest(meters, tokens)
   local most, whose = 0, 0
-  for index = 1, #own do
-    local meter = own[index]
+  for index = 1, #meters do
+    local meter = meters[index]
     local wait = meter.wait(tokens or meter.burst)
     if wait > most then most, whose = wait, index - 1 end
   end
   return most, whose
 end
 
--- Other quotas' meters are charged too. But unless the tokens are `owed` they stop at empty, for a
--- generous quota must not run up a debt under a strict one.
 local function debit(tokens, owed)
   if tokens == 0 then return end
   changed = true
   for index = 1, #own do own[index].debit(tokens) end
-  for index = 1, extras and #extras or 0 do
-    local meter = extras[index]
-    local room = meter.advance(at) + (owed and max_debt(meter) or 0)
-    if room >= 0 then meter.debit(math.min(tokens, room), tokens > room) end
-  end
+  for index = 1, extras and #extras or 0 do debit_kept(extras[index], at, tokens, owed) end
 end
 
--- Books tokens that are `wait` away, for a caller that will wait at most `patience`.
+local function extend_forecast(time, cost)
+  local forecast = extras.forecast
+  forecast.time = time
+  advance(forecast, time)
+  for _, meter in ipairs(forecast) do meter.debit(cost) end
+end
+
+-- The meters that a newcomer meets, and their time: behind a line, those at its end.
+local function outlook()
+  if not (extras and extras.line) then return own, at end
+  if not extras.forecast then
+    extras.forecast = spare_meters(own)
+    extras.forecast.time = at
+    for index, meter in ipairs(extras.forecast) do meter.load(own[index].save(), 1, at) end
+    extras.line.play(extend_forecast)
+  end
+  return extras.forecast, extras.forecast.time
+end
+
+-- Books tokens that are `wait` away, for a caller that will wait at most `patience`. Every limit
+-- sees the grant at its time, so a wait for one limit never bunches calls under another.
 local function book(tokens, patience, balance, wait, limit)
-  local line = extras and extras.line or ledger()
-  local excess = line.held() + tokens - own.queue
+  local line = extras and extras.line
+  local excess = (line and line.queued or 0) + tokens - own.queue
   if own.queue >= 0 and excess > 0 then
-    return QUEUE_FULL, balance, tokens <= own.queue and line.time_of(excess) - now or wait, limit
+    if tokens <= own.queue then wait = line.time_to_serve(excess) - now end
+    return QUEUE_FULL, balance, wait, limit
+  end
+  local due = line and line.fill_gap(tokens, now + patience)
+  if due then
+    changed = true
+    return 1, tokens, due - now, due
   end
   if wait > patience then return TOO_LONG, balance, wait, limit end
-  -- The whole key moves to the time when they are due, so every limit sees the grant there.
-  at, extras = now + wait, extras or {}
-  extras.line = line
-  balance = advance()
-  debit(tokens)
-  if own.queue >= 0 then line.append({ at, tokens }) end
-  return 1, balance, wait, at
+  if not line then
+    extras = extras or {}
+    extras.line, extras.forecast = new_line(), nil
+  end
+  due, changed = now + wait, true
+  balance = advance(outlook(), due)
+  extend_forecast(due, tokens)
+  extras.line.push(due, tokens)
+  return 1, balance, wait, due
 end
 
 -- Gives a run's verdict, balance, wait and detail.
 local function decide(op, times, tokens, argument)
-  local balance, line = advance(), extras and extras.line
-  -- Behind a line, the tokens are those of a later time.
+  local balance, line = advance(own, at), extras and extras.line
+  -- What is there is meant for the waiters.
   if line or balance < 0 then balance = 0 end
 
   if op <= TAKE_UP_TO then
@@ -76,9 +98,10 @@ local function decide(op, times, tokens, argument)
     local granted = tokens * times <= balance and times or (balance - balance % tokens) / tokens
     debit(granted * tokens)
     if granted == times then return granted, balance, 0, 0 end
-    local wait, limit = longest(tokens)
-    if op == TAKE then return granted, balance, wait + at - now, limit end
-    return book(tokens, argument, balance, wait + at - now, limit)
+    local meters, time = outlook()
+    local wait, limit = longest(meters, tokens)
+    if op == TAKE then return granted, balance, wait + time - now, limit end
+    return book(tokens, argument, balance, wait + time - now, limit)
   elseif op == CHARGE then
     local least, whose = EXACT, 0
     for index, meter in ipairs(own) do
@@ -87,34 +110,38 @@ local function decide(op, times, tokens, argument)
     end
     if tokens > least then return DEBT_LIMIT, least, 0, whose end
     debit(tokens, true)
-  -- A place can be given back only while no later one has been booked on top of it.
-  elseif op == REFUND or op == CANCEL and line and at == argument then
+    if line then line.close_gaps() end
+  elseif op == REFUND then
     for _, meter in ipairs(own) do meter.credit(tokens) end
     for _, meter in ipairs(extras or {}) do
       meter.advance(at)
       meter.credit(tokens)
     end
-    if op == CANCEL then line.trim(tokens) end
     changed = true
+  elseif op == CANCEL then
+    changed = changed or line
+    if not (line and line.cancel(argument, tokens)) then return 0, 0, 0, 0 end
+    if line.queued == 0 then extras.line = nil end
   elseif op == RESET then
     for _, meter in ipairs(own) do meter.clear(now) end
-    at, extras, changed = now, nil, true
+    at, extras, changed = now, { line = line }, true
   elseif op == ADOPT and extras and extras.overdrawn then
     changed = false
     return DEBT_LIMIT, 0, 0, 0
   end
+  if extras then extras.forecast = nil end
   return 0, 0, 0, 0
 end
 
 -- How each limit stands for a caller who gets the answer at `seen`.
-local function list_levels(seen)
-  local text, behind_line = '', seen < at and extras and extras.line
+local function list_levels(meters, time, seen)
+  local text, behind_line = '', meters ~= own and seen < time
   local function time_until(meter, tokens)
     local wait = meter.wait(math.min(tokens, meter.burst))
-    return (wait > 0 or behind_line) and wait + at - seen or 0
+    return (wait > 0 or behind_line) and wait + time - seen or 0
   end
-  for _, meter in ipairs(own) do
-    local left = behind_line and 0 or math.max(meter.advance(at), 0)
+  for _, meter in ipairs(meters) do
+    local left = behind_line and 0 or math.max(meter.advance(time), 0)
     text = text .. encode(LEVEL, left, time_until(meter, left + 1), time_until(meter, meter.burst))
   end
   return text
@@ -146,16 +173,17 @@ for run = 1, #runs / RUN_BYTES do
       else
         for index = 1, #own do own[index].clear(now) end
       end
-      changed = extras and extras.taken_over
+      changed = extras and extras.changed
     end
 
     if ours then
       local verdict, balance, wait, detail = decide(op, times, tokens, argument)
-      local to_fill = longest()
-      local expires = (to_fill > 0 or extras and extras.line) and at + to_fill or now
+      local meters, time = outlook()
+      local to_fill = longest(meters)
+      local expires = to_fill > 0 and time + to_fill or now
       local seen = op == BOOK and verdict == 1 and now + wait or now
       reply[run] = encode(ANSWER, verdict, balance, expires - seen, wait, detail)
-      if levels == 1 then reply[run] = reply[run] .. list_levels(seen) end
+      if levels == 1 then reply[run] = reply[run] .. list_levels(meters, time, seen) end
       ours = last == 0 or finish(key, expires)
     end
 

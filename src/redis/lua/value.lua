@@ -2,14 +2,15 @@
 --
 -- An open key is the caller's own meters, the time `at` that they stand at, and perhaps `extras`:
 --   extras[i]          the meter of a limit that another quota wrote, kept until its `keep`
---   extras.line        a ledger of waiters, while `at` is a promise made to one of them
---   extras.taken_over  whether another quota wrote it last
+--   extras.line        the waiters, if there are any
+--   extras.forecast    the own meters as they will stand at `.time`, with the whole line served
+--   extras.changed     whether opening did work that is worth storing
 --   extras.overdrawn   whether its debt was more than the caller's quota can hold
--- Without a line, `at` is ahead of the clock only if that stepped back; time then stands still.
+-- `at` is ahead of the clock only if that stepped back; time then stands still.
 
 local LIMIT = ' (%+?)((%l)(%d+),(%d+),(%d+))'
 -- Another quota's limit is kept this long past the time when its last writer would have it full.
-local GRACE = 600e6
+local GRACE, MAX_KEPT = 600e6, 16
 
 local function new_meter(text, kind, count, period, burst)
   count, period, burst = count + 0, period + 0, burst + 0
@@ -24,6 +25,24 @@ end
 
 local function max_debt(meter)
   return math.min(muldiv(meter.count, TEN_YEARS, meter.period), MAX_TOKENS)
+end
+
+-- Charges the meter of a quota that did not grant the tokens. Unless they are `owed` it stops at
+-- empty, for a generous quota must not run up a debt under a strict one.
+local function debit_kept(meter, at, tokens, owed)
+  local room = meter.advance(at) + (owed and max_debt(meter) or 0)
+  if room >= 0 then meter.debit(math.min(tokens, room), tokens > room) end
+end
+
+-- A second set of a quota's meters, for forecasts.
+local function spare_meters(own)
+  if not own.spare then
+    own.spare = {}
+    for index, m in ipairs(own) do
+      own.spare[index] = new_meter(m.text, m.kind, m.count, m.period, m.burst)
+    end
+  end
+  return own.spare
 end
 
 -- Starts the `fresh` meters from the `old` ones, paired by kind and then by period. Says whether a
@@ -64,43 +83,57 @@ local function open_mixed(own, value, now)
   local stamp
   stamp, pos = decode('<d', value, pos)
   assert(stamp >= 0 and stamp < EXACT)
-  local since = math.max(stamp, now - own.age)
-  local extras, loaded, replaced, fresh = {}, {}, {}, {}
+  local at, extras, stored, is_own = math.max(stamp, now), {}, {}, {}
 
   for kept, text, kind, count, period, burst in string.gmatch(head, LIMIT) do
-    local meter, keep
+    local meter
     for index = #own, 1, -1 do
-      if own[index].text == text and not loaded[own[index]] then meter = own[index] end
+      if own[index].text == text and not is_own[own[index]] then meter = own[index] end
     end
-    if kept == '+' then keep, pos = decode('<d', value, pos) end
-    if meter then
-      pos, loaded[meter] = meter.load(value, pos, stamp), true
-      if keep then extras.taken_over = true end
-    else
-      meter = new_meter(text, kind, count, period, burst)
-      pos = meter.load(value, pos, stamp)
-      meter.index, meter.keep = #replaced, keep or stamp + meter.wait(meter.burst) + GRACE
-      meter.advance(since)
-      if not keep then replaced[#replaced + 1] = meter end
-      if meter.keep > now and #extras < 16 then extras[#extras + 1] = meter end
-    end
+    if meter then is_own[meter] = true else meter = new_meter(text, kind, count, period, burst) end
+    meter.index, meter.keep, stored[#stored + 1] = #stored, nil, meter
+    if kept == '+' then meter.keep, pos = decode('<d', value, pos) end
+    pos = meter.load(value, pos, stamp)
   end
+  local same_writer = string.match(head, '^(.-) %+') or head
+  same_writer = 'pk1' .. same_writer .. '\n' == own.head
+  extras.changed = not same_writer
+
   if mark == '!' then
-    local line = ledger()
+    local line = new_line()
     pos = line.load(value, pos)
-    line.expire(now)
-    extras.line = stamp > now and line or nil
+    if same_writer then
+      local forecast = spare_meters(own)
+      forecast.time, extras.forecast = line.last_time(), forecast
+      for _, meter in ipairs(forecast) do pos = meter.load(value, pos, forecast.time) end
+    else
+      line.close_gaps()
+      pos = #value + 1
+    end
+    line.serve(at, function(due, cost)
+      for _, meter in ipairs(stored) do debit_kept(meter, due, cost, not meter.keep) end
+      stamp, extras.changed = due, true
+    end)
+    extras.line = line.queued > 0 and line or nil
   end
   assert(pos == #value + 1)
 
+  local since, replaced, fresh = math.max(stamp, now - own.age), {}, {}
+  for _, meter in ipairs(stored) do
+    if not is_own[meter] then
+      if not meter.keep then
+        meter.keep, replaced[#replaced + 1] = stamp + meter.wait(meter.burst) + GRACE, meter
+      end
+      meter.advance(since)
+      if meter.keep > now and #extras < MAX_KEPT then extras[#extras + 1] = meter end
+    end
+  end
   for index, meter in ipairs(own) do
     meter.index = index
-    if not loaded[meter] then fresh[#fresh + 1] = meter end
+    if not is_own[meter] then fresh[#fresh + 1] = meter end
   end
-  if #fresh > 0 then
-    extras.taken_over, extras.overdrawn = true, carry_over(fresh, replaced, since)
-  end
-  return math.max(stamp, now), extras
+  extras.overdrawn = #fresh > 0 and carry_over(fresh, replaced, since)
+  return at, extras
 end
 
 -- Loads `own` from a value, and gives `at` and `extras`. Raises an error if it is not ours.
@@ -127,7 +160,10 @@ local function close(own, at, extras, expires)
         expires = math.max(expires, math.min(meter.keep, at + to_fill))
       end
     end
-    if extras.line then head, body = head .. '!', body .. extras.line.save() end
+    if extras.line then
+      head, body = head .. '!', body .. extras.line.save()
+      for _, meter in ipairs(extras.forecast) do body = body .. meter.save() end
+    end
     head = head .. '\n'
   end
   return encode('<c0dc0', head, at, body), expires

@@ -1,0 +1,175 @@
+//! The HTTP layer on Redis.
+
+#[allow(dead_code)]
+#[path = "../http/process.rs"]
+mod process;
+#[allow(dead_code)]
+#[path = "../http/server.rs"]
+mod web;
+
+use std::convert::Infallible;
+use std::io::Read;
+use std::process::Stdio;
+use std::time::Duration;
+
+use axum::http::{Request, Response};
+use futures_util::future::join_all;
+use penstock::http::{ClientKey, RateLimitLayer, Store, WhenDown};
+use tokio::time::Instant;
+use tower::{Layer, ServiceExt, service_fn};
+
+use crate::injected::{advance, paused};
+use crate::server::Server;
+use crate::suite::quota;
+use crate::{builder, eventually};
+use process::{Process, example};
+
+/// The response to a request that comes by no socket, so that the clock can be paused.
+async fn call(layer: &RateLimitLayer) -> Response<()> {
+    let inner = service_fn(|_| async { Ok::<_, Infallible>(Response::new(())) });
+    let response = layer.layer(inner).oneshot(Request::new(())).await;
+    response.unwrap().map(drop)
+}
+
+async fn status(layer: &RateLimitLayer) -> u16 {
+    call(layer).await.status().as_u16()
+}
+
+#[tokio::test(start_paused = true)]
+async fn replies_are_those_of_a_local_limiter() {
+    let (server, redis) = paused();
+    for text in ["3/10s", "3/10s sliding", "2/5s fixed and 5/min log"] {
+        server.run("FLUSHALL");
+        let ((local, clock), limiter) = (web::timed(text), redis.limiter(text));
+        limiter.available("connect").await.unwrap();
+        let [local, shared] =
+            [local, RateLimitLayer::with_limiter(limiter)].map(RateLimitLayer::global);
+        for _ in 0..100 {
+            let [ours, theirs] =
+                [&shared, &local].map(|layer| join_all([(); 2].map(|()| call(layer))));
+            assert_eq!(
+                format!("{:?}", ours.await),
+                format!("{:?}", theirs.await),
+                "{text}"
+            );
+            advance(600).await;
+            clock.advance(Duration::from_millis(600));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_shapes_the_requests_of_all_servers() {
+    let ((_server, redis), start) = (paused(), Instant::now());
+    let layer = |()| RateLimitLayer::with_limiter(redis.limiter("10/s leaky queue 2")).global();
+    let ends = [(); 4]
+        .map(layer)
+        .map(async |layer| (status(&layer).await, start.elapsed().as_millis()));
+    let mut ends = join_all(ends).await;
+    ends.sort();
+    assert_eq!(ends, [(200, 0), (200, 100), (200, 200), (429, 0)]);
+}
+
+#[tokio::test]
+async fn names_and_addresses_stay_apart_and_refunds_reach_redis() {
+    let server = Server::start();
+    let limiter = builder("1/day").url(&server.url()).unwrap();
+    let layer = RateLimitLayer::with_limiter(limiter.clone()).refund_if(|r| r.status == 500);
+    let web = web::Server::start(layer.key_by_header("key").unwrap()).await;
+    assert_eq!(web.statuses(["/status/500"]).await, [500]);
+    eventually("it is refunded", async || {
+        limiter.available("ip:127.0.0.1").await == Ok(1)
+    })
+    .await;
+    let names = ["", "", "127.0.0.1", "ip:127.0.0.1", "global", "global"];
+    assert_eq!(
+        web.statuses_by("key", names).await,
+        [200, 429, 200, 200, 200, 429]
+    );
+}
+
+#[tokio::test]
+async fn each_choice_holds_while_redis_is_down() {
+    for (choice, statuses) in [
+        (WhenDown::Local, [200, 200, 429]),
+        (WhenDown::Allow, [200; 3]),
+        (WhenDown::Deny, [503; 3]),
+    ] {
+        let mut server = Server::start();
+        let limiter = builder("1/day").url(&server.url()).unwrap();
+        let layer = RateLimitLayer::with_limiter(Store::redis(limiter.clone(), choice));
+        let web = web::Server::start(layer).await;
+        assert_eq!(web.statuses(["/"]).await, [200]);
+        server.kill();
+        limiter.set_quota(quota("2/day")).unwrap();
+        // The fallback is full under the quota that the limiter has now.
+        assert_eq!(web.statuses(["/"; 3]).await, statuses, "{choice:?}");
+        server.restart();
+        eventually("Redis decides again", async || {
+            web.get("/").await;
+            server.query::<u64>("DBSIZE") == 1
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn the_fallback_has_a_clients_own_quota_and_takes_its_own_refunds() {
+    let mut server = Server::start();
+    let limiter = builder("5/day").url(&server.url()).unwrap();
+    limiter
+        .set_key_quota(ClientKey::GLOBAL.redis_key(), quota("1/day"))
+        .await
+        .unwrap();
+    let layer = RateLimitLayer::with_limiter(limiter).global();
+    let web = web::Server::start(layer.refund_if(|r| r.status == 500)).await;
+    server.kill();
+    assert_eq!(
+        web.statuses(["/status/500", "/", "/"]).await,
+        [500, 200, 429]
+    );
+}
+
+#[tokio::test]
+async fn few_requests_wait_for_a_silent_redis() {
+    let server = Server::start();
+    let limiter = builder("1000/day").timeout(Duration::from_millis(250));
+    let limiter = limiter.url(&server.url()).unwrap();
+    let layer = RateLimitLayer::with_limiter(Store::redis(limiter, WhenDown::Deny)).global();
+    eventually("it is served", async || status(&layer).await == 200).await;
+    server.signal("STOP");
+    let mut at_once = 0;
+    for _ in 0..20 {
+        match futures_util::FutureExt::now_or_never(status(&layer)) {
+            Some(status) => at_once += usize::from(status == 503),
+            None => assert_eq!(status(&layer).await, 503),
+        }
+    }
+    assert!(at_once >= 10, "{at_once}");
+    server.signal("CONT");
+    eventually("it is served again", async || status(&layer).await == 200).await;
+}
+
+#[tokio::test]
+async fn two_gateways_share_a_limit_and_say_when_they_cannot() {
+    let mut server = Server::start();
+    let [(mut first, a), (_second, b)] = [(); 2].map(|()| {
+        let mut command = example("gateway");
+        command.args(["--quota", "3/day", "--redis", &server.url()]);
+        Process::start(command.stderr(Stdio::piped()))
+    });
+    let (a, b) = (web::Server(a), web::Server(b));
+    assert_eq!(a.statuses(["/"; 2]).await, [200, 200]);
+    assert_eq!(b.statuses(["/"; 2]).await, [200, 429]);
+    server.kill();
+    assert_eq!(a.statuses(["/"; 4]).await, [200, 200, 200, 429]);
+
+    let (mut log, mut stderr) = (String::new(), first.0.stderr.take().unwrap());
+    drop(first);
+    stderr.read_to_string(&mut log).unwrap();
+    assert_eq!(
+        log.matches("falling back to a local limiter").count(),
+        1,
+        "{log}"
+    );
+}
