@@ -65,3 +65,7 @@ pub use store::{Key, Lookup, Stats};
 #[cfg(all(doctest, feature = "tower"))]
 #[doc = include_str!("../docs/http.md")]
 struct HttpDoc;
+
+#[cfg(all(doctest, feature = "redis"))]
+#[doc = include_str!("../docs/redis.md")]
+struct RedisDoc;

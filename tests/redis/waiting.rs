@@ -201,11 +201,4 @@ async fn ten_thousand_waiters_keep_the_rate() {
     let mut ends: Vec<_> = ends.into_iter().map(Result::unwrap).collect();
     ends.sort();
     assert!((0..).zip(ends).all(|(index, end)| end + 1 >= index / 10));
-    println!(
-        "{:?} {} {}",
-        start.elapsed(),
-        server.scripts(),
-        server.info("cmdstat_evalsha:calls=")
-    );
-    println!("{}", server.query::<String>("INFO commandstats"));
 }
