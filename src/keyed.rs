@@ -41,12 +41,15 @@ pub struct KeyedLimiter<K> {
 }
 
 enum Keys<K> {
-    AsGiven(Box<Store<K>>),
-    AsText(Box<Store<Text>>),
+    AsGiven(Box<Store<K, 0>>),
+    AsText(Box<Store<Text, 0>>),
+    /// The same, with room in each slot for two joined limits.
+    PairAsGiven(Box<Store<K, 1>>),
+    PairAsText(Box<Store<Text, 1>>),
 }
 
 /// Runs `$body` with the limiter's store and, if named, the function that makes its probes.
-/// Which arm applies is known at compile time.
+/// Whether the keys are text is known at compile time.
 macro_rules! with_store {
     ($limiter:expr, |$store:ident $(, $probe:ident)?| $body:expr) => {
         match &$limiter.keys {
@@ -55,6 +58,14 @@ macro_rules! with_store {
                 $body
             }
             Keys::AsGiven($store) if !Text::stands_for::<K>() => {
+                $(let $probe = Borrowed::<Q>;)?
+                $body
+            }
+            Keys::PairAsText($store) if Text::stands_for::<K>() => {
+                $(let $probe = TextProbe::<K, Q>::new;)?
+                $body
+            }
+            Keys::PairAsGiven($store) if !Text::stands_for::<K>() => {
                 $(let $probe = Borrowed::<Q>;)?
                 $body
             }
@@ -97,10 +108,12 @@ impl<K: Key> KeyedLimiterBuilder<K> {
             ));
         }
         let time = Timeline::start(self.clock.unwrap_or_default())?;
-        let keys = if Text::stands_for::<K>() {
-            Keys::AsText(Store::new(self.quota, time, self.max_keys)?.into())
-        } else {
-            Keys::AsGiven(Store::new(self.quota, time, self.max_keys)?.into())
+        let (quota, max_keys) = (self.quota, self.max_keys);
+        let keys = match (Text::stands_for::<K>(), quota.words() == 2) {
+            (false, false) => Keys::AsGiven(Store::new(quota, time, max_keys)?.into()),
+            (true, false) => Keys::AsText(Store::new(quota, time, max_keys)?.into()),
+            (false, true) => Keys::PairAsGiven(Store::new(quota, time, max_keys)?.into()),
+            (true, true) => Keys::PairAsText(Store::new(quota, time, max_keys)?.into()),
         };
         Ok(KeyedLimiter { keys })
     }

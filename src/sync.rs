@@ -76,7 +76,7 @@ pub(crate) fn store_release(atomic: &AtomicU64, value: u64) {
 pub(crate) fn lost_race(now: u64) -> bool {
     const STREAK_GAP_NANOS: u64 = 400;
     const STREAK: u32 = 3;
-    const SPINS: u32 = 128;
+    const SPINS: u32 = 192;
     thread_local! {
         /// The time of the last loss, and the losses that came in quick succession up to it.
         static LOSSES: std::cell::Cell<(u64, u32)> = const { std::cell::Cell::new((0, 0)) };

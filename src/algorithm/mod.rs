@@ -105,8 +105,8 @@ fn take_two<A: Algorithm, B: Algorithm>(a: Part<'_, A>, b: Part<'_, B>, cost: u6
 /// Tokens that are due within this many nanoseconds are due soon; so may some later ones be.
 const SOON_NANOS: u64 = 4_096;
 
-pub(crate) enum Outcome {
-    Granted { granted: Granted, word: u64 },
+pub(crate) enum Outcome<W = u64> {
+    Granted { granted: Granted, word: W },
     Denied { denied: Denied, soon: bool },
 }
 

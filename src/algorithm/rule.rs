@@ -2,10 +2,10 @@
 
 use smallvec::SmallVec;
 
-use super::{Algorithm, Meter, State, WORD_BITS};
+use super::{Algorithm, Meter, OneWord, Outcome, State, WORD_BITS, with_one_word};
 use crate::decision::{Decision, Denied, Granted};
 use crate::error::{Error, ErrorKind};
-use crate::quota::{Kind, Limit, Quota};
+use crate::quota::{Limit, Quota};
 
 /// One state for each limit of a rule.
 pub(crate) type States = SmallVec<[State; 2]>;
@@ -55,6 +55,8 @@ pub(crate) struct Rule {
     pub(crate) burst: u64,
     pub(crate) quota: Quota,
     meters: Vec<Meter>,
+    /// The number of limits if each has a word, and otherwise 0.
+    words: usize,
     generation: u64,
 }
 
@@ -72,6 +74,7 @@ impl Rule {
                 [Meter::Log(_)] | [_, _, ..] | [] => None,
                 [meter] => Some(meter),
             },
+            words: quota.words(),
             aligned: quota.is_aligned(),
             burst: limits.iter().map(Limit::burst).min().unwrap_or(0),
             quota,
@@ -93,7 +96,7 @@ impl Rule {
     }
 
     pub(crate) fn has_log(&self) -> bool {
-        self.quota.limits().iter().any(|l| l.kind() == Kind::Log)
+        self.has_words(0)
     }
 
     #[inline]
@@ -135,28 +138,107 @@ impl Rule {
         }
     }
 
-    /// The reading of `now` for a rule with one limit.
+    /// The reading of `now` for one limit.
     #[inline(always)]
-    pub(crate) fn time(&self, now: Now) -> u64 {
-        if self.aligned { now.wall } else { now.mono }
+    pub(crate) fn time_of(&self, index: usize, now: Now) -> u64 {
+        if self.aligned {
+            now.of(&self.quota.limits()[index])
+        } else {
+            now.mono
+        }
     }
 
     #[inline(always)]
     pub(crate) fn is_full_word(&self, word: u64, now: Now) -> bool {
-        let now = self.time(now);
+        let now = self.time_of(0, now);
         self.meters[0].word_balance(word, now) == self.burst as i64
     }
 
+    /// Whether each limit has a word, and there are this many limits.
     #[inline(always)]
-    pub(crate) fn pack(&self, states: &[State], now: Now) -> Option<u64> {
-        let now = self.time(now);
-        self.one_word.as_ref()?.pack(&states[0], now)
+    pub(crate) fn has_words(&self, count: usize) -> bool {
+        self.words == count
     }
 
-    /// The state in a word that [`Rule::pack`] made.
-    #[inline]
-    pub(crate) fn unpack(&self, word: u64) -> State {
-        self.meters[0].unpack(word)
+    /// One word for the first limit and `EXTRA` for the others, if that holds the states.
+    #[inline(always)]
+    pub(crate) fn pack<const EXTRA: usize>(
+        &self,
+        states: &[State],
+        now: Now,
+    ) -> Option<(u64, [u64; EXTRA])> {
+        if !self.has_words(1 + EXTRA) {
+            return None;
+        }
+        let pack = |index: usize| self.meters[index].pack(&states[index], self.time_of(index, now));
+        let mut extra = [0; EXTRA];
+        for (index, word) in extra.iter_mut().enumerate() {
+            *word = pack(1 + index)?;
+        }
+        Some((pack(0)?, extra))
+    }
+
+    /// The states in words that [`Rule::pack`] made.
+    #[inline(always)]
+    pub(crate) fn unpack(&self, word: u64, extra: &[u64]) -> States {
+        let mut states = States::new();
+        states.push(self.meters[0].unpack(word));
+        for (meter, &word) in self.meters[1..].iter().zip(extra) {
+            states.push(meter.unpack(word));
+        }
+        states
+    }
+
+    /// [`OneWord::decide`] for two limits: both words change, or neither.
+    #[inline(always)]
+    pub(crate) fn decide_pair(
+        &self,
+        words: [u64; 2],
+        now: Now,
+        cost: u64,
+    ) -> Option<Outcome<[u64; 2]>> {
+        use Outcome::{Denied as No, Granted as Yes};
+        let [first, second] = &self.meters[..] else {
+            return None;
+        };
+        let first = with_one_word!(
+            first,
+            |a| a.decide(words[0], self.time_of(0, now), cost),
+            None
+        )?;
+        let second = with_one_word!(
+            second,
+            |a| a.decide(words[1], self.time_of(1, now), cost),
+            None
+        )?;
+        let by_second = |denied| Denied { limit: 1, ..denied };
+        Some(match (first, second) {
+            (
+                Yes { granted, word },
+                Yes {
+                    granted: other,
+                    word: next,
+                },
+            ) => Yes {
+                granted: granted.and(other),
+                word: [word, next],
+            },
+            (
+                No { denied, soon },
+                No {
+                    denied: other,
+                    soon: too,
+                },
+            ) => No {
+                denied: denied.and(by_second(other)),
+                soon: soon && too,
+            },
+            (No { denied, soon }, _) => No { denied, soon },
+            (_, No { denied, soon }) => No {
+                denied: by_second(denied),
+                soon,
+            },
+        })
     }
 
     /// The smallest balance.
@@ -190,10 +272,7 @@ impl Rule {
     /// Takes `cost` from every limit if it fits them all.
     #[inline(always)]
     pub(crate) fn take(&self, states: &mut [State], now: Now, cost: u64) -> Decision {
-        let time = |index: usize| match self.aligned {
-            true => now.of(&self.quota.limits()[index]),
-            false => now.mono,
-        };
+        let time = |index| self.time_of(index, now);
         match (&self.meters[..], states) {
             ([meter], [state]) => meter.take(state, time(0), cost),
             ([a, b], [a_state, b_state]) => {

@@ -3,8 +3,6 @@
 use std::mem::ManuallyDrop;
 use std::ptr;
 
-use smallvec::smallvec;
-
 use super::moment;
 use crate::account::{Books, Wakeups};
 use crate::algorithm::{Change, Now, Rule, WORD_BITS};
@@ -33,7 +31,7 @@ pub(super) fn prefetch_spill(word: u64) {
     }
 }
 
-/// State that no word holds: a log, joined limits, a queue, a key's own quota, or extreme values.
+/// State that no word holds: a log, most joined limits, a queue, a key's own quota, or extreme values.
 #[derive(Debug)]
 pub(crate) struct Spill {
     pub(crate) rule: Arc<Rule>,
@@ -63,18 +61,19 @@ impl Spill {
     }
 }
 
-/// A packed state, a pointer to a [`Spill`] that this owns, or `MOVED`.
+/// A packed state, a pointer to a [`Spill`] that this owns, or `MOVED`. A packed state goes on
+/// into `EXTRA` more words.
 #[derive(Debug)]
-pub(crate) struct Word(u64);
+pub(crate) struct Word<const EXTRA: usize = 0>(u64, pub(super) [u64; EXTRA]);
 
-impl Word {
-    pub(super) const MOVED: Self = Self(MOVED);
+impl<const EXTRA: usize> Word<EXTRA> {
+    pub(super) const MOVED: Self = Self(MOVED, [0; EXTRA]);
 
     /// Packs the books if they fit.
     #[inline]
     pub(crate) fn new(rule: &Arc<Rule>, books: Books, now: Now) -> Self {
         match pack(rule, &books, now) {
-            Some(word) => Self(word),
+            Some(word) => word,
             None => Self::spilled(rule, books, now.mono),
         }
     }
@@ -82,7 +81,7 @@ impl Word {
     #[inline(always)]
     pub(crate) fn packed(word: u64) -> Self {
         assert!(is_packed(word));
-        Self(word)
+        Self(word, [0; EXTRA])
     }
 
     fn spilled(rule: &Arc<Rule>, books: Books, seen: u64) -> Self {
@@ -93,14 +92,17 @@ impl Word {
             tenure: Tenure::Counted,
             seen,
         });
-        Self(POINTER | Box::into_raw(spill).expose_provenance() as u64 >> 1)
+        Self(
+            POINTER | Box::into_raw(spill).expose_provenance() as u64 >> 1,
+            [0; EXTRA],
+        )
     }
 
     /// # Safety
     /// `raw` came from [`Word::into_raw`] or is packed or a mark, and nothing else owns it.
     #[inline(always)]
-    pub(super) unsafe fn from_raw(raw: u64) -> Self {
-        Self(raw)
+    pub(super) unsafe fn from_raw(raw: u64, extra: [u64; EXTRA]) -> Self {
+        Self(raw, extra)
     }
 
     #[inline(always)]
@@ -130,21 +132,26 @@ impl Word {
         self.spill().map_or(Tenure::Counted, |spill| spill.tenure)
     }
 
+    /// The books in a packed word.
+    #[inline(always)]
+    pub(super) fn unpack(&self, rule: &Rule) -> Books {
+        Books::new(rule.unpack(self.0, &self.1))
+    }
+
     /// Goes back to the packed form if the state fits it again.
     #[inline(always)]
     pub(super) fn repack(&mut self, now: Now) {
         let spill = self.spill().filter(|spill| spill.tenure == Tenure::Counted);
         if let Some(word) = spill.and_then(|spill| pack(&spill.rule, &spill.books, now)) {
-            *self = Self(word);
+            *self = word;
         }
     }
 
     pub(super) fn is_idle(&mut self, rule: &Rule, since: Now) -> bool {
-        let word = self.0;
         match self.spill() {
             Some(spill) if spill.tenure == Tenure::Override => false,
             Some(spill) => spill.books.is_idle(&spill.rule, since),
-            None => rule.is_full_word(word, since),
+            None => self.unpack(rule).is_idle(rule, since),
         }
     }
 
@@ -159,8 +166,7 @@ impl Word {
         debt: DebtPolicy,
     ) -> Result<(), Error> {
         if is_packed(self.0) {
-            let books = Books::new(smallvec![packed_by.unpack(self.0)]);
-            *self = Self::spilled(packed_by, books, 0);
+            *self = Self::spilled(packed_by, self.unpack(packed_by), 0);
         }
         let Some(spill) = self.spill() else {
             return Ok(());
@@ -190,14 +196,15 @@ pub(crate) enum DebtPolicy {
 }
 
 #[inline(always)]
-fn pack(rule: &Rule, books: &Books, now: Now) -> Option<u64> {
+fn pack<const EXTRA: usize>(rule: &Rule, books: &Books, now: Now) -> Option<Word<EXTRA>> {
     if books.has_queue() {
         return None;
     }
-    rule.pack(&books.states, now)
+    let (word, extra) = rule.pack(&books.states, now)?;
+    Some(Word(word, extra))
 }
 
-impl Drop for Word {
+impl<const EXTRA: usize> Drop for Word<EXTRA> {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(pointer) = self.pointer() {

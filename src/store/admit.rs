@@ -18,7 +18,7 @@ use crate::table::{self, shard_of};
 const OVERFLOW_PER_SHARD: usize = if LOOM { 1 } else { 64 };
 
 /// Replaced arrays are freed in lots of this size, since each lot interrupts the other cores.
-pub(super) const GARBAGE_BYTES: usize = 256 << 10;
+const GARBAGE_BYTES: usize = 256 << 10;
 
 pub(super) const STAYS_PUT: &str = "a cell moves only under its shard's lock, which is held";
 
@@ -35,7 +35,14 @@ impl Seat<'_> {
     }
 
     #[inline(always)]
-    fn fill<S>(self, writer: &mut Writer<'_, S>, hash: u64, key: S, word: Word, now: Now) {
+    fn fill<S, const EXTRA: usize>(
+        self,
+        writer: &mut Writer<'_, S, EXTRA>,
+        hash: u64,
+        key: S,
+        word: Word<EXTRA>,
+        now: Now,
+    ) {
         writer.insert(hash, key, Cell::new(word));
         writer.state().ghosts.note_arrival(hash, now.mono);
         self.occupy();
@@ -48,7 +55,7 @@ impl Drop for Seat<'_> {
     }
 }
 
-impl<S: Key> Store<S> {
+impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     #[inline]
     pub(super) fn seat(&self) -> Option<Seat<'_>> {
         let claim = |len| (len < self.max_keys).then_some(len + 1);
@@ -92,7 +99,7 @@ impl<S: Key> Store<S> {
             return None;
         }
         let now = self.creation_time(&mut writer);
-        let time = rule.time(now);
+        let time = rule.time_of(0, now);
         let full = algorithm.pack(&algorithm.full(time), time)?;
         let Outcome::Granted { granted, word } = algorithm.decide(full, time, cost)? else {
             return None;
@@ -162,7 +169,7 @@ impl<S: Key> Store<S> {
     }
 
     /// Rebuilds the shard if it is full, and says whether it did.
-    pub(super) fn ensure_room(&self, writer: &mut Writer<'_, S>) -> bool {
+    pub(super) fn ensure_room(&self, writer: &mut Writer<'_, S, EXTRA>) -> bool {
         let full = writer.is_full();
         if full {
             self.rebuild(writer, Purpose::Grow);
@@ -174,7 +181,7 @@ impl<S: Key> Store<S> {
     #[inline]
     pub(super) fn first_books(
         &self,
-        writer: &mut Writer<'_, S>,
+        writer: &mut Writer<'_, S, EXTRA>,
         hash: u64,
         visit: &mut Visit<'_>,
     ) -> (Books, Now) {
@@ -191,7 +198,7 @@ impl<S: Key> Store<S> {
     /// Read under the lock, and never before the last eviction. A thread that stalled with an older
     /// time would otherwise revive an evicted key with a backdated full bucket.
     #[inline]
-    fn creation_time(&self, writer: &mut Writer<'_, S>) -> Now {
+    fn creation_time(&self, writer: &mut Writer<'_, S, EXTRA>) -> Now {
         let mono = self.time.now_uncached().max(writer.state().evicted_at);
         moment(&self.time, mono, writer.array().meta.aligned)
     }

@@ -1,17 +1,27 @@
 //! Many keys at once: their cache misses overlap, and one clock read serves them all.
 
 use super::key::{Key, Probe};
-use super::keyed::{Store, reading};
+use super::keyed::{Array, Store, reading};
 use crate::account::Manner;
 use crate::algorithm::{Bucket, InMeter, Path, Sliding, Smooth, Steps};
-use crate::cell::Miss;
+use crate::cell::{Cell, Miss};
 use crate::decision::{Decision, in_registers};
 use crate::table::{self, shard_of};
 
 /// The keys in flight at once. More would push each other out of the first-level cache.
 const GROUP: usize = 64;
 
-impl<S: Key> Store<S> {
+struct Request<'a, P, S, const EXTRA: usize> {
+    key: P,
+    cost: u64,
+    hash: u64,
+    array: &'a Array<S, EXTRA>,
+    /// The entry that is probably the key's, and its word before the clock was read.
+    entry: Option<(&'a S, &'a Cell<EXTRA>)>,
+    seen: u64,
+}
+
+impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     #[inline]
     pub(crate) fn decide_batch<P: Probe<S>>(
         &self,
@@ -38,34 +48,26 @@ impl<S: Key> Store<S> {
             for (key, cost) in requests.by_ref().take(GROUP) {
                 let hash = key.hash(&self.hasher);
                 let array = self.table.array(shard_of(hash), &guard);
-                array.prefetch_tags(hash);
-                group.push((key, cost, hash, array, None));
+                array.prefetch(hash);
+                group.push(Request {
+                    key,
+                    cost,
+                    hash,
+                    array,
+                    entry: None,
+                    seen: 0,
+                });
             }
-            group
-                .iter()
-                .for_each(|(_, _, hash, array, _)| array.prefetch_entry(*hash));
-            for (key, _, hash, array, found) in &mut group {
-                let cell = array.find(*hash, |stored| key.matches(stored));
-                *found = cell.map(|cell| (cell, cell.load()));
+            for request in &mut group {
+                request.entry = request.array.guess(request.hash);
+            }
+            for request in &mut group {
+                request.seen = request.entry.map_or(0, |(_, cell)| cell.load());
             }
             // Read after every word above, so none of them is newer than this.
             let (now, done) = (self.time.now_exact(), !group.is_full());
-            decisions.extend(group.drain(..).map(|(key, cost, hash, array, found)| {
-                let Some((cell, seen)) = found else {
-                    return in_registers(self.decide_new::<A>(hash, key, cost, Manner::Try));
-                };
-                let attempt = reading::<A>(cell, &array.meta).ok_or(Miss::Unpacked);
-                let attempt = attempt.and_then(|reading| {
-                    let changed = reading.word != seen;
-                    cell.attempt_with(reading, (&self.time, || now), cost, |_| changed)
-                });
-                match attempt {
-                    Ok((decision, _)) => decision,
-                    Err(miss) => {
-                        in_registers(self.retry(key, (cell, &array.meta), cost, Manner::Try, miss))
-                    }
-                }
-            }));
+            let decide = |request| self.decide_fetched::<A>(request, now);
+            decisions.extend(group.drain(..).map(decide));
             drop(group);
             drop(guard);
             self.sweep_if_due(now);
@@ -73,5 +75,42 @@ impl<S: Key> Store<S> {
                 return decisions;
             }
         }
+    }
+
+    #[inline(always)]
+    fn decide_fetched<A: InMeter>(
+        &self,
+        request: Request<'_, impl Probe<S>, S, EXTRA>,
+        now: u64,
+    ) -> Decision {
+        let Request {
+            key,
+            cost,
+            array,
+            entry,
+            seen,
+            ..
+        } = request;
+        let Some((_, cell)) = entry.filter(|(stored, _)| key.matches(stored)) else {
+            return in_registers(self.decide_alone(key, cost));
+        };
+        let attempt = reading::<A, EXTRA>(cell, &array.meta).ok_or(Miss::Unpacked);
+        let attempt = attempt.and_then(|reading| {
+            let changed = reading.word != seen;
+            cell.attempt_with(reading, (&self.time, || now), cost, |_| changed)
+        });
+        match attempt {
+            Ok((decision, _)) => decision,
+            Err(miss) => {
+                in_registers(self.retry(key, (cell, &array.meta), cost, Manner::Try, miss))
+            }
+        }
+    }
+
+    /// For a key that is new, or whose tag another key shares.
+    #[cold]
+    #[inline(never)]
+    fn decide_alone(&self, key: impl Probe<S>, cost: u64) -> Decision {
+        self.decide(key, cost, Manner::Try)
     }
 }

@@ -18,14 +18,15 @@ use crate::sync::{Arc, AtomicUsize, LOOM, Relaxed, RwLock};
 use crate::table::{self, SHARDS, Table, shard_of};
 
 /// Each array carries the rule that packed its words, so that the two are replaced together.
-pub(super) type Array<S> = table::Array<S, Cell, Arc<Rule>>;
-pub(super) type Writer<'a, S> = table::Writer<'a, S, Cell, Arc<Rule>, Shard>;
+pub(super) type Array<S, const EXTRA: usize> = table::Array<S, Cell<EXTRA>, Arc<Rule>>;
+pub(super) type Writer<'a, S, const EXTRA: usize> =
+    table::Writer<'a, S, Cell<EXTRA>, Arc<Rule>, Shard<EXTRA>>;
 
 /// What a shard's lock guards, besides inserts.
 #[derive(Default)]
-pub(super) struct Shard {
+pub(super) struct Shard<const EXTRA: usize> {
     /// The buckets that keys with no slot share. Empty until the cap is met, and again once idle.
-    pub(super) overflow: Vec<Cell>,
+    pub(super) overflow: Vec<Cell<EXTRA>>,
     pub(super) overflow_calls: u64,
     pub(super) overrides: usize,
     pub(super) ghosts: Ghosts,
@@ -34,12 +35,13 @@ pub(super) struct Shard {
     pub(super) evicted_at: u64,
 }
 
-pub(crate) struct Store<S> {
+/// A table of keys `S`, whose cells have `EXTRA` words more than one.
+pub(crate) struct Store<S, const EXTRA: usize> {
     pub(super) hasher: RandomState,
     pub(super) path: Path,
     pub(super) time: Timeline,
     pub(super) sweeper: Sweeper,
-    pub(super) table: Table<S, Cell, Arc<Rule>, Shard>,
+    pub(super) table: Table<S, Cell<EXTRA>, Arc<Rule>, Shard<EXTRA>>,
     pub(super) max_keys: usize,
     /// The keys that count towards the cap. It guards no other data, so it is always relaxed.
     pub(super) len: CachePadded<AtomicUsize>,
@@ -66,7 +68,7 @@ pub struct Stats {
     pub table_bytes: usize,
 }
 
-impl<S: Key> Store<S> {
+impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     pub(crate) fn new(quota: Quota, time: Timeline, max_keys: usize) -> Result<Self, Error> {
         let now = moment(&time, 0, quota.is_aligned());
         let rule = Arc::new(Rule::new(quota, now, 0)?);
@@ -115,6 +117,7 @@ impl<S: Key> Store<S> {
     #[inline(always)]
     pub(crate) fn decide(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
         match self.path {
+            _ if EXTRA > 0 => in_registers(self.decide_spilled(key, cost, manner)),
             Path::Smooth => self.decide_as::<Bucket<Smooth>>(key, cost, manner),
             _ => in_registers(self.decide_other(key, cost, manner)),
         }
@@ -145,7 +148,7 @@ impl<S: Key> Store<S> {
             drop(guard);
             return in_registers(self.decide_new::<A>(hash, key, cost, manner));
         };
-        let attempt = match reading::<A>(cell, &array.meta) {
+        let attempt = match reading::<A, EXTRA>(cell, &array.meta) {
             Some(reading) => cell.attempt(reading, &self.time, cost),
             None => Err(Miss::Unpacked),
         };
@@ -165,7 +168,7 @@ impl<S: Key> Store<S> {
     pub(super) fn retry(
         &self,
         key: impl Probe<S>,
-        (cell, rule): (&Cell, &Arc<Rule>),
+        (cell, rule): (&Cell<EXTRA>, &Arc<Rule>),
         cost: u64,
         manner: Manner,
         miss: Miss,
@@ -212,11 +215,16 @@ impl<S: Key> Store<S> {
     fn decide_unpacked(
         &self,
         key: impl Probe<S>,
-        (cell, rule): (&Cell, &Arc<Rule>),
+        (cell, rule): (&Cell<EXTRA>, &Arc<Rule>),
         cost: u64,
         manner: Manner,
     ) -> Decision {
-        let Some((decision, now)) = cell.take_spilled(&self.time, cost) else {
+        let pair = if EXTRA > 0 {
+            cell.take_pair(rule, &self.time, cost)
+        } else {
+            None
+        };
+        let Some((decision, now)) = pair.or_else(|| cell.take_spilled(&self.time, cost)) else {
             return in_registers(self.decide_in_full(key, (cell, rule), cost, manner));
         };
         self.sweep_if_due(now);
@@ -227,7 +235,7 @@ impl<S: Key> Store<S> {
     fn decide_in_full(
         &self,
         key: impl Probe<S>,
-        (cell, rule): (&Cell, &Arc<Rule>),
+        (cell, rule): (&Cell<EXTRA>, &Arc<Rule>),
         cost: u64,
         manner: Manner,
     ) -> Decision {
@@ -275,7 +283,7 @@ impl<S: Key> Store<S> {
     #[inline(always)]
     fn update_found<R>(
         &self,
-        cell: &Cell,
+        cell: &Cell<EXTRA>,
         rule: &Arc<Rule>,
         op: &mut impl FnMut(&mut Account<'_>) -> R,
     ) -> Option<R> {
@@ -287,7 +295,10 @@ impl<S: Key> Store<S> {
 }
 
 #[inline(always)]
-pub(super) fn reading<A: InMeter>(cell: &Cell, rule: &Rule) -> Option<Reading<A>> {
+pub(super) fn reading<A: InMeter, const EXTRA: usize>(
+    cell: &Cell<EXTRA>,
+    rule: &Rule,
+) -> Option<Reading<A>> {
     Some(Reading {
         algorithm: *A::of(rule.one_word.as_ref()?)?,
         aligned: A::CAN_ALIGN && rule.aligned,

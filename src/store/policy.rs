@@ -1,6 +1,6 @@
 //! Changing the quota of a table, or of one key, while it serves.
 
-use super::admit::{GARBAGE_BYTES, STAYS_PUT};
+use super::admit::STAYS_PUT;
 use super::key::{Key, Probe};
 use super::keyed::Store;
 use super::rebuild::Purpose;
@@ -11,7 +11,7 @@ use crate::quota::Quota;
 use crate::sync::{Arc, Relaxed};
 use crate::table::{self, SHARDS, shard_of};
 
-impl<S: Key> Store<S> {
+impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     pub(crate) fn quota(&self) -> Quota {
         self.rule.read().quota.clone()
     }
@@ -104,7 +104,7 @@ impl<S: Key> Store<S> {
             drop((writer, fixed));
             drop(guard);
             if rebuilt {
-                self.table.collect(GARBAGE_BYTES);
+                self.table.collect(0);
             }
             return Ok(false);
         };

@@ -34,15 +34,15 @@ pub(super) enum Purpose<'a> {
 }
 
 /// Words that were taken out of their cells, and go back unless the rebuild completes.
-struct Evicted<'a, S>(Vec<(&'a S, &'a Cell, Word)>);
+struct Evicted<'a, S, const EXTRA: usize>(Vec<(&'a S, &'a Cell<EXTRA>, Word<EXTRA>)>);
 
-impl<S> Drop for Evicted<'_, S> {
+impl<S, const EXTRA: usize> Drop for Evicted<'_, S, EXTRA> {
     fn drop(&mut self) {
         self.0.drain(..).for_each(|(_, cell, word)| cell.put(word));
     }
 }
 
-impl<S: Key> Store<S> {
+impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     /// The present, and the moment `grace` before it.
     pub(super) fn idle_since(&self, rule: &Rule, grace: u64) -> (u64, Now) {
         let now = moment(&self.time, self.time.now_exact(), rule.aligned);
@@ -50,7 +50,7 @@ impl<S: Key> Store<S> {
     }
 
     #[inline(never)]
-    pub(super) fn rebuild(&self, writer: &mut Writer<'_, S>, mut purpose: Purpose<'_>) {
+    pub(super) fn rebuild(&self, writer: &mut Writer<'_, S, EXTRA>, mut purpose: Purpose<'_>) {
         let old = writer.array();
         let (now, _) = self.idle_since(&old.meta, 0);
         let hasty = writer.len() >= HASTY_FROM && !writer.state().ghosts.is_patient(now);
@@ -111,7 +111,7 @@ impl<S: Key> Store<S> {
     }
 
     #[inline]
-    fn convert(&self, word: &mut Word, packed_by: &Arc<Rule>, purpose: &mut Purpose<'_>) {
+    fn convert(&self, word: &mut Word<EXTRA>, packed_by: &Arc<Rule>, purpose: &mut Purpose<'_>) {
         if let Purpose::Change(rule, wakeups) = purpose
             && let tenure @ (Tenure::Counted | Tenure::Uncounted) = word.tenure()
         {

@@ -42,7 +42,7 @@ struct Step {
     freed: usize,
 }
 
-impl<S: Key> Store<S> {
+impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     #[inline(always)]
     pub(super) fn sweep_if_due(&self, now: u64) {
         if now >= self.sweeper.routine_due.load(Relaxed) {
@@ -108,7 +108,7 @@ impl<S: Key> Store<S> {
         Some(step)
     }
 
-    fn tidy(&self, writer: &mut Writer<'_, S>, grace: u64, tolerated: usize) {
+    fn tidy(&self, writer: &mut Writer<'_, S, EXTRA>, grace: u64, tolerated: usize) {
         let array = writer.array();
         let (now, since) = self.idle_since(&array.meta, grace);
         let mut idle = array
@@ -118,7 +118,7 @@ impl<S: Key> Store<S> {
             self.rebuild(writer, Purpose::Evict(grace));
         }
         let shard = writer.state();
-        let is_idle = |cell: &crate::cell::Cell| cell.is_idle(&array.meta, since);
+        let is_idle = |cell: &crate::cell::Cell<EXTRA>| cell.is_idle(&array.meta, since);
         if self.len() < self.max_keys
             && !shard.overflow.is_empty()
             && shard.overflow.iter().all(is_idle)

@@ -136,25 +136,30 @@ impl<K, V, M> Array<K, V, M> {
         Some((entries, tags))
     }
 
-    /// Starts to fetch the tags that a lookup of `hash` reads.
+    /// Starts to fetch what a lookup of `hash` most likely reads.
     #[inline(always)]
-    pub(crate) fn prefetch_tags(&self, hash: u64) {
+    pub(crate) fn prefetch(&self, hash: u64) {
         prefetch(self.tags.as_ptr().wrapping_add(self.home(hash)).cast());
+        self.prefetch_favourite(hash);
     }
 
-    /// Reads the tags, and starts to fetch the entry that most likely has the key of `hash`.
     #[inline(always)]
-    pub(crate) fn prefetch_entry(&self, hash: u64) {
-        self.probe(hash, |entry| {
-            prefetch_whole(entry);
-            true
-        });
+    fn prefetch_favourite(&self, hash: u64) {
+        let slot = self.home(hash) * SLOTS + favourite(hash);
+        prefetch_whole(self.slots.as_ptr().wrapping_add(slot));
+    }
+
+    /// The first entry with the tag of `hash`, which it starts to fetch. Its key is not compared.
+    #[inline(always)]
+    pub(crate) fn guess(&self, hash: u64) -> Option<(&K, &V)> {
+        let entry = self.probe(hash, |_| true)?;
+        prefetch_whole(entry);
+        Some((&entry.key, &entry.value))
     }
 
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64, is_key: impl Fn(&K) -> bool) -> Option<&V> {
-        let likeliest = self.home(hash) * SLOTS + favourite(hash);
-        prefetch_whole(self.slots.as_ptr().wrapping_add(likeliest));
+        self.prefetch_favourite(hash);
         Some(&self.probe(hash, |entry| is_key(&entry.key))?.value)
     }
 
