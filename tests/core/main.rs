@@ -13,6 +13,8 @@ mod table;
 #[cfg(feature = "tokio")]
 mod tasks;
 #[cfg(feature = "tokio")]
+mod timers;
+#[cfg(feature = "tokio")]
 mod waiting;
 #[cfg(feature = "tokio")]
 mod waiting_property;

@@ -5,7 +5,7 @@ use penstock::{PacedIo, PacedStream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::waiting::on_tokio;
+use crate::tasks::on_tokio;
 use crate::{KINDS, ms, quota, secs};
 
 fn bytes(len: usize) -> Vec<u8> {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake, Waker};
 
-use penstock::{Denied, Granted, MockClock};
+use penstock::{Clock, Denied, Granted, Limiter, MockClock};
 
-use crate::ms;
+use crate::{ms, quota};
 
 type Decision = Result<Granted, Denied>;
 
@@ -102,4 +102,22 @@ impl<'a> Tasks<'a> {
         let (_, time, decision) = self.ended.iter().find(|end| end.0 == task).unwrap();
         (*time, decision.unwrap_err())
     }
+}
+
+/// A task for each cost, in line in that order.
+pub fn waiting_for<'a>(limiter: &'a Limiter, clock: &MockClock, costs: &[u64]) -> Tasks<'a> {
+    let mut tasks = Tasks::new(clock);
+    costs
+        .iter()
+        .for_each(|&cost| _ = tasks.spawn(limiter.acquire(cost)));
+    tasks
+}
+
+pub fn on_tokio(text: &str) -> Arc<Limiter> {
+    Arc::new(
+        Limiter::builder(quota(text))
+            .clock(Clock::tokio())
+            .build()
+            .unwrap(),
+    )
 }
