@@ -1,7 +1,7 @@
 //! The HTTP layer beside tower_governor, and the gateway under wrk.
 //!
 //! ```sh
-//! cargo bench --features tower --bench http -- [layer] [router] [wrk] [flood]
+//! cargo bench --all-features --bench http -- [layer] [router] [wrk] [flood]
 //! ```
 
 mod harness;
