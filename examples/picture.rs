@@ -29,7 +29,7 @@ fn main() -> Result<(), Error> {
         .collect();
     let bottom = 30 + ROW * QUOTAS.len();
     println!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='1060' height='{}'",
+        "<svg xmlns='http://www.w3.org/2000/svg' width='1080' height='{}'",
         bottom + 26
     );
     println!(

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::account::Receipt;
+use crate::account::{Manner, Receipt};
 use crate::decision::{Decision, Denied, Granted};
 use crate::store::{Intent, Place};
 
@@ -14,6 +14,7 @@ pub trait Claim: Steps {}
 pub(crate) trait Steps {
     fn check(&self) -> Result<(), Denied>;
     fn take(&self) -> (Decision, Receipt);
+    fn take_for_good(&self) -> Decision;
     fn undo(&self, receipt: &Receipt);
 }
 
@@ -23,12 +24,20 @@ impl<P: Place> Claim for Cost<P> {}
 
 impl<P: Place> Steps for Cost<P> {
     fn check(&self) -> Result<(), Denied> {
-        self.0.update(Intent::Look, |account| account.check(self.1))
+        // A cost of 0 reads the balance by the fastest path.
+        match self.0.decide(0, Manner::Try) {
+            Ok(granted) if granted.remaining >= self.1 => Ok(()),
+            _ => self.0.update(Intent::Look, |account| account.check(self.1)),
+        }
     }
 
     fn take(&self) -> (Decision, Receipt) {
         self.0
             .update(Intent::Change, |account| account.take_with_receipt(self.1))
+    }
+
+    fn take_for_good(&self) -> Decision {
+        self.0.decide(self.1, Manner::Try)
     }
 
     fn undo(&self, receipt: &Receipt) {
@@ -64,24 +73,27 @@ pub fn try_acquire_all(claims: &[&dyn Claim]) -> Result<Granted, Denied> {
         claim: index as u32,
         ..denied
     };
-    let checks = claims.iter().enumerate();
-    let denials = checks.filter_map(|(index, claim)| Some(by(index, claim.check().err()?)));
-    if let Some(denied) = denials.reduce(Denied::and) {
-        return Err(denied);
+    let denial = |index: usize| Some(by(index, claims[index].check().err()?));
+    // Taking the first claim checks it, so it needs a look only to find the longest wait.
+    if let Some(later) = (1..claims.len()).filter_map(denial).reduce(Denied::and) {
+        return Err(denial(0).map_or(later, |first| first.and(later)));
     }
+    let Some((last, others)) = claims.split_last() else {
+        return Ok(Granted::UNLIMITED);
+    };
     let (mut granted, mut receipts) = (Granted::UNLIMITED, SmallVec::<[_; 2]>::new());
-    for (index, claim) in claims.iter().enumerate() {
-        match claim.take() {
-            (Ok(next), receipt) => {
-                granted = granted.and(next);
-                receipts.push(receipt);
-            }
-            (Err(denied), _) => {
-                let taken = claims.iter().zip(&receipts).rev();
-                taken.for_each(|(claim, receipt)| claim.undo(receipt));
-                return Err(by(index, denied));
-            }
+    let taken = others.iter().try_for_each(|claim| {
+        let (decision, receipt) = claim.take();
+        granted = granted.and(decision?);
+        receipts.push(receipt);
+        Ok(())
+    });
+    match taken.and_then(|()| last.take_for_good()) {
+        Ok(last) => Ok(granted.and(last)),
+        Err(denied) => {
+            let taken = claims.iter().zip(&receipts).rev();
+            taken.for_each(|(claim, receipt)| claim.undo(receipt));
+            Err(by(receipts.len(), denied))
         }
     }
-    Ok(granted)
 }

@@ -34,7 +34,7 @@ pub fn read(path: &Path) -> Result<Vec<Call>, String> {
     let (skipped, delimiter, columns) = header
         .or_else(|| {
             let (delimiter, row) = text.lines().find_map(split)?;
-            Some((0, delimiter, Columns::in_order(row.len())))
+            whole_number(&row[0]).map(|_| (0, delimiter, Columns::in_order(row.len())))
         })
         .ok_or("line 1: expected the columns micros, key and cost")?;
 

@@ -139,16 +139,6 @@ impl Account<'_> {
         }
     }
 
-    /// Charges `tokens` unless that would go into debt.
-    pub(crate) fn charge_from_balance(&mut self, tokens: u64) -> bool {
-        let balance = self.rule.balance(&mut self.books.states, self.now);
-        let covered = i128::from(balance) >= i128::from(tokens);
-        if covered {
-            self.debit(tokens);
-        }
-        covered
-    }
-
     pub(crate) fn charge(&mut self, tokens: u64) -> Result<(), Error> {
         let (room, limit) = self.rule.headroom(&mut self.books.states, self.now);
         if tokens > room {
@@ -160,7 +150,7 @@ impl Account<'_> {
 
     /// Takes `cost` at this very moment, so that [`Account::undo`] can take it back.
     pub(crate) fn take_with_receipt(&mut self, cost: u64) -> (Decision, Receipt) {
-        let decision = self.check(cost).map(|()| self.debit(cost));
+        let decision = self.take(cost, Manner::Try);
         let (date, marks) = (self.now, self.rule.marks(&self.books.states));
         (decision, Receipt { cost, date, marks })
     }

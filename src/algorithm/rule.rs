@@ -321,8 +321,11 @@ impl Rule {
     }
 
     pub(crate) fn marks(&self, states: &[State]) -> SmallVec<[u128; 2]> {
-        let marks = self.meters.iter().zip(states);
-        marks.map(|(meter, state)| meter.mark(state)).collect()
+        let mut marks = SmallVec::new();
+        for (meter, state) in self.meters.iter().zip(states) {
+            marks.push(meter.mark(state));
+        }
+        marks
     }
 }
 

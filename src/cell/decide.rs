@@ -130,9 +130,10 @@ impl<const EXTRA: usize> Cell<EXTRA> {
         let second = self.extra.first()?.load(Acquire);
         let now = moment(time, time.now(), rule.aligned);
         match rule.decide_pair([first, second], now, cost)? {
+            Outcome::Granted { granted, .. } if cost == 0 => Some((Ok(granted), now.mono)),
             Outcome::Granted { granted, word } => {
                 let mut held = self.hold_if(first)?;
-                if held.word.1 != [second; EXTRA] || cost == 0 {
+                if held.word.1 != [second; EXTRA] {
                     return None;
                 }
                 held.word = Word::packed(word[0]);

@@ -253,9 +253,12 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
         cost: u64,
         manner: Manner,
     ) -> Decision {
-        self.update_locked(hash, &key, Intent::Change, |account| {
-            account.take(cost, manner)
-        })
+        let intent = if cost == 0 {
+            Intent::Look
+        } else {
+            Intent::Change
+        };
+        self.update_locked(hash, &key, intent, |account| account.take(cost, manner))
     }
 
     #[inline(always)]

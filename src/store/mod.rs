@@ -50,7 +50,10 @@ pub(crate) trait Place {
     }
 
     fn take_up_to(&self, tokens: u64) -> u64 {
-        self.update(Intent::Change, |account| account.take_up_to(tokens))
+        match self.decide(tokens, Manner::Try) {
+            Ok(_) => tokens,
+            Err(_) => self.update(Intent::Change, |account| account.take_up_to(tokens)),
+        }
     }
 
     fn refund(&self, tokens: u64) {
@@ -62,9 +65,7 @@ pub(crate) trait Place {
     }
 
     fn charge(&self, tokens: u64) -> Result<(), Error> {
-        if self.update(Intent::Change, |account| {
-            account.charge_from_balance(tokens)
-        }) {
+        if self.decide(tokens, Manner::Try).is_ok() {
             return Ok(());
         }
         // A change of quota first sees that every debt fits, so no debt may grow meanwhile.
