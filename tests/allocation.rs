@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use penstock::{Key, KeyedLimiter, Limiter, MockClock, Quota, try_acquire_all};
 
-const QUOTAS: [&str; 6] = [
+const QUOTAS: [&str; 7] = [
+    "100/s and 1000/h",
     "100/s",
     "100/s stepped",
     "100/s fixed aligned",

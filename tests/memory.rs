@@ -11,8 +11,13 @@ use std::time::{Duration, Instant};
 
 use penstock::{Key, KeyedLimiter, Limiter, MockClock, Quota};
 
-/// A packed word, a log, and joined limits.
-const QUOTAS: [&str; 3] = ["3/h", "3/h log", "3/h and 9/day sliding"];
+/// A packed word, a log, two words, and joined limits that no words hold.
+const QUOTAS: [&str; 4] = [
+    "3/h",
+    "3/h log",
+    "3/h and 9/day sliding",
+    "3/h and 9/day log",
+];
 const TWO_DAYS: Duration = Duration::from_secs(2 * 86_400);
 
 fn quota(text: &str) -> Quota {
@@ -135,7 +140,7 @@ fn survives<R>(call: impl FnOnce() -> R) -> Option<R> {
 #[test]
 fn a_keys_panic_loses_no_debit_and_leaks_nothing() {
     for method in [Method::Hash, Method::Eq, Method::Clone, Method::Drop] {
-        for text in &QUOTAS[..2] {
+        for text in &QUOTAS[..3] {
             let (census, (limiter, _)) = (Arc::<Census>::default(), keyed::<Counted>(text, 1_000));
             let keys: Vec<_> = (0..60).map(|n| census.key(n)).collect();
             let mut taken = [0; 60];

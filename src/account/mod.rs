@@ -121,7 +121,10 @@ impl Account<'_> {
 
     pub(crate) fn take_up_to(&mut self, tokens: u64) -> u64 {
         let taken = tokens.min(self.available());
-        self.debit(taken);
+        // Even a debit of 0 would cap the bucket, and so cost a late waiter its slack.
+        if taken > 0 {
+            self.debit(taken);
+        }
         taken
     }
 

@@ -150,7 +150,11 @@ impl<const EXTRA: usize> Word<EXTRA> {
     pub(super) fn is_idle(&mut self, rule: &Rule, since: Now) -> bool {
         match self.spill() {
             Some(spill) if spill.tenure == Tenure::Override => false,
-            Some(spill) => spill.books.is_idle(&spill.rule, since),
+            Some(spill) => {
+                // Looking expires a log's entries, so no later call may be dated before this.
+                spill.seen = spill.seen.max(since.mono);
+                spill.books.is_idle(&spill.rule, since)
+            }
             None => self.unpack(rule).is_idle(rule, since),
         }
     }

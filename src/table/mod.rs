@@ -68,6 +68,8 @@ pub(crate) fn shard_of(hash: u64) -> usize {
 
 impl<K, V, M: Clone, S: Default> Table<K, V, M, S> {
     pub(crate) fn new(meta: &M) -> Self {
+        // The process's first guard registers with the kernel, which takes milliseconds.
+        drop(pin());
         let empty = |_| AtomicPtr::new(Box::into_raw(Box::new(Array::new(0, meta.clone()))));
         Self {
             arrays: std::array::from_fn(empty),

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use penstock::{KeyedLimiter, Limiter, Reason};
 
-use crate::{KINDS, drained, eventually, keyed, ms, quota, secs, sum_over_threads};
+use crate::{drained, eventually, keyed, kinds_and_a_pair, ms, quota, secs, sum_over_threads};
 
 /// The whole seconds that one more token would wait, which shows who is in line.
 pub fn line_seconds(limiter: &Limiter) -> u64 {
@@ -58,7 +58,7 @@ fn advancing_a_mock_clock_releases_threads_in_order() {
 
 #[test]
 fn many_threads_all_get_their_turn_within_the_bound() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let start = Instant::now();
         let limiter = KeyedLimiter::<u64>::new(quota(&format!("10/2ms {kind}"))).unwrap();
         let granted = sum_over_threads(8, |thread| {

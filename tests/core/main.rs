@@ -26,6 +26,12 @@ use penstock::{Key, KeyedLimiter, Limiter, MockClock, Quota};
 /// Each algorithm's word in a quota's text.
 const KINDS: [&str; 5] = ["", "stepped", "fixed", "sliding", "log"];
 
+/// Each algorithm, and then two joined limits, which a table keeps side by side. The second is
+/// loose and soon full.
+fn kinds_and_a_pair() -> impl Iterator<Item = &'static str> {
+    KINDS.into_iter().chain(["and 1000000/ms"])
+}
+
 fn quota(text: &str) -> Quota {
     text.parse().unwrap()
 }

@@ -2,11 +2,11 @@
 
 use penstock::ErrorKind;
 
-use crate::{KINDS, capped, keyed, quota, secs};
+use crate::{capped, keyed, kinds_and_a_pair, quota, secs};
 
 #[test]
 fn the_balance_carries_over_both_ways() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let (limiter, _) = keyed::<String>(&format!("10/h {kind}"));
         let own = quota(&format!("100/h {kind}"));
         limiter.try_acquire("a", 4).unwrap();

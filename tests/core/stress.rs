@@ -6,7 +6,9 @@ use std::time::Instant;
 use fastrand::Rng;
 use penstock::{Clock, KeyedLimiter, Limiter};
 
-use crate::{KINDS, capped, drained, keyed, lone, ms, quota, secs, sum_over_threads};
+use crate::{
+    KINDS, capped, drained, keyed, kinds_and_a_pair, lone, ms, quota, secs, sum_over_threads,
+};
 
 fn count(calls: u64, mut passes: impl FnMut(u64) -> bool) -> u64 {
     (0..calls).filter(|&call| passes(call)).count() as u64
@@ -62,7 +64,7 @@ fn a_pre_empted_thread_is_not_wrongly_denied() {
 #[test]
 fn the_bound_holds_on_every_real_clock() {
     for clock in [Clock::default(), Clock::system(), Clock::coarse(ms(1))] {
-        for kind in KINDS {
+        for kind in kinds_and_a_pair() {
             let start = Instant::now();
             let builder = Limiter::builder(quota(&format!("100/10ms {kind}")));
             let limiter = builder.clock(clock.clone()).build().unwrap();
@@ -86,7 +88,7 @@ fn the_bound_holds_on_every_real_clock() {
 #[test]
 fn growth_sweeps_and_changes_of_quota_lose_no_debit() {
     const KEYS: u64 = 3_000;
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let quotas = ["5/h", "5/day"].map(|rate| quota(&format!("{rate} {kind}")));
         let (limiter, _) = keyed::<String>(&quotas[0].to_string());
         let granted = sum_over_threads(4, |thread| {
@@ -114,7 +116,7 @@ fn growth_sweeps_and_changes_of_quota_lose_no_debit() {
 
 #[test]
 fn changes_of_a_lone_quota_lose_no_debit() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let quotas = ["20000/s", "20000/year"].map(|rate| quota(&format!("{rate} {kind}")));
         let (limiter, _) = lone(&quotas[0].to_string());
         let granted = sum_over_threads(4, |thread| {
@@ -133,7 +135,7 @@ fn changes_of_a_lone_quota_lose_no_debit() {
 
 #[test]
 fn evictions_racing_refunds_mint_nothing() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let (limiter, _) = keyed::<u64>(&format!("1/h {kind}"));
         let holders = [const { AtomicU64::new(0) }; 8];
         let granted = sum_over_threads(4, |thread| {

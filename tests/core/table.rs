@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use penstock::{Key, KeyedLimiter, Limiter};
 
-use crate::{KINDS, capped, keyed, ms, quota, secs};
+use crate::{KINDS, capped, keyed, kinds_and_a_pair, ms, quota, secs};
 
 fn each_has_its_own_bucket<K: Key>(keys: impl Iterator<Item = K>) {
     let ((limiter, _), keys) = (keyed::<K>("2/s"), Vec::from_iter(keys));
@@ -138,7 +138,7 @@ fn keys_that_come_once_do_not_pile_up() {
 
 #[test]
 fn the_table_shrinks_under_ordinary_traffic_after_a_flood() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let (limiter, clock) = keyed::<u32>(&format!("100/s {kind}"));
         let empty = limiter.stats().table_bytes;
         (0..20_000).for_each(|key| limiter.charge(&key, 1).unwrap());
@@ -176,7 +176,7 @@ fn the_default_cap_is_four_million() {
 
 #[test]
 fn at_the_cap_known_keys_are_unaffected_and_newcomers_are_served() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let (limiter, _) = capped::<u64>(&format!("3/h {kind}"), 100);
         (0..100).for_each(|key| limiter.charge(&key, key % 5 + 1).unwrap());
         let served = |key| {
@@ -210,7 +210,7 @@ fn an_overflow_bucket_is_never_credited() {
 
 #[test]
 fn a_key_that_leaves_overflow_takes_its_debt_along() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let (limiter, _) = capped::<u8>(&format!("3/h {kind}"), 1);
         limiter.try_acquire(&0, 1).unwrap();
         limiter.try_acquire(&1, 2).unwrap();
@@ -262,7 +262,7 @@ fn no_key_passes_its_bound_in_and_out_of_overflow() {
 
 #[test]
 fn a_new_quota_reaches_held_keys_new_keys_and_overflow() {
-    for kind in KINDS {
+    for kind in kinds_and_a_pair() {
         let (limiter, _) = capped::<u64>(&format!("10/h {kind}"), 1_000);
         (0..=1_000).for_each(|key| limiter.charge(&key, key % 10 + 1).unwrap());
         limiter.set_quota(quota(&format!("30/day {kind}"))).unwrap();

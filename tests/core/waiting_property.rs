@@ -6,7 +6,8 @@ use penstock::{Limiter, MockClock, Reason};
 use crate::tasks::Tasks;
 use crate::{keyed, ms, quota};
 
-const QUOTAS: [&str; 9] = [
+const QUOTAS: [&str; 10] = [
+    "100/s burst 6 and 12/200ms fixed",
     "100/s burst 6",
     "100/s burst 6 queue 9",
     "100/s leaky queue 4",

@@ -6,8 +6,8 @@ use crate::{check, check_within, keyed, ms, race, spawn};
 
 type Table = KeyedLimiter<u8>;
 
-/// A packed word, and a spilled state.
-const QUOTAS: [&str; 2] = ["2/s", "2/s log"];
+/// A packed word, a spilled state, and two words of which the second binds.
+const QUOTAS: [&str; 3] = ["2/s", "2/s log", "9/s and 2/s fixed"];
 
 fn take(table: &Table) -> u64 {
     table.try_acquire(&0, 1).is_ok().into()
@@ -138,5 +138,45 @@ fn a_sweep_does_not_let_a_stalled_call_into_a_log_with_its_old_date() {
         // A grant to the stalled call cannot be older than 1 s, so it still counts.
         clock.set(ms(1_950));
         assert_eq!(stalled + table.available(&0), 2);
+    });
+}
+
+/// Guard: `take_pair` grants only if the words that it read still stand.
+#[test]
+fn the_last_token_of_two_words_has_one_winner() {
+    for quota in ["2/s and 9/h", "9/s and 2/h"] {
+        check(move || {
+            let (table, _) = keyed(quota, 9);
+            take(&table);
+            let (first, second) = race(&table, take, take);
+            assert_eq!((first + second, table.available(&0)), (1, 0));
+        });
+    }
+}
+
+/// Guard: `take_pair` compares the second word too. The refund here leaves the first as it is.
+#[test]
+fn a_change_to_the_second_word_alone_is_not_overwritten() {
+    check(|| {
+        let (table, clock) = keyed("5/s and 3/day fixed", 9);
+        table.try_acquire(&0, 2).unwrap();
+        clock.advance(ms(10_000));
+        table.refund(&0, 0);
+        assert_eq!(race(&table, take, |table| table.refund(&0, 1)).0, 1);
+        assert_eq!(table.available(&0), 1);
+    });
+}
+
+/// Guard: `Cell::put` releases the second word, so the clock read after it is no older.
+#[test]
+fn two_words_read_apart_deny_nothing_that_is_due() {
+    check(|| {
+        let (table, clock) = keyed("9/s and 1/s burst 3", 9);
+        take(&table);
+        let later = move |table: &Table| {
+            clock.advance(ms(10_000));
+            take(table)
+        };
+        assert_eq!(race(&table, take, later), (1, 1));
     });
 }
