@@ -1,10 +1,10 @@
 //! Changes of quota, and servers that disagree about it.
 
-use penstock::ErrorKind;
+use penstock::{ErrorKind, Reason};
 
 use crate::injected::{advance, paused};
-use crate::passes;
 use crate::suite::quota;
+use crate::{denial, passes};
 
 #[tokio::test(start_paused = true)]
 async fn a_new_quota_counts_from_the_change_not_from_the_next_call() {
@@ -116,4 +116,38 @@ async fn a_quota_that_is_gone_leaves_no_trace_and_no_debt() {
         "{}",
         value.escape_ascii()
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_debt_stays_whole_under_any_new_quota() {
+    const DEBT: u64 = 100_000_000_000_000;
+    let (_server, redis) = paused();
+    let old = redis.limiter("1000000/s burst 5");
+    for kind in ["", "stepped", "fixed", "sliding", "log"] {
+        old.charge(kind, 5 + DEBT).await.unwrap();
+        let new = redis.limiter(&format!("5/day {kind}"));
+        // The first call moves the state, and the second meets it in its new form.
+        for cost in [2, 1] {
+            let wait = denial(new.try_acquire(kind, cost).await).retry_after();
+            assert!(wait.unwrap().as_secs() > 100 * 365 * 86_400, "{kind}");
+        }
+        let denied = denial(new.acquire(kind, 1).await);
+        assert_eq!(denied.reason(), Reason::WaitTooLong, "{kind}");
+        new.refund(kind, DEBT).await.unwrap();
+        assert_eq!(new.available(kind).await, Ok(0), "{kind}");
+        new.refund(kind, 2).await.unwrap();
+        assert_eq!(new.available(kind).await, Ok(2), "{kind}");
+    }
+}
+
+#[tokio::test]
+async fn a_debt_of_ages_is_stored_for_a_century() {
+    let server = crate::server::Server::start();
+    let limiter = crate::builder("1000000/s").url(&server.url()).unwrap();
+    limiter.charge("a", 100_000_000_000_000).await.unwrap();
+    limiter.set_quota(quota("1/day")).unwrap();
+    for _ in 0..2 {
+        assert_eq!(limiter.available("a").await, Ok(0));
+    }
+    assert_eq!(server.query::<u64>("TTL test{}a") / (365 * 86_400), 100);
 }

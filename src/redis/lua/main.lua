@@ -151,7 +151,8 @@ end
 local function finish(key, expires)
   if changed then
     local value, needed = close(own, at, extras, expires)
-    if needed > now then return store(key, value, needed) end
+    -- A debt from a faster quota can last longer than any time that Redis or a double can hold.
+    if needed > now then return store(key, value, math.min(needed, now + 10 * TEN_YEARS)) end
   end
   if not values[key] then return call('EXISTS', KEYS[key]) == 0 end
   if changed then

@@ -46,14 +46,14 @@ local function spare_meters(own)
 end
 
 -- Starts the `fresh` meters from the `old` ones, paired by kind and then by period. Says whether a
--- debt had to be cut to what its new limit can hold.
+-- debt is deeper than a charge could have made it under its new limit; it is owed all the same.
 local function carry_over(fresh, old, at)
   local function by_period(a, b)
     return a.period < b.period or a.period == b.period and a.index < b.index
   end
   table.sort(fresh, by_period)
   table.sort(old, by_period)
-  local unpaired, most_spent, overdrawn = {}, 0, false
+  local unpaired, most_spent, most_owed, overdrawn = {}, 0, 0, false
   for _, meter in ipairs(fresh) do
     local found
     for index = #old, 1, -1 do
@@ -61,19 +61,17 @@ local function carry_over(fresh, old, at)
     end
     if found then meter.carry(table.remove(old, found), at) else unpaired[#unpaired + 1] = meter end
   end
-  -- A limit that replaces one of another kind starts with as much spent.
-  for _, meter in ipairs(old) do most_spent = math.max(most_spent, meter.burst - meter.advance(at)) end
+  -- A limit that replaces one of another kind starts with as much spent, and as much owed.
+  for _, meter in ipairs(old) do
+    local balance = meter.advance(at)
+    most_spent = math.max(most_spent, meter.burst - math.max(balance, 0))
+    most_owed = math.max(most_owed, -balance)
+  end
   for _, meter in ipairs(unpaired) do
     meter.clear(at)
-    meter.debit(math.min(most_spent, meter.burst))
+    meter.debit(math.min(most_spent, meter.burst) + most_owed)
   end
-  for _, meter in ipairs(fresh) do
-    local excess = -meter.advance(at) - max_debt(meter)
-    if excess > 0 then
-      meter.credit(excess)
-      overdrawn = true
-    end
-  end
+  for _, meter in ipairs(fresh) do overdrawn = overdrawn or -meter.advance(at) > max_debt(meter) end
   return overdrawn
 end
 
