@@ -135,7 +135,8 @@ impl RateLimitLayer {
     }
 
     /// Sets the longest key from a header or a closure: 256 bytes by default. A longer one gets a
-    /// 400. Keys are stored whole, so this bounds the memory that a client can take.
+    /// 400. Keys are stored whole, so this bounds the memory that a client can take. On Redis a
+    /// key over 4,091 bytes gets a 400 too.
     pub fn max_key_bytes(self, bytes: usize) -> Result<Self, Error> {
         if bytes == 0 {
             return Err(Error::out_of_range("max_key_bytes", 0, "1 or more"));

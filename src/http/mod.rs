@@ -45,5 +45,7 @@ pub use reply::Denial;
 pub use request::{Charge, RequestHead};
 pub use service::RateLimit;
 #[cfg(feature = "redis")]
+pub(crate) use shared::Standby;
+#[cfg(feature = "redis")]
 pub use shared::WhenDown;
 pub use store::Store;

@@ -120,18 +120,22 @@ impl<'a> RequestHead<'a> {
         }
     }
 
-    /// The key to charge: the one `chosen` by a closure, or else the layer's usual one.
+    /// The key to charge in `store`: the one `chosen` by a closure, or else the layer's usual one.
     #[inline(always)]
-    pub(super) fn key(&self, chosen: Option<&'a ClientKey>) -> Result<KeyRef<'a>, Fault> {
+    pub(super) fn key(
+        &self,
+        chosen: Option<&'a ClientKey>,
+        store: &Store,
+    ) -> Result<KeyRef<'a>, Fault> {
         let key = match (chosen, &self.keying.source) {
             (Some(key), _) => Some(key.borrowed()),
             (None, KeySource::Address) => None,
             (None, KeySource::Global) => Some(KeyRef::Global),
             (None, KeySource::Header(name)) => sole_value(self.headers, name)?.map(KeyRef::Name),
         };
-        let most = self.keying.max_key_bytes;
+        let most = || self.keying.max_key_bytes.min(store.max_name_bytes());
         match key {
-            Some(KeyRef::Name(name)) if name.len() > most => Err(Fault::KeyTooLong(most)),
+            Some(KeyRef::Name(name)) if name.len() > most() => Err(Fault::KeyTooLong(most())),
             Some(key) => Ok(key),
             None => {
                 let address = self.client().ok_or(Fault::NoAddress)?;

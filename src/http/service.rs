@@ -99,7 +99,7 @@ impl Settings {
         self.headers == Headers::None
             && self.per_request.is_none()
             && self.refund_if.is_none()
-            && (RequestHead::new(request, &self.keying).key(None))
+            && (RequestHead::new(request, &self.keying).key(None, &self.store))
                 .is_ok_and(|key| self.store.admits(key, 1))
     }
 
@@ -109,11 +109,11 @@ impl Settings {
         let Some(cost) = charge.cost else {
             return Verdict::Pass;
         };
-        let key = match request.key(charge.key.as_ref()) {
+        let store = charge.store.as_ref().unwrap_or(&self.store);
+        let key = match request.key(charge.key.as_ref(), store) {
             Ok(key) => key,
             Err(fault) => return Verdict::Refuse(fault.reply(&request)),
         };
-        let store = charge.store.as_ref().unwrap_or(&self.store);
         let bill = Bill { store, key, cost };
         let mut outcome = Outcome::default();
         if !store.decide(key, cost, &mut outcome) {

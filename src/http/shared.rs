@@ -11,12 +11,14 @@ use crate::account::Standing;
 use crate::decision::Span;
 use crate::error::{Error, ErrorKind};
 use crate::keyed::KeyedLimiter;
-use crate::redis::{RedisLimiter, Refusal};
+use crate::quota::Quota;
+use crate::redis::{MAX_KEY_BYTES, RedisLimiter, Refusal};
 use crate::sync::{Arc, Mutex};
 
 /// After a time-out, one request in this long asks Redis, so that the others need not wait for it.
 const PROBE_PAUSE: Duration = Duration::from_secs(1);
 const WARNING_PAUSE: Duration = Duration::from_secs(10);
+const NAME_TAG: &[u8] = b"name:";
 
 /// What the layer does with a request for which Redis gives no decision.
 ///
@@ -36,17 +38,12 @@ pub enum WhenDown {
 
 impl Store {
     /// A store on Redis, with a choice other than the default for when that is down.
+    ///
+    /// All stores on one limiter, or on its clones, share one local fallback.
     pub fn redis(limiter: RedisLimiter, when_down: WhenDown) -> Self {
-        let local = KeyedLimiter::new(limiter.quota()).expect("the quota has been checked");
-        let health = Mutex::default();
-        let shared = Shared {
-            limiter,
-            when_down,
-            health,
-        };
         Self {
-            local: Arc::new(local),
-            shared: Some(Arc::new(shared)),
+            local: limiter.standby().local.clone(),
+            shared: Some(Shared { limiter, when_down }),
         }
     }
 }
@@ -63,7 +60,7 @@ impl ClientKey {
     pub fn redis_key(&self) -> Vec<u8> {
         match self.borrowed() {
             Identity::Address(address) => format!("ip:{}", address.to_ip()).into(),
-            Identity::Name(name) => [b"name:", name].concat(),
+            Identity::Name(name) => [NAME_TAG, name].concat(),
             Identity::Global => b"global".into(),
         }
     }
@@ -72,14 +69,27 @@ impl ClientKey {
 /// A question to Redis. The mutex is never contended: it keeps the layer's future `Sync`.
 pub(super) type Asking = Mutex<Pin<Box<dyn Future<Output = Result<Outcome, WhenDown>> + Send>>>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Shared {
     limiter: RedisLimiter,
     when_down: WhenDown,
+}
+
+/// Kept by the [`RedisLimiter`], since a closure may make a store of that for each request.
+pub(crate) struct Standby {
+    local: Arc<KeyedLimiter<ClientKey>>,
     health: Mutex<Health>,
 }
 
-#[derive(Debug, Default)]
+impl Standby {
+    pub(crate) fn new(quota: Quota) -> Self {
+        let local = Arc::new(KeyedLimiter::new(quota).expect("the quota has been checked"));
+        let health = Mutex::default();
+        Self { local, health }
+    }
+}
+
+#[derive(Default)]
 struct Health {
     answered: Option<Instant>,
     /// While Redis is silent: when the next request may ask it.
@@ -90,24 +100,22 @@ struct Health {
 }
 
 impl Shared {
-    /// `local` is made ready to take over, if it has to.
-    pub(super) fn ask(
-        self: Arc<Self>,
-        local: Arc<KeyedLimiter<ClientKey>>,
-        key: ClientKey,
-        cost: u64,
-    ) -> Asking {
+    /// The longest name whose [`ClientKey::redis_key`] the limiter takes.
+    pub(super) const MAX_NAME_BYTES: usize = MAX_KEY_BYTES - NAME_TAG.len();
+
+    /// The fallback is made ready to take over, if it has to.
+    pub(super) fn ask(self, key: ClientKey, cost: u64) -> Asking {
         Mutex::new(Box::pin(async move {
             let redis_key = key.redis_key();
             let outcome = self.decide(&redis_key, cost).await;
             if outcome.is_none() && self.when_down == WhenDown::Local {
-                self.copy_quota(&redis_key, &local, &key);
+                self.copy_quota(&redis_key, &key);
             }
             outcome.ok_or(self.when_down)
         }))
     }
 
-    pub(super) fn refund(self: Arc<Self>, key: &ClientKey, cost: u64) {
+    pub(super) fn refund(self, key: &ClientKey, cost: u64) {
         let key = key.redis_key();
         tokio::spawn(async move {
             if let Err(error) = self.limiter.refund(key, cost).await {
@@ -118,7 +126,7 @@ impl Shared {
 
     async fn decide(&self, key: &[u8], cost: u64) -> Option<Outcome> {
         let (asked, mut levels) = (Instant::now(), Vec::new());
-        if let Some(next_probe) = &mut self.health.lock().next_probe {
+        if let Some(next_probe) = &mut self.health().lock().next_probe {
             if asked < *next_probe {
                 return None;
             }
@@ -127,7 +135,7 @@ impl Shared {
         let max_wait = self.limiter.has_queue(key).then_some(Duration::MAX);
         let denied = match self
             .limiter
-            .decide(key, cost, max_wait, Some(&mut levels))
+            .decide(key, cost, max_wait, Some(&mut levels), || self.answered())
             .await
         {
             Ok(_) => None,
@@ -137,7 +145,6 @@ impl Shared {
                 return None;
             }
         };
-        self.answered();
         let report = levels.iter().map(|level| Standing {
             limit: level.limit,
             remaining: level.remaining,
@@ -150,8 +157,12 @@ impl Shared {
         })
     }
 
+    fn health(&self) -> &Mutex<Health> {
+        &self.limiter.standby().health
+    }
+
     fn answered(&self) {
-        let mut health = self.health.lock();
+        let mut health = self.health().lock();
         (health.answered, health.next_probe) = (Some(Instant::now()), None);
         if std::mem::take(&mut health.reported_down) {
             drop(health);
@@ -160,7 +171,7 @@ impl Shared {
     }
 
     fn failed(&self, error: &Error, asked: Instant) {
-        let (mut health, now) = (self.health.lock(), Instant::now());
+        let (mut health, now) = (self.health().lock(), Instant::now());
         // If other calls were answered meanwhile, only one node of a cluster is silent.
         if error.kind() == ErrorKind::Timeout && health.answered.is_none_or(|at| at < asked) {
             health.next_probe = Some(now + PROBE_PAUSE);
@@ -183,8 +194,9 @@ impl Shared {
         tracing::warn!(target: "penstock::http", cause, "no decision from Redis; {instead}");
     }
 
-    /// A change that `local` refuses, since it owes too much, leaves it on the quota before.
-    fn copy_quota(&self, redis_key: &[u8], local: &KeyedLimiter<ClientKey>, key: &ClientKey) {
+    /// A change that the fallback refuses, since it owes too much, leaves it on the quota before.
+    fn copy_quota(&self, redis_key: &[u8], key: &ClientKey) {
+        let local = &self.limiter.standby().local;
         let (common, own) = (self.limiter.quota(), self.limiter.key_quota(redis_key));
         if local.quota() != common {
             let _ = local.set_quota(common.clone());

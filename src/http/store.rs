@@ -22,7 +22,7 @@ pub struct Store {
     /// Beside a shared store, this is the fallback.
     pub(super) local: Arc<KeyedLimiter<ClientKey>>,
     #[cfg(feature = "redis")]
-    pub(super) shared: Option<Arc<Shared>>,
+    pub(super) shared: Option<Shared>,
 }
 
 impl From<Arc<KeyedLimiter<ClientKey>>> for Store {
@@ -50,6 +50,16 @@ impl Store {
         true
     }
 
+    /// The longest name that it can hold.
+    #[inline(always)]
+    pub(super) fn max_name_bytes(&self) -> usize {
+        #[cfg(feature = "redis")]
+        if !self.is_local() {
+            return Shared::MAX_NAME_BYTES;
+        }
+        usize::MAX
+    }
+
     /// Takes `cost` by the fastest path, which reports nothing. If not, [`Store::decide`] says why.
     #[inline(always)]
     pub(super) fn admits(&self, key: KeyRef<'_>, cost: u64) -> bool {
@@ -71,11 +81,11 @@ impl Store {
     }
 
     pub(super) fn wait(&self, key: ClientKey, cost: u64) -> Wait {
-        let limiter = self.local.clone();
         #[cfg(feature = "redis")]
         if let Some(shared) = self.shared.clone() {
-            return Wait::Shared(shared.ask(limiter, key, cost));
+            return Wait::Shared(shared.ask(key, cost));
         }
+        let limiter = self.local.clone();
         Wait::Local(Acquire::new(OwnedPlace { limiter, key }, cost, None))
     }
 

@@ -51,7 +51,7 @@ pub(super) struct Reply {
 }
 
 /// A booked place in line. Dropping it gives it back.
-pub(super) struct Place(Option<(Arc<Batcher>, Request)>);
+pub(super) struct Place(Option<(Arc<Batcher>, Request, Handle)>);
 
 impl Place {
     pub(super) fn keep(mut self) {
@@ -61,11 +61,14 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        if let Some((batcher, request)) = self.0.take()
-            && Handle::try_current().is_ok()
-        {
+        if let Some((batcher, request, runtime)) = self.0.take() {
             let caller = None;
-            batcher.enqueue(Call { request, caller });
+            let give_back = move || batcher.enqueue(Call { request, caller });
+            // At once if it can be, so that it is ahead of this caller's next call.
+            match Handle::try_current() {
+                Ok(_) => give_back(),
+                Err(_) => drop(runtime.spawn(async { give_back() })),
+            }
         }
     }
 }
@@ -154,7 +157,8 @@ impl Batcher {
 
     fn enqueue(self: &Arc<Self>, call: Call) {
         let mut traffic = self.traffic.lock();
-        if traffic.pending >= self.max_pending {
+        // Places are always given back: there are no more of those than there were waiters.
+        if traffic.pending >= self.max_pending && call.caller.is_some() {
             drop(traffic);
             let message = format!("{} calls to Redis are pending already", self.max_pending);
             return call.fail(Error::new(ErrorKind::Overloaded, message));
@@ -275,7 +279,8 @@ impl Call {
             let place = match request.op {
                 Op::Book(cost, _) if answer.is_booking() => {
                     let op = Op::Cancel(cost, answer.detail);
-                    Some(Place(Some((batcher.clone(), Request { op, ..request }))))
+                    let cancel = Request { op, ..request };
+                    Some(Place(Some((batcher.clone(), cancel, Handle::current()))))
                 }
                 _ => None,
             };

@@ -75,6 +75,9 @@ impl RedisLimiterBuilder {
 
     /// Builds the limiter on a connection of yours. It recovers from failures only if the
     /// connection does, as a `ConnectionManager` or a `ClusterConnection` does.
+    ///
+    /// A `ClusterConnection` sends a call again if a node's connection breaks, so a cost can be
+    /// taken twice and a refund given twice. A cluster reached by [`url`](Self::url) does not.
     pub fn connection<C>(self, connection: C) -> Result<RedisLimiter, Error>
     where
         C: ConnectionLike + Clone + Send + Sync + 'static,

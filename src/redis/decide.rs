@@ -10,12 +10,14 @@ use crate::decision::{Denied, Granted, Reason, Span};
 
 impl RedisLimiter {
     /// Takes `cost`, waiting at most `max_wait` if given. Fills `levels` with how each limit stands.
+    /// Calls `answered` when Redis answers, which is before any wait.
     pub(crate) async fn decide(
         &self,
         key: &[u8],
         cost: u64,
         max_wait: Option<Duration>,
         mut levels: Option<&mut Vec<Level>>,
+        answered: impl FnOnce(),
     ) -> Result<Granted, Refusal> {
         let (op, reason) = match max_wait {
             None => (Op::Take(cost), Reason::Exhausted),
@@ -36,6 +38,7 @@ impl RedisLimiter {
         let too_small = plan.too_small_for(cost);
         let op = too_small.map_or(op, |_| Op::Take(0));
         let Reply { answer, place } = self.call(key, &plan, op, levels.is_some()).await?;
+        answered();
         if let Some(levels) = levels {
             levels.extend(&answer.levels);
         }

@@ -14,8 +14,10 @@ use crate::decision::Granted;
 use crate::error::{Error, ErrorKind};
 use crate::quota::Quota;
 use crate::sync::{Arc, RwLock};
+#[cfg(feature = "tower")]
+use crate::{http::Standby, sync::OnceLock};
 
-const MAX_KEY_BYTES: usize = 4_096;
+pub(crate) const MAX_KEY_BYTES: usize = 4_096;
 
 /// A rate limiter with a bucket for each key, shared by every process that uses the same Redis
 /// and the same prefix. Clones share one connection.
@@ -46,6 +48,8 @@ struct Shared {
     plans: RwLock<Plans>,
     batcher: Arc<Batcher>,
     denials: Denials,
+    #[cfg(feature = "tower")]
+    standby: OnceLock<Standby>,
 }
 
 struct Plans {
@@ -73,6 +77,8 @@ impl RedisLimiter {
             plans: RwLock::new(Plans { common, own }),
             batcher: Arc::new(batcher),
             denials,
+            #[cfg(feature = "tower")]
+            standby: OnceLock::new(),
         }))
     }
 
@@ -81,7 +87,7 @@ impl RedisLimiter {
     /// # Cancel safety
     /// If the future is dropped after its call was sent, the tokens may be spent.
     pub async fn try_acquire(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Granted, Refusal> {
-        self.decide(key.as_ref(), cost, None, None).await
+        self.decide(key.as_ref(), cost, None, None, || ()).await
     }
 
     /// Waits for `cost` tokens, first come, first served across all processes.
@@ -103,7 +109,8 @@ impl RedisLimiter {
         cost: u64,
         max_wait: Duration,
     ) -> Result<Granted, Refusal> {
-        self.decide(key.as_ref(), cost, Some(max_wait), None).await
+        self.decide(key.as_ref(), cost, Some(max_wait), None, || ())
+            .await
     }
 
     /// The whole tokens that a key could take now. Looking does not add the key.
@@ -135,6 +142,8 @@ impl RedisLimiter {
             let (most, room) = (limit.max_debt().min(MAX_TOKENS), answer.balance);
             return Err(crate::account::debt_limit(limit, most, tokens, room));
         }
+        // A remembered retry time is too early now.
+        self.0.denials.forget(key);
         Ok(())
     }
 
@@ -191,6 +200,12 @@ impl RedisLimiter {
     #[cfg(feature = "tower")]
     pub(crate) fn has_queue(&self, key: &[u8]) -> bool {
         self.plan(key).quota.queue_size().is_some()
+    }
+
+    /// What the HTTP layer falls back on, which all clones share.
+    #[cfg(feature = "tower")]
+    pub(crate) fn standby(&self) -> &Standby {
+        self.0.standby.get_or_init(|| Standby::new(self.quota()))
     }
 
     pub(super) fn denials(&self) -> &Denials {

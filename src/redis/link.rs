@@ -32,6 +32,18 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Connection for C {
     }
 }
 
+/// The result of `sending`, or an error if the connection was closed already and so took nothing.
+/// That shows as a failure without any waiting.
+pub(super) async fn unless_closed(
+    mut sending: RedisFuture<'_, Value>,
+) -> RedisResult<RedisResult<Value>> {
+    match poll_fn(|context| Poll::Ready(sending.as_mut().poll(context))).await {
+        Poll::Ready(Err(error)) if error.is_connection_dropped() => Err(error),
+        Poll::Ready(result) => Ok(result),
+        Poll::Pending => Ok(sending.await),
+    }
+}
+
 pub(super) type Dial = Box<dyn Fn() -> RedisFuture<'static, Arc<dyn Connection>> + Send + Sync>;
 
 pub(super) struct Link {
@@ -68,15 +80,12 @@ impl Link {
     /// Sends a command, and never sends it again if it may have reached the server.
     pub(super) async fn send(&self, command: &Cmd) -> RedisResult<Value> {
         let connection = self.connection().await?;
-        let mut sending = connection.send(command);
-        let result = match poll_fn(|context| Poll::Ready(sending.as_mut().poll(context))).await {
-            // An error without any waiting: it was closed while idle, and took nothing.
-            Poll::Ready(Err(error)) if error.is_connection_dropped() => {
+        let result = match unless_closed(connection.send(command)).await {
+            Ok(result) => result,
+            Err(_) => {
                 self.discard(&connection);
                 self.connection().await?.send(command).await
             }
-            Poll::Ready(result) => result,
-            Poll::Pending => sending.await,
         };
         let demoted = Some(ServerErrorKind::ReadOnly.into());
         if let Err(error) = &result

@@ -8,11 +8,14 @@ mod decide;
 mod denials;
 mod limiter;
 mod link;
+mod node;
 mod plan;
 mod refusal;
 mod script;
 mod url;
 
 pub use builder::RedisLimiterBuilder;
+#[cfg(feature = "tower")]
+pub(crate) use limiter::MAX_KEY_BYTES;
 pub use limiter::RedisLimiter;
 pub use refusal::Refusal;

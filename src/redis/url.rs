@@ -6,6 +6,7 @@ use redis::cluster::ClusterClient;
 use redis::{AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, RedisResult, cmd};
 
 use super::link::{Connection, Dial};
+use super::node::Node;
 use crate::sync::{Arc, Mutex};
 
 /// How long one cluster node may take to accept a connection before it is passed over.
@@ -53,7 +54,7 @@ async fn connect(
         .min_retry_wait(10)
         .max_retry_wait(100)
         .build()?;
-    let mut connection = client.get_async_connection().await?;
+    let mut connection = client.get_async_generic_connection::<Node>().await?;
     let mut listing = cmd("CLUSTER");
     let listing = listing.arg("NODES").query_async::<String>(&mut connection);
     if let Ok(Ok(listing)) = tokio::time::timeout(NODE_TIMEOUT, listing).await {

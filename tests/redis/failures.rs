@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use penstock::{ErrorKind, RedisLimiter, Refusal};
 use tokio::task::JoinSet;
 
-use crate::server::Server;
+use crate::server::{Server, cluster};
 use crate::{PATIENCE, builder, eventually, failure, passes};
 
 const DEADLINE: Duration = Duration::from_millis(250);
@@ -140,16 +140,17 @@ async fn a_full_server_fails_calls_and_forgets_nothing() {
 
 #[tokio::test]
 async fn a_flushed_script_or_an_idle_connection_closed_fails_no_call() {
-    let server = Server::start();
-    let limiter = builder("100/day").url(&server.url()).unwrap();
-    for mishap in ["SCRIPT FLUSH", "CLIENT KILL TYPE normal"].repeat(2) {
-        assert_eq!(passes(&limiter, "a", 10).await, 10);
-        server.run(mishap);
-        // The runtime has to see the socket close.
-        tokio::time::sleep(Duration::from_millis(20)).await;
-        tokio::task::yield_now().await;
+    for server in [Server::start(), cluster(1, 0).remove(0)] {
+        let limiter = builder("100/day").url(&server.url()).unwrap();
+        for mishap in ["SCRIPT FLUSH", "CLIENT KILL TYPE normal"].repeat(2) {
+            assert_eq!(passes(&limiter, "a", 10).await, 10);
+            server.run(mishap);
+            // The runtime has to see the socket close.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            tokio::task::yield_now().await;
+        }
+        assert_eq!(limiter.available("a").await, Ok(60));
     }
-    assert_eq!(limiter.available("a").await, Ok(60));
 }
 
 #[tokio::test]

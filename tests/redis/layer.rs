@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use axum::http::{Request, Response};
 use futures_util::future::join_all;
-use penstock::http::{ClientKey, RateLimitLayer, Store, WhenDown};
+use penstock::http::{Charge, ClientKey, RateLimitLayer, Store, WhenDown};
 use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 
@@ -172,4 +172,69 @@ async fn two_gateways_share_a_limit_and_say_when_they_cannot() {
         1,
         "{log}"
     );
+}
+
+#[tokio::test]
+async fn tiers_and_layers_on_one_limiter_share_its_fallback() {
+    let mut server = Server::start();
+    server.kill();
+    let tier = builder("2/day").url(&server.url()).unwrap();
+    let direct = RateLimitLayer::with_limiter(tier.clone()).global();
+    let tiered = web::layer("100/s").global();
+    let tiered = tiered.per_request(move |_| Charge::cost(1).limiter(tier.clone()));
+    for (layer, expected) in [
+        (&tiered, 200),
+        (&direct, 200),
+        (&tiered, 429),
+        (&direct, 429),
+    ] {
+        assert_eq!(status(layer).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_name_too_long_for_redis_is_refused_and_not_taken_for_an_outage() {
+    let server = Server::start();
+    let limiter = builder("1/day").url(&server.url()).unwrap();
+    let layer = RateLimitLayer::with_limiter(Store::redis(limiter, WhenDown::Allow));
+    let layer = layer.key_by_header("key").unwrap().max_key_bytes(8_192);
+    let web = web::Server::start(layer.unwrap()).await;
+    let names = [4_091, 4_091, 4_092].map(|bytes| "k".repeat(bytes));
+    let names = names.each_ref().map(String::as_str);
+    assert_eq!(web.statuses_by("key", names).await, [200, 429, 400]);
+}
+
+#[tokio::test]
+async fn an_answer_ends_an_outage_even_if_its_request_has_to_wait() {
+    let server = Server::start();
+    let limiter = builder("1/day queue 1").timeout(Duration::from_millis(250));
+    let limiter = limiter.url(&server.url()).unwrap();
+    let layer = RateLimitLayer::with_limiter(Store::redis(limiter.clone(), WhenDown::Deny));
+    let stalled = layer.clone().per_request(|_| Charge::cost(1).key("other"));
+    let layer = layer.global();
+    eventually("it is drained", async || {
+        limiter.charge("global", 1).await.is_ok()
+    })
+    .await;
+    server.signal("STOP");
+    assert_eq!(status(&stalled).await, 503);
+    server.signal("CONT");
+
+    // The first request to ask Redis again is booked for tomorrow.
+    let waiter = layer.clone();
+    let waiter = tokio::spawn(async move {
+        while status(&waiter).await == 503 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    });
+    eventually("Redis has it in line", async || {
+        server
+            .query::<Vec<u8>>("GET test{}global")
+            .windows(2)
+            .any(|text| text == b"!\n")
+    })
+    .await;
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    assert_eq!(status(&layer).await, 429);
+    waiter.abort();
 }

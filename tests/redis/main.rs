@@ -14,6 +14,7 @@ mod fleet;
 mod injected;
 #[cfg(feature = "tower")]
 mod layer;
+mod resends;
 mod server;
 mod storage;
 mod traffic;

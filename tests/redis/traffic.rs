@@ -125,3 +125,13 @@ async fn a_denial_ends_with_a_local_change_or_within_a_second() {
     limiter.set_key_quota("a", quota("3/day")).await.unwrap();
     assert_eq!(passes(&limiter, "a", 2).await, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_local_charge_shows_in_the_next_retry_time() {
+    let (_server, redis) = paused();
+    let limiter = redis.limiter("1/s");
+    assert_eq!(passes(&limiter, "a", 2).await, 1);
+    limiter.charge("a", 4).await.unwrap();
+    let wait = denial(limiter.try_acquire("a", 1).await).retry_after();
+    assert_eq!(wait, Some(Duration::from_secs(5)));
+}

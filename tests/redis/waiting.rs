@@ -202,3 +202,30 @@ async fn ten_thousand_waiters_keep_the_rate() {
     ends.sort();
     assert!((0..).zip(ends).all(|(index, end)| end + 1 >= index / 10));
 }
+
+#[tokio::test(start_paused = true)]
+async fn more_waiters_than_may_be_pending_can_leave_at_once() {
+    let (_server, redis) = paused();
+    let limiter = crate::builder("1/s").max_pending(2);
+    let limiter = limiter.connection(redis).unwrap();
+    assert_eq!(passes(&limiter, "a", 1).await, 1);
+    let waits = (0..20).map(async |millis| {
+        sleep(ms(millis)).await;
+        limiter.acquire("a", 1).await.unwrap()
+    });
+    assert!(timeout(ms(100), join_all(waits)).await.is_err());
+    sleep(ms(900)).await;
+    assert_eq!(limiter.available("a").await, Ok(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_dropped_outside_the_runtime_gives_its_place_back() {
+    let ((_server, redis), start) = (paused(), Instant::now());
+    let limiter = redis.limiter("1/s");
+    assert_eq!(passes(&limiter, "a", 1).await, 1);
+    let mut wait = Box::pin(limiter.acquire("a", 1));
+    assert!(timeout(ms(100), &mut wait).await.is_err());
+    std::thread::scope(|scope| scope.spawn(|| drop(wait)).join().unwrap());
+    sleep(ms(1)).await;
+    assert_eq!(ends(&limiter, 1, start).await, Ok(1_000));
+}
