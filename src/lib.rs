@@ -62,6 +62,22 @@ pub use quota::{Kind, Limit, Quota};
 pub use redis::{RedisLimiter, RedisLimiterBuilder, Refusal};
 pub use store::{Key, Lookup, Stats};
 
+/// Compiles the samples in the pages.
+#[cfg(doctest)]
+mod pages {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/quotas.md")]
+    struct Quotas;
+    #[doc = include_str!("../docs/algorithms.md")]
+    struct Algorithms;
+    #[doc = include_str!("../docs/comparison.md")]
+    struct Comparison;
+    #[cfg(feature = "tokio")]
+    #[doc = include_str!("../docs/waiting.md")]
+    struct Waiting;
+}
+
 #[cfg(all(doctest, feature = "tower"))]
 #[doc = include_str!("../docs/http.md")]
 struct HttpDoc;

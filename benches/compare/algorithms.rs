@@ -52,7 +52,7 @@ pub fn kinds(_: &mut Chart) {
     for (kind, algorithm) in kinds {
         each_shape(|traffic, shape, label| {
             // The period is long, so that no window ends and no key is forgotten during the run.
-            let count = if shape.1 == Verdict::Admit { 10_000 } else { 1 };
+            let count = if shape.1 == Verdict::Admit { 30_000 } else { 1 };
             let ours = KeyedLimiter::<u64>::new(format!("{count}/30days {kind}").parse().unwrap());
             let (ours, bucket) = (ours.unwrap(), shape.1.penstock::<u64>());
             let theirs = rate_net::RateLimiter::builder()

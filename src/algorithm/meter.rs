@@ -117,26 +117,6 @@ impl Meter {
     }
 }
 
-/// A one-word algorithm that can be picked out of a meter.
-pub(crate) trait InMeter: OneWord {
-    fn of(meter: &Meter) -> Option<&Self>;
-}
-
-macro_rules! in_meter {
-    ($($variant:ident: $algorithm:ty),*) => {$(
-        impl InMeter for $algorithm {
-            #[inline(always)]
-            fn of(meter: &Meter) -> Option<&Self> {
-                match meter {
-                    Meter::$variant(algorithm) => Some(algorithm),
-                    _ => None,
-                }
-            }
-        }
-    )*};
-}
-in_meter!(Smooth: Bucket<Smooth>, Stepped: Bucket<Steps>, Sliding: Sliding);
-
 impl State {
     /// The entries that a clone has to copy.
     pub(crate) fn size(&self) -> usize {

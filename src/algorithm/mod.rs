@@ -11,9 +11,9 @@ mod rule;
 mod sliding;
 
 pub(crate) use bucket::Bucket;
-pub(crate) use meter::{InMeter, Meter, State, with_one_word};
+pub(crate) use meter::{Meter, State, with_one_word};
 pub(crate) use refill::{Smooth, Steps};
-pub(crate) use rule::{Change, Now, Path, Rule, States};
+pub(crate) use rule::{Change, Now, Rule, States};
 pub(crate) use sliding::Sliding;
 
 use crate::decision::{Decision, Denied, Granted, Span};

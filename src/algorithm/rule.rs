@@ -37,15 +37,6 @@ impl Now {
     }
 }
 
-/// Which one-word algorithm a limiter has, if any. A change of quota never changes it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Path {
-    Smooth,
-    Stepped,
-    Sliding,
-    Spilled,
-}
-
 #[derive(Debug)]
 pub(crate) struct Rule {
     /// The only meter, if there is just one and it has a word.
@@ -126,16 +117,6 @@ impl Rule {
     pub(crate) fn is_full(&self, states: &mut [State], now: Now) -> bool {
         let mut limits = self.meters(now).zip(states);
         limits.all(|((meter, now), state)| meter.balance(state, now) == meter.burst() as i64)
-    }
-
-    /// How decisions under this rule, and any that follows it, are made.
-    pub(crate) fn path(&self) -> Path {
-        match self.one_word {
-            Some(Meter::Smooth(_)) => Path::Smooth,
-            Some(Meter::Stepped(_)) => Path::Stepped,
-            Some(Meter::Sliding(_)) => Path::Sliding,
-            _ => Path::Spilled,
-        }
     }
 
     /// The reading of `now` for one limit.

@@ -9,7 +9,7 @@ use super::key::{Key, Probe};
 use super::keyed::{Store, Writer};
 use super::rebuild::Purpose;
 use crate::account::{Account, Books, Manner};
-use crate::algorithm::{InMeter, Now, Outcome};
+use crate::algorithm::{Algorithm, Now, OneWord, Outcome, with_one_word};
 use crate::cell::{Cell, Visit, Word, moment};
 use crate::decision::{Decision, Granted};
 use crate::sync::{AtomicUsize, LOOM, Relaxed};
@@ -66,14 +66,14 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     /// Decides for a key that was not found.
     #[cold]
     #[inline(never)]
-    pub(super) fn decide_new<A: InMeter>(
+    pub(super) fn decide_new(
         &self,
         hash: u64,
         key: impl Probe<S>,
         cost: u64,
         manner: Manner,
     ) -> Decision {
-        match self.grant_new::<A>(hash, &key, cost) {
+        match self.grant_new(hash, &key, cost) {
             Some((granted, now)) => {
                 self.sweep_if_due(now);
                 Ok(granted)
@@ -84,24 +84,23 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
 
     /// The usual end of [`Store::update_locked`], a grant from a full bucket, without leaving the word.
     #[inline(always)]
-    fn grant_new<A: InMeter>(
-        &self,
-        hash: u64,
-        key: &impl Probe<S>,
-        cost: u64,
-    ) -> Option<(Granted, u64)> {
+    fn grant_new(&self, hash: u64, key: &impl Probe<S>, cost: u64) -> Option<(Granted, u64)> {
         let guard = table::pin();
         let mut writer = self.table.lock(shard_of(hash), &guard);
         let (array, rule) = (writer.array(), &writer.array().meta);
-        let algorithm = A::of(rule.one_word.as_ref()?)?;
+        let meter = rule.one_word.as_ref()?;
         let usual = cost > 0 && !writer.is_full() && writer.state().overflow.is_empty();
         if !usual || array.find(hash, |stored| key.matches(stored)).is_some() {
             return None;
         }
         let now = self.creation_time(&mut writer);
         let time = rule.time_of(0, now);
-        let full = algorithm.pack(&algorithm.full(time), time)?;
-        let Outcome::Granted { granted, word } = algorithm.decide(full, time, cost)? else {
+        let outcome = with_one_word!(
+            meter,
+            |a| a.decide(a.pack(&a.full(time), time)?, time, cost),
+            None
+        );
+        let Outcome::Granted { granted, word } = outcome? else {
             return None;
         };
         let (stored, word) = (key.to_stored(), Word::packed(word));

@@ -3,7 +3,7 @@
 use super::key::{Key, Probe};
 use super::keyed::{Array, Store, reading};
 use crate::account::Manner;
-use crate::algorithm::{Bucket, InMeter, Path, Sliding, Smooth, Steps};
+use crate::algorithm::with_one_word;
 use crate::cell::{Cell, Miss};
 use crate::decision::{Decision, in_registers};
 use crate::table::{self, shard_of};
@@ -22,21 +22,8 @@ struct Request<'a, P, S, const EXTRA: usize> {
 }
 
 impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
-    #[inline]
-    pub(crate) fn decide_batch<P: Probe<S>>(
-        &self,
-        requests: impl Iterator<Item = (P, u64)>,
-    ) -> Vec<Decision> {
-        match self.path {
-            Path::Stepped => self.batch_as::<Bucket<Steps>, P>(requests),
-            Path::Sliding => self.batch_as::<Sliding, P>(requests),
-            // Spilled states miss the first try, whichever algorithm it is for.
-            Path::Smooth | Path::Spilled => self.batch_as::<Bucket<Smooth>, P>(requests),
-        }
-    }
-
     #[inline(never)]
-    fn batch_as<A: InMeter, P: Probe<S>>(
+    pub(crate) fn decide_batch<P: Probe<S>>(
         &self,
         mut requests: impl Iterator<Item = (P, u64)>,
     ) -> Vec<Decision> {
@@ -66,7 +53,7 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
             }
             // Read after every word above, so none of them is newer than this.
             let (now, done) = (self.time.now_exact(), !group.is_full());
-            let decide = |request| self.decide_fetched::<A>(request, now);
+            let decide = |request| self.decide_fetched(request, now);
             decisions.extend(group.drain(..).map(decide));
             drop(group);
             drop(guard);
@@ -78,11 +65,7 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     }
 
     #[inline(always)]
-    fn decide_fetched<A: InMeter>(
-        &self,
-        request: Request<'_, impl Probe<S>, S, EXTRA>,
-        now: u64,
-    ) -> Decision {
+    fn decide_fetched(&self, request: Request<'_, impl Probe<S>, S, EXTRA>, now: u64) -> Decision {
         let Request {
             key,
             cost,
@@ -94,16 +77,22 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
         let Some((_, cell)) = entry.filter(|(stored, _)| key.matches(stored)) else {
             return in_registers(self.decide_alone(key, cost));
         };
-        let attempt = reading::<A, EXTRA>(cell, &array.meta).ok_or(Miss::Unpacked);
-        let attempt = attempt.and_then(|reading| {
-            let changed = reading.word != seen;
-            cell.attempt_with(reading, (&self.time, || now), cost, |_| changed)
-        });
+        let (rule, clock) = (&array.meta, (&self.time, || now));
+        let attempt = match &rule.one_word {
+            Some(meter) => with_one_word!(
+                meter,
+                |algorithm| {
+                    let reading = reading(cell, algorithm, rule);
+                    let changed = reading.word != seen;
+                    cell.attempt_with(reading, clock, cost, |_| changed)
+                },
+                Err(Miss::Unpacked)
+            ),
+            None => Err(Miss::Unpacked),
+        };
         match attempt {
             Ok((decision, _)) => decision,
-            Err(miss) => {
-                in_registers(self.retry(key, (cell, &array.meta), cost, Manner::Try, miss))
-            }
+            Err(miss) => in_registers(self.retry(key, (cell, rule), cost, Manner::Try, miss)),
         }
     }
 

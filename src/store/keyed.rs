@@ -8,7 +8,7 @@ use super::ghosts::Ghosts;
 use super::key::{Key, Probe};
 use super::sweep::Sweeper;
 use crate::account::{Account, Manner};
-use crate::algorithm::{Bucket, InMeter, Path, Rule, Sliding, Smooth, Steps, with_one_word};
+use crate::algorithm::{OneWord, Rule, with_one_word};
 use crate::cell::{Cell, Miss, Reading, Visit, moment};
 use crate::clock::Timeline;
 use crate::decision::{Decision, in_registers};
@@ -38,7 +38,8 @@ pub(super) struct Shard<const EXTRA: usize> {
 /// A table of keys `S`, whose cells have `EXTRA` words more than one.
 pub(crate) struct Store<S, const EXTRA: usize> {
     pub(super) hasher: RandomState,
-    pub(super) path: Path,
+    /// Whether a state fits one word. A change of quota never changes that.
+    one_word: bool,
     pub(super) time: Timeline,
     pub(super) sweeper: Sweeper,
     pub(super) table: Table<S, Cell<EXTRA>, Arc<Rule>, Shard<EXTRA>>,
@@ -78,7 +79,7 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
             } else {
                 RandomState::new()
             },
-            path: rule.path(),
+            one_word: rule.has_words(1),
             time,
             sweeper: Sweeper::new(),
             table: Table::new(&rule),
@@ -114,42 +115,26 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
         stats
     }
 
-    #[inline(always)]
-    pub(crate) fn decide(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
-        match self.path {
-            _ if EXTRA > 0 => in_registers(self.decide_spilled(key, cost, manner)),
-            Path::Smooth => self.decide_as::<Bucket<Smooth>>(key, cost, manner),
-            _ => in_registers(self.decide_other(key, cost, manner)),
-        }
-    }
-
-    /// Every algorithm but the token bucket, which alone is worth inlining into the caller.
-    #[inline(always)]
-    fn decide_other(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
-        match self.path {
-            Path::Stepped => self.decide_apart::<Bucket<Steps>>(key, cost, manner),
-            Path::Sliding => self.decide_apart::<Sliding>(key, cost, manner),
-            Path::Smooth | Path::Spilled => self.decide_spilled(key, cost, manner),
-        }
-    }
-
-    #[inline(never)]
-    fn decide_apart<A: InMeter>(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
-        self.decide_as::<A>(key, cost, manner)
-    }
-
     /// The hot path: a known key, decided at the first try.
     #[inline(always)]
-    fn decide_as<A: InMeter>(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+    pub(crate) fn decide(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+        if EXTRA > 0 || !self.one_word {
+            return in_registers(self.decide_spilled(key, cost, manner));
+        }
         let hash = key.hash(&self.hasher);
         let guard = table::pin();
         let array = self.table.array(shard_of(hash), &guard);
         let Some(cell) = array.find(hash, |stored| key.matches(stored)) else {
             drop(guard);
-            return in_registers(self.decide_new::<A>(hash, key, cost, manner));
+            return in_registers(self.decide_new(hash, key, cost, manner));
         };
-        let attempt = match reading::<A, EXTRA>(cell, &array.meta) {
-            Some(reading) => cell.attempt(reading, &self.time, cost),
+        let (rule, time) = (&array.meta, &self.time);
+        let attempt = match &rule.one_word {
+            Some(meter) => with_one_word!(
+                meter,
+                |a| cell.attempt(reading(cell, a, rule), time, cost),
+                Err(Miss::Unpacked)
+            ),
             None => Err(Miss::Unpacked),
         };
         match attempt {
@@ -174,17 +159,9 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
         miss: Miss,
     ) -> Decision {
         let packed = rule.one_word.as_ref().and_then(|meter| {
-            let aligned = rule.aligned;
             with_one_word!(
-                *meter,
-                |algorithm| {
-                    let read = || Reading {
-                        word: cell.load(),
-                        algorithm,
-                        aligned,
-                    };
-                    cell.retry(read, &self.time, cost, miss)
-                },
+                meter,
+                |a| cell.retry(|| reading(cell, a, rule), &self.time, cost, miss),
                 None
             )
         });
@@ -298,13 +275,14 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
 }
 
 #[inline(always)]
-pub(super) fn reading<A: InMeter, const EXTRA: usize>(
+pub(super) fn reading<A: OneWord, const EXTRA: usize>(
     cell: &Cell<EXTRA>,
+    algorithm: &A,
     rule: &Rule,
-) -> Option<Reading<A>> {
-    Some(Reading {
-        algorithm: *A::of(rule.one_word.as_ref()?)?,
+) -> Reading<A> {
+    Reading {
+        algorithm: *algorithm,
         aligned: A::CAN_ALIGN && rule.aligned,
         word: cell.load(),
-    })
+    }
 }

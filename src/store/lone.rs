@@ -10,7 +10,7 @@ use crossbeam_utils::CachePadded;
 use super::{Intent, Place};
 use crate::account::{Account, Books, Manner};
 use crate::algorithm::{
-    Bucket, OneWord, PARAMETERS, Path, Rule, Sliding, Smooth, Steps, with_one_word,
+    Bucket, Meter, OneWord, PARAMETERS, Rule, Sliding, Smooth, Steps, with_one_word,
 };
 use crate::cell::{Cell, DebtPolicy, Miss, Reading, Tenure, Visit, Word, moment};
 use crate::clock::Timeline;
@@ -28,6 +28,15 @@ pub(crate) struct Lone {
     rule: CachePadded<RwLock<Arc<Rule>>>,
 }
 
+/// Which one-word algorithm the limiter has, if any. A change of quota never changes it.
+#[derive(Clone, Copy)]
+enum Path {
+    Smooth,
+    Stepped,
+    Sliding,
+    Spilled,
+}
+
 impl Lone {
     /// A bucket that starts with `initial` tokens in each limit that holds that many, or full.
     pub(crate) fn new(quota: Quota, time: Timeline, initial: Option<u64>) -> Result<Self, Error> {
@@ -40,7 +49,12 @@ impl Lone {
         let lone = Self {
             cell: CachePadded::new(Cell::new(Word::new(&rule, Books::new(states), now))),
             parameters: Default::default(),
-            path: rule.path(),
+            path: match rule.one_word {
+                Some(Meter::Smooth(_)) => Path::Smooth,
+                Some(Meter::Stepped(_)) => Path::Stepped,
+                Some(Meter::Sliding(_)) => Path::Sliding,
+                _ => Path::Spilled,
+            },
             time,
             rule: CachePadded::new(RwLock::new(rule.clone())),
         };
