@@ -56,7 +56,7 @@ impl Books {
     pub(crate) fn carry(&mut self, change: &Change<'_>, now: Now, wakeups: &mut Wakeups) {
         self.states = change.carry(&self.states, now);
         if let Some(queue) = &mut self.queue {
-            queue.dated = now.mono;
+            queue.restart(now.mono);
             queue.wake_all(wakeups);
         }
     }
@@ -113,6 +113,9 @@ impl Account<'_> {
     #[inline(always)]
     fn debit(&mut self, cost: u64) -> Granted {
         self.changed |= cost > 0;
+        if let Some(queue) = &mut self.books.queue {
+            queue.forecast = None;
+        }
         let mut granted = self.rule.debit(&mut self.books.states, self.now, cost);
         granted.remaining =
             u128::from(granted.remaining).saturating_sub(self.books.queued()) as u64;
@@ -172,7 +175,7 @@ impl Account<'_> {
     fn adjusted(&mut self) {
         self.changed = true;
         if let Some(queue) = &mut self.books.queue {
-            queue.dated = self.now.mono;
+            queue.restart(self.now.mono);
             queue.wake_head(self.wakeups);
         }
     }

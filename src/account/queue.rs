@@ -5,6 +5,8 @@ use std::task::Waker;
 
 use smallvec::SmallVec;
 
+use super::turn::Forecast;
+
 #[derive(Debug)]
 pub(super) struct Queue {
     /// By order of arrival.
@@ -17,6 +19,8 @@ pub(super) struct Queue {
     dismissed: BTreeMap<u64, bool>,
     /// No grant is dated earlier than this: the time of the last grant or credit.
     pub(super) dated: u64,
+    pub(super) forecast: Option<Forecast>,
+    pub(super) calls_since_forecast: usize,
 }
 
 #[derive(Debug)]
@@ -36,6 +40,8 @@ impl Queue {
             adapters: 0,
             dismissed: BTreeMap::new(),
             dated: now,
+            forecast: None,
+            calls_since_forecast: 0,
         }
     }
 
@@ -46,6 +52,18 @@ impl Queue {
 
     pub(super) fn costs(&self) -> impl ExactSizeIterator<Item = u64> {
         self.waiters.values().map(|waiter| waiter.cost)
+    }
+
+    /// The number and cost of each waiter who came after `id`. Numbers start at 1.
+    pub(super) fn after(&self, id: u64) -> impl Iterator<Item = (u64, u64)> {
+        self.waiters
+            .range(id + 1..)
+            .map(|(&id, waiter)| (id, waiter.cost))
+    }
+
+    /// After a credit or a new quota: no grant is dated before it, and the forecast is out of date.
+    pub(super) fn restart(&mut self, now: u64) {
+        (self.dated, self.forecast) = (now, None);
     }
 
     pub(super) fn is_head(&self, id: u64) -> bool {
@@ -100,8 +118,15 @@ impl Queue {
         }
     }
 
+    /// Takes out a waiter who has not been served in its turn.
+    pub(super) fn withdraw(&mut self, id: u64, wakeups: &mut Wakeups) {
+        self.forecast = None;
+        self.remove(id, wakeups);
+    }
+
     /// Takes a waiter out, and wakes the next if it was first.
     pub(super) fn remove(&mut self, id: u64, wakeups: &mut Wakeups) {
+        self.forecast.take_if(|forecast| forecast.through <= id);
         let was_head = self.is_head(id);
         if let Some(waiter) = self.waiters.remove(&id) {
             self.tokens -= u128::from(waiter.cost);

@@ -16,6 +16,7 @@ mod forecast;
 
 use std::task::Waker;
 
+pub(super) use self::forecast::Forecast;
 use super::queue::Queue;
 use super::{Account, Manner};
 use crate::algorithm::Algorithm;
@@ -62,7 +63,7 @@ impl Account<'_> {
             .rule
             .check(&mut self.books.states, self.now, ahead, cost);
         verdict.map_err(|denied| match denied.reason {
-            Reason::Exhausted => self.replayed(denied, usize::MAX, cost),
+            Reason::Exhausted => self.behind_queue(denied, cost),
             _ => denied,
         })
     }
@@ -172,7 +173,7 @@ impl Account<'_> {
 
     pub(crate) fn leave(&mut self, ticket: Ticket) {
         if let Some(queue) = &mut self.books.queue {
-            queue.remove(ticket.id, self.wakeups);
+            queue.withdraw(ticket.id, self.wakeups);
             if queue.collect(ticket.id) == Some(true) {
                 self.refund(ticket.cost);
             }
@@ -199,7 +200,7 @@ impl Account<'_> {
             return Ok(Some(Turn::Wait(ticket, Some(due))));
         }
         if ticket.expiry().is_some_and(|expiry| now >= expiry) {
-            queue.remove(ticket.id, self.wakeups);
+            queue.withdraw(ticket.id, self.wakeups);
             self.check(ticket.cost).map_err(too_long)?;
             self.debit(ticket.cost);
             return Ok(None);

@@ -185,6 +185,28 @@ fn a_longest_wait_is_met_or_refused_at_once() {
 }
 
 #[test]
+fn the_wait_behind_a_long_line_is_exact_and_soon_so_again_after_a_cancel() {
+    // Each window serves one waiter and wastes four tokens.
+    let (limiter, clock) = drained("10/s fixed");
+    let mut tasks = waiting_for(&limiter, &clock, &[6; 500]);
+    let wait = || limiter.try_acquire(6).unwrap_err().retry_after().unwrap();
+    assert_eq!(wait(), secs(501));
+    tasks.run_until(100_000);
+    assert_eq!(wait(), secs(401));
+    let refused = limiter.acquire_blocking_within(6, secs(400)).unwrap_err();
+    assert_eq!(refused.reason(), Reason::WaitTooLong);
+
+    for (cancelled, exact) in [(300, 400), (301, 399)] {
+        tasks.cancel(cancelled);
+        let waits: Vec<_> = (0..=400 / 64).map(|_| wait()).collect();
+        assert!(waits.is_sorted(), "{waits:?}");
+        assert_eq!(waits.last(), Some(&secs(exact)));
+    }
+    limiter.refund(10);
+    assert_eq!((0..8).map(|_| wait()).last(), Some(secs(398)));
+}
+
+#[test]
 fn a_charge_ends_the_waits_that_it_makes_too_long() {
     let (limiter, clock) = drained("1/s");
     let mut tasks = waiting_for(&limiter, &clock, &[1]);
