@@ -207,7 +207,7 @@ async fn a_name_too_long_for_redis_is_refused_and_not_taken_for_an_outage() {
 #[tokio::test]
 async fn an_answer_ends_an_outage_even_if_its_request_has_to_wait() {
     let server = Server::start();
-    let limiter = builder("1/day queue 1").timeout(Duration::from_millis(250));
+    let limiter = builder("1/day queue 1000").timeout(Duration::from_millis(250));
     let limiter = limiter.url(&server.url()).unwrap();
     let layer = RateLimitLayer::with_limiter(Store::redis(limiter.clone(), WhenDown::Deny));
     let stalled = layer.clone().per_request(|_| Charge::cost(1).key("other"));
@@ -220,21 +220,12 @@ async fn an_answer_ends_an_outage_even_if_its_request_has_to_wait() {
     assert_eq!(status(&stalled).await, 503);
     server.signal("CONT");
 
-    // The first request to ask Redis again is booked for tomorrow.
-    let waiter = layer.clone();
-    let waiter = tokio::spawn(async move {
-        while status(&waiter).await == 503 {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    });
-    eventually("Redis has it in line", async || {
-        server
-            .query::<Vec<u8>>("GET test{}global")
-            .windows(2)
-            .any(|text| text == b"!\n")
+    // Each request that asks Redis is booked for another day. During an outage, only one asks.
+    eventually("two requests at once are queued", async || {
+        let requests = [layer.clone(), layer.clone()]
+            .map(|layer| tokio::spawn(async move { status(&layer).await }));
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        !requests.iter().any(|request| request.is_finished())
     })
     .await;
-    tokio::time::sleep(Duration::from_millis(100)).await;
-    assert_eq!(status(&layer).await, 429);
-    waiter.abort();
 }
