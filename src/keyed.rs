@@ -9,6 +9,7 @@ use crate::claim::{Claim, Cost};
 use crate::clock::{Clock, Timeline};
 use crate::decision::{Decision, Denied, Granted};
 use crate::error::Error;
+use crate::hint::less_likely;
 use crate::quota::Quota;
 use crate::store::{Borrowed, Intent, Key, Lookup, Place, Stats, Store, Text, TextProbe};
 use crate::wait;
@@ -40,12 +41,13 @@ pub struct KeyedLimiter<K> {
     keys: Keys<K>,
 }
 
+#[repr(u8)] // A plain tag is the quickest to test.
 enum Keys<K> {
-    AsGiven(Box<Store<K, 0>>),
-    AsText(Box<Store<Text, 0>>),
+    AsGiven(Store<K, 0>),
+    AsText(Store<Text, 0>),
     /// The same, with room in each slot for two joined limits.
-    PairAsGiven(Box<Store<K, 1>>),
-    PairAsText(Box<Store<Text, 1>>),
+    PairAsGiven(Store<K, 1>),
+    PairAsText(Store<Text, 1>),
 }
 
 /// Runs `$body` with the limiter's store and, if named, the function that makes its probes.
@@ -62,10 +64,12 @@ macro_rules! with_store {
                 $body
             }
             Keys::PairAsText($store) if Text::stands_for::<K>() => {
+                less_likely(());
                 $(let $probe = TextProbe::<K, Q>::new;)?
                 $body
             }
             Keys::PairAsGiven($store) if !Text::stands_for::<K>() => {
+                less_likely(());
                 $(let $probe = Borrowed::<Q>;)?
                 $body
             }
@@ -110,10 +114,10 @@ impl<K: Key> KeyedLimiterBuilder<K> {
         let time = Timeline::start(self.clock.unwrap_or_default())?;
         let (quota, max_keys) = (self.quota, self.max_keys);
         let keys = match (Text::stands_for::<K>(), quota.words() == 2) {
-            (false, false) => Keys::AsGiven(Store::new(quota, time, max_keys)?.into()),
-            (true, false) => Keys::AsText(Store::new(quota, time, max_keys)?.into()),
-            (false, true) => Keys::PairAsGiven(Store::new(quota, time, max_keys)?.into()),
-            (true, true) => Keys::PairAsText(Store::new(quota, time, max_keys)?.into()),
+            (false, false) => Keys::AsGiven(Store::new(quota, time, max_keys)?),
+            (true, false) => Keys::AsText(Store::new(quota, time, max_keys)?),
+            (false, true) => Keys::PairAsGiven(Store::new(quota, time, max_keys)?),
+            (true, true) => Keys::PairAsText(Store::new(quota, time, max_keys)?),
         };
         Ok(KeyedLimiter { keys })
     }

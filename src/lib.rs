@@ -30,6 +30,7 @@ mod claim;
 mod clock;
 mod decision;
 mod error;
+mod hint;
 #[cfg(feature = "tower")]
 pub mod http;
 mod keyed;
@@ -39,7 +40,6 @@ mod limiter;
 mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;
-mod prefetch;
 mod quota;
 #[cfg(feature = "redis")]
 mod redis;

@@ -1,5 +1,7 @@
 //! Short paths for a decision. Whatever they leave undecided, [`Cell::update`] decides.
 
+use std::ops::Deref;
+
 use super::word::{Word, is_packed, prefetch_spill};
 use super::{Cell, Tenure, moment};
 use crate::algorithm::{OneWord, Outcome, Rule};
@@ -18,7 +20,7 @@ pub(crate) enum Miss {
     Unpacked,
 }
 
-/// A word, and what it takes to decide on it.
+/// A word, and what it takes to decide on it. `A` leads to its algorithm.
 pub(crate) struct Reading<A> {
     pub(crate) word: u64,
     pub(crate) algorithm: A,
@@ -31,7 +33,7 @@ impl<const EXTRA: usize> Cell<EXTRA> {
     #[inline(always)]
     pub(crate) fn attempt_with(
         &self,
-        reading: Reading<impl OneWord>,
+        reading: Reading<impl Deref<Target: OneWord>>,
         (time, read_clock): (&Timeline, impl FnOnce() -> u64),
         cost: u64,
         doubts: impl FnOnce(bool) -> bool,
@@ -62,7 +64,7 @@ impl<const EXTRA: usize> Cell<EXTRA> {
     #[inline(always)]
     pub(crate) fn attempt(
         &self,
-        reading: Reading<impl OneWord>,
+        reading: Reading<impl Deref<Target: OneWord>>,
         time: &Timeline,
         cost: u64,
     ) -> Result<(Decision, u64), Miss> {
@@ -73,7 +75,7 @@ impl<const EXTRA: usize> Cell<EXTRA> {
 
     /// The compare-and-swap loop after a `miss`, for as long as the state stays in the word.
     #[inline(never)]
-    pub(crate) fn retry<A: OneWord>(
+    pub(crate) fn retry<A: Deref<Target: OneWord>>(
         &self,
         read: impl Fn() -> Reading<A>,
         time: &Timeline,

@@ -8,7 +8,7 @@ use crate::account::{Books, Wakeups};
 use crate::algorithm::{Change, Now, Rule, WORD_BITS};
 use crate::clock::Timeline;
 use crate::error::Error;
-use crate::prefetch::prefetch;
+use crate::hint::prefetch;
 use crate::sync::Arc;
 
 /// Set above an address that is shifted right by one. A spill's alignment of at least 8 keeps the

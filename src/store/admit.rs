@@ -73,7 +73,11 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
         cost: u64,
         manner: Manner,
     ) -> Decision {
-        match self.grant_new(hash, &key, cost) {
+        match self
+            .one_word
+            .then(|| self.grant_new(hash, &key, cost))
+            .flatten()
+        {
             Some((granted, now)) => {
                 self.sweep_if_due(now);
                 Ok(granted)

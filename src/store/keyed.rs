@@ -8,11 +8,12 @@ use super::ghosts::Ghosts;
 use super::key::{Key, Probe};
 use super::sweep::Sweeper;
 use crate::account::{Account, Manner};
-use crate::algorithm::{OneWord, Rule, with_one_word};
+use crate::algorithm::{Meter, OneWord, Rule, with_one_word};
 use crate::cell::{Cell, Miss, Reading, Visit, moment};
 use crate::clock::Timeline;
 use crate::decision::{Decision, in_registers};
 use crate::error::Error;
+use crate::hint::less_likely;
 use crate::quota::Quota;
 use crate::sync::{Arc, AtomicUsize, LOOM, Relaxed, RwLock};
 use crate::table::{self, SHARDS, Table, shard_of};
@@ -39,7 +40,7 @@ pub(super) struct Shard<const EXTRA: usize> {
 pub(crate) struct Store<S, const EXTRA: usize> {
     pub(super) hasher: RandomState,
     /// Whether a state fits one word. A change of quota never changes that.
-    one_word: bool,
+    pub(super) one_word: bool,
     pub(super) time: Timeline,
     pub(super) sweeper: Sweeper,
     pub(super) table: Table<S, Cell<EXTRA>, Arc<Rule>, Shard<EXTRA>>,
@@ -118,8 +119,8 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     /// The hot path: a known key, decided at the first try.
     #[inline(always)]
     pub(crate) fn decide(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
-        if EXTRA > 0 || !self.one_word {
-            return in_registers(self.decide_spilled(key, cost, manner));
+        if EXTRA > 0 {
+            return in_registers(self.decide_pair(key, cost, manner));
         }
         let hash = key.hash(&self.hasher);
         let guard = table::pin();
@@ -130,12 +131,14 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
         };
         let (rule, time) = (&array.meta, &self.time);
         let attempt = match &rule.one_word {
+            // Ahead of the others, so that it takes a branch and not a jump table.
+            Some(Meter::Smooth(bucket)) => cell.attempt(reading(cell, bucket, rule), time, cost),
             Some(meter) => with_one_word!(
-                meter,
+                less_likely(meter),
                 |a| cell.attempt(reading(cell, a, rule), time, cost),
                 Err(Miss::Unpacked)
             ),
-            None => Err(Miss::Unpacked),
+            None => return in_registers(self.decide_apart(key, (cell, rule), cost, manner)),
         };
         match attempt {
             Ok((decision, now)) => {
@@ -170,12 +173,12 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
                 self.sweep_if_due(now);
                 decision
             }
-            None => self.decide_unpacked(key, (cell, rule), cost, manner),
+            None => self.decide_apart(key, (cell, rule), cost, manner),
         }
     }
 
     #[inline(never)]
-    fn decide_spilled(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
+    fn decide_pair(&self, key: impl Probe<S>, cost: u64, manner: Manner) -> Decision {
         let hash = key.hash(&self.hasher);
         let guard = table::pin();
         let array = self.table.array(shard_of(hash), &guard);
@@ -186,6 +189,18 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
                 self.decide_locked(hash, key, cost, manner)
             }
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn decide_apart(
+        &self,
+        key: impl Probe<S>,
+        found: (&Cell<EXTRA>, &Arc<Rule>),
+        cost: u64,
+        manner: Manner,
+    ) -> Decision {
+        self.decide_unpacked(key, found, cost, manner)
     }
 
     #[inline(always)]
@@ -275,13 +290,13 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
 }
 
 #[inline(always)]
-pub(super) fn reading<A: OneWord, const EXTRA: usize>(
+pub(super) fn reading<'a, A: OneWord, const EXTRA: usize>(
     cell: &Cell<EXTRA>,
-    algorithm: &A,
+    algorithm: &'a A,
     rule: &Rule,
-) -> Reading<A> {
+) -> Reading<&'a A> {
     Reading {
-        algorithm: *algorithm,
+        algorithm,
         aligned: A::CAN_ALIGN && rule.aligned,
         word: cell.load(),
     }

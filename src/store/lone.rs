@@ -5,6 +5,8 @@
 //! belong together; and since no other generation makes the same word, a compare-and-swap that
 //! succeeds later proves that they still do. This costs no write and no lock.
 
+use std::ops::Deref;
+
 use crossbeam_utils::CachePadded;
 
 use super::{Intent, Place};
@@ -35,6 +37,18 @@ enum Path {
     Stepped,
     Sliding,
     Spilled,
+}
+
+/// An algorithm that was read out of the parameters.
+struct Copied<A>(A);
+
+impl<A> Deref for Copied<A> {
+    type Target = A;
+
+    #[inline(always)]
+    fn deref(&self) -> &A {
+        &self.0
+    }
 }
 
 impl Lone {
@@ -98,7 +112,7 @@ impl Lone {
 
     /// The word and the parameters that belong to it.
     #[inline(always)]
-    fn read<A: OneWord>(&self) -> Reading<A> {
+    fn read<A: OneWord>(&self) -> Reading<Copied<A>> {
         // Acquires the parameters that were written before this word.
         let mut word = self.cell.load();
         loop {
@@ -110,7 +124,7 @@ impl Lone {
             if std::mem::replace(&mut word, self.cell.load()) == word {
                 return Reading {
                     word,
-                    algorithm,
+                    algorithm: Copied(algorithm),
                     aligned,
                 };
             }

@@ -11,7 +11,7 @@ use std::cell::UnsafeCell;
 use std::mem::{MaybeUninit, needs_drop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::prefetch::prefetch;
+use crate::hint::prefetch;
 use crate::sync::{Acquire, AtomicU64, LOOM, Relaxed, Release};
 
 const SLOTS: usize = if LOOM { 2 } else { 7 };

@@ -1,5 +1,13 @@
-//! A hint that lets cache misses overlap.
+//! Hints to the compiler and the CPU.
 
+/// Marks the branch that calls it as the less likely one.
+#[cold]
+#[inline]
+pub(crate) fn less_likely<T>(value: T) -> T {
+    value
+}
+
+/// Starts to fetch a cache line, so that misses overlap.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
