@@ -264,7 +264,7 @@ impl<K: Key> KeyedLimiter<K> {
     /// [`Limiter::set_quota`](crate::Limiter::set_quota) does for one bucket.
     ///
     /// The shards change one after another while they serve, so the call takes time in proportion
-    /// to the keys held.
+    /// to the keys held. If a key's `Hash` or `Clone` panics, call it again to finish the change.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
         with_store!(self, |store| store.set_quota(quota))
     }

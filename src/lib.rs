@@ -76,12 +76,10 @@ mod pages {
     #[cfg(feature = "tokio")]
     #[doc = include_str!("../docs/waiting.md")]
     struct Waiting;
+    #[cfg(feature = "tower")]
+    #[doc = include_str!("../docs/http.md")]
+    struct Http;
+    #[cfg(feature = "redis")]
+    #[doc = include_str!("../docs/redis.md")]
+    struct Redis;
 }
-
-#[cfg(all(doctest, feature = "tower"))]
-#[doc = include_str!("../docs/http.md")]
-struct HttpDoc;
-
-#[cfg(all(doctest, feature = "redis"))]
-#[doc = include_str!("../docs/redis.md")]
-struct RedisDoc;
