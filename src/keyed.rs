@@ -327,6 +327,22 @@ pub(crate) struct KeyPlace<'a, K, Q: ?Sized> {
 }
 
 impl<K: Key> KeyedLimiter<K> {
+    /// Grants `cost` by the short path and reports how the limit stands, or does nothing.
+    #[cfg(feature = "tower")]
+    #[inline(always)]
+    pub(crate) fn grant_reporting<Q: Lookup<K> + ?Sized>(
+        &self,
+        key: &Q,
+        cost: u64,
+        report: &mut crate::account::Report,
+    ) -> bool {
+        with_store!(self, |store, probe| store.grant_reporting(
+            probe(key),
+            cost,
+            report
+        ))
+    }
+
     pub(crate) fn time(&self) -> &Timeline {
         with_store!(self, |store| store.time())
     }

@@ -196,36 +196,41 @@ pub fn past_the_floor(chart: &mut Chart) {
     }
     drop(upkeep);
 
-    table(
-        "Leases (blocks of 1,000), admit",
-        &["Threads", "penstock", "governor", "v. governor"],
-    );
-    for threads in [1, 2] {
-        // A lease outruns governor's top rate, so its quota is higher and its rounds are longer.
-        let ours = Limiter::new(Quota::per_second(12_500_000_000)).unwrap();
-        let theirs = RateLimiter::direct(quotas(Verdict::Admit).1);
-        let lease = || {
-            let mut lease = ours.lease(1_000);
-            move || black_box(&mut lease).try_acquire(1).is_ok()
-        };
+    let columns = [
+        "Threads",
+        "penstock",
+        "governor",
+        "v. governor",
+        "v. 1 thread",
+    ];
+    table("Leases (blocks of 1,000), admit", &columns);
+    // A lease outruns governor's top rate, so its quota is higher and its rounds are longer.
+    let ours = Limiter::new(Quota::per_second(12_500_000_000)).unwrap();
+    let theirs = RateLimiter::direct(quotas(Verdict::Admit).1);
+    let lease = || {
+        let mut lease = ours.lease(1_000);
+        move || black_box(&mut lease).try_acquire(1).is_ok()
+    };
+    let pair = |threads| {
         let shape = |calls| (threads, Verdict::Admit, calls);
-        let times = race(
-            ROUNDS,
-            &mut [
-                contender(shape(30 * CALLS), || (), lease),
-                contender(
-                    shape(CALLS),
-                    || (),
-                    || || black_box(&theirs).check().is_ok(),
-                ),
-            ],
-        );
-        let speedup = times[1] / times[0];
+        [
+            contender(shape(100 * CALLS), || (), lease),
+            contender(
+                shape(CALLS),
+                || (),
+                || || black_box(&theirs).check().is_ok(),
+            ),
+        ]
+    };
+    let times = race(ROUNDS, [1, 2].map(pair).as_flattened_mut());
+    for (threads, pair) in (1..).zip(times.chunks(2)) {
+        let [speedup, scaling] = [pair[1], times[0]].map(|time| time / pair[0]);
         row(&[
             threads.to_string(),
-            format!("{:.2}", times[0]),
-            nanos(times[1]),
+            format!("{:.2}", pair[0]),
+            nanos(pair[1]),
             ratio(speedup),
+            ratio(scaling),
         ]);
         chart.add(
             format!(

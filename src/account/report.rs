@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Account;
-use crate::algorithm::Algorithm;
+use crate::algorithm::{Algorithm, Part};
 use crate::decision::Span;
 use crate::quota::Limit;
 
@@ -21,6 +21,25 @@ pub(crate) struct Standing {
     pub(crate) full: Span,
 }
 
+impl Standing {
+    #[inline(always)]
+    pub(crate) fn new<A: Algorithm>(
+        limit: Limit,
+        (algorithm, state, now): Part<'_, A>,
+        queued: u128,
+    ) -> Self {
+        let standing = algorithm.standing(state, now);
+        let remaining = u128::from(standing.remaining).saturating_sub(queued) as u64;
+        let next = (remaining + 1).min(limit.burst());
+        Self {
+            limit,
+            remaining,
+            next: algorithm.wait(state, now, queued + u128::from(next)),
+            full: standing.reset,
+        }
+    }
+}
+
 impl Account<'_> {
     /// Replaces the contents of `report`, so that an operation which runs again leaves only its last.
     #[inline(always)]
@@ -29,15 +48,7 @@ impl Account<'_> {
         let queued = self.books.queued();
         let meters = self.rule.meters(self.now).zip(&mut self.books.states);
         for (((meter, now), state), &limit) in meters.zip(self.rule.quota.limits()) {
-            let standing = meter.standing(state, now);
-            let remaining = u128::from(standing.remaining).saturating_sub(queued) as u64;
-            let next = (remaining + 1).min(limit.burst());
-            report.push(Standing {
-                limit,
-                remaining,
-                next: meter.wait(state, now, queued + u128::from(next)),
-                full: standing.reset,
-            });
+            report.push(Standing::new(limit, (meter, state, now), queued));
         }
     }
 }

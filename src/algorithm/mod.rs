@@ -79,7 +79,7 @@ pub(crate) trait Algorithm {
 }
 
 /// A limit's algorithm, its state and its time.
-type Part<'a, A> = (&'a A, &'a mut <A as Algorithm>::State, u64);
+pub(crate) type Part<'a, A> = (&'a A, &'a mut <A as Algorithm>::State, u64);
 
 /// Takes `cost` from one limit if it fits.
 #[inline(always)]

@@ -73,6 +73,29 @@ impl<const EXTRA: usize> Cell<EXTRA> {
         })
     }
 
+    /// One try at a grant. Gives the word that it stored, and its time on both of the word's clocks.
+    #[cfg(feature = "tower")]
+    #[inline(always)]
+    pub(crate) fn grant(
+        &self,
+        reading: Reading<&impl OneWord>,
+        time: &Timeline,
+        cost: u64,
+    ) -> Option<(u64, u64, u64)> {
+        let mono = (is_packed(reading.word) && cost > 0).then(|| time.now())?;
+        let now = if reading.aligned {
+            time.wall(mono)
+        } else {
+            mono
+        };
+        match reading.algorithm.decide(reading.word, now, cost)? {
+            Outcome::Granted { word, .. } => self
+                .replace(reading.word, word)
+                .then_some((word, mono, now)),
+            Outcome::Denied { .. } => None,
+        }
+    }
+
     /// The compare-and-swap loop after a `miss`, for as long as the state stays in the word.
     #[inline(never)]
     pub(crate) fn retry<A: Deref<Target: OneWord>>(

@@ -71,13 +71,19 @@ impl Store {
     #[inline]
     pub(super) fn decide(&self, key: KeyRef<'_>, cost: u64, outcome: &mut Outcome) -> bool {
         self.is_local()
-            && self.local.place(&key).update(Intent::Change, |account| {
-                outcome.denied = account.take(cost, Manner::Try).err();
-                account.report(&mut outcome.report);
-                let is_early = |denied: &Denied| denied.reason == Reason::Exhausted;
-                !outcome.denied.as_ref().is_some_and(is_early)
-                    || account.rule.quota.queue_size().is_none()
-            })
+            && (self.local.grant_reporting(&key, cost, &mut outcome.report)
+                || self.decide_in_full(key, cost, outcome))
+    }
+
+    #[inline(never)]
+    fn decide_in_full(&self, key: KeyRef<'_>, cost: u64, outcome: &mut Outcome) -> bool {
+        self.local.place(&key).update(Intent::Change, |account| {
+            outcome.denied = account.take(cost, Manner::Try).err();
+            account.report(&mut outcome.report);
+            let is_early = |denied: &Denied| denied.reason == Reason::Exhausted;
+            !outcome.denied.as_ref().is_some_and(is_early)
+                || account.rule.quota.queue_size().is_none()
+        })
     }
 
     pub(super) fn wait(&self, key: ClientKey, cost: u64) -> Wait {

@@ -8,6 +8,8 @@ mod keyed;
 mod lone;
 mod policy;
 mod rebuild;
+#[cfg(feature = "tower")]
+mod report;
 mod sweep;
 
 pub(crate) use key::{Borrowed, Text, TextProbe};

@@ -1,0 +1,48 @@
+//! A grant together with how its limit stands, by the short path.
+
+use super::key::{Key, Probe};
+use super::keyed::{Store, reading};
+use crate::account::{Report, Standing};
+use crate::algorithm::{OneWord, Rule, with_one_word};
+use crate::cell::Cell;
+use crate::table::{self, shard_of};
+
+impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
+    /// Grants `cost` to a known key at the first try, and adds its standing to `report`.
+    /// Otherwise it changes nothing, and says no.
+    #[inline(always)]
+    pub(crate) fn grant_reporting(
+        &self,
+        key: impl Probe<S>,
+        cost: u64,
+        report: &mut Report,
+    ) -> bool {
+        let hash = key.hash(&self.hasher);
+        let guard = table::pin();
+        let array = self.table.array(shard_of(hash), &guard);
+        let (Some(meter), rule) = (&array.meta.one_word, &array.meta) else {
+            return false;
+        };
+        let now = array
+            .find(hash, |stored| key.matches(stored))
+            .and_then(|cell| {
+                with_one_word!(meter, |a| self.grant((cell, a, rule), cost, report), None)
+            });
+        drop(guard);
+        now.map(|now| self.sweep_if_due(now)).is_some()
+    }
+
+    /// Gives the time of the grant.
+    #[inline(always)]
+    fn grant(
+        &self,
+        (cell, algorithm, rule): (&Cell<EXTRA>, &impl OneWord, &Rule),
+        cost: u64,
+        report: &mut Report,
+    ) -> Option<u64> {
+        let (word, mono, now) = cell.grant(reading(cell, algorithm, rule), &self.time, cost)?;
+        let part = (algorithm, &mut algorithm.unpack(word), now);
+        report.push(Standing::new(rule.quota.limits()[0], part, 0));
+        Some(mono)
+    }
+}
