@@ -75,17 +75,14 @@ fn main() {
     case!("`take_up_to`", ROOMY, take_up_to(1), done);
     case!("`refund`", ROOMY, refund(1), done);
     case!("`charge`", ROOMY, charge(1), ok);
-    case!("`charge` into debt", "100_000/h", charge(1_000), ok);
+    case!("`charge` into debt", "1_000/h", charge(10), ok);
     case!("`reset`", ROOMY, reset(), done);
     for (name, text) in [
         ("`stepped`", "10/s stepped burst 1_000_000_000"),
         ("`fixed`", "1_000_000_000/day fixed"),
         ("`fixed aligned`", "1_000_000_000/day fixed aligned"),
         ("`sliding`", "10_000_000/day sliding"),
-        (
-            "`sliding`, too large for the word",
-            "1_000_000_000/s sliding",
-        ),
+        ("`sliding`, 10^9 a second", "1_000_000_000/s sliding"),
         ("`log`", "10_000_000/day log"),
         ("two limits", "1_000_000_000/s and 1_000_000_000/day"),
         (

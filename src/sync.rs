@@ -74,7 +74,7 @@ pub(crate) fn store_release(atomic: &AtomicU64, value: u64) {
 /// A chance collision is best retried at once, while this core has the cache line. A thread that
 /// keeps losing instead stands back for a few microseconds, so that the line stops bouncing.
 pub(crate) fn lost_race(now: u64) -> bool {
-    const STREAK_GAP_NANOS: u64 = 400;
+    const STREAK_GAP_NANOS: u64 = 250;
     const STREAK: u32 = 3;
     const SPINS: u32 = 192;
     thread_local! {

@@ -11,7 +11,7 @@ use penstock::{Clock, Limiter, Quota};
 
 use crate::chart::Chart;
 use crate::harness::{Round, quantile, race, row, table, time_threads};
-use crate::work::{Verdict, nanos, nonzero, ratio};
+use crate::work::{Verdict, grouped, nanos, nonzero, ratio};
 
 const ROUNDS: usize = 21;
 const CALLS: usize = 300_000;
@@ -197,18 +197,23 @@ pub fn past_the_floor(chart: &mut Chart) {
     drop(upkeep);
 
     let columns = [
-        "Threads",
+        "Block, threads",
         "penstock",
         "governor",
         "v. governor",
         "v. 1 thread",
     ];
-    table("Leases (blocks of 1,000), admit", &columns);
+    table("Leases, admit", &columns);
+    leases(&mut Chart::default(), 10_000);
+    leases(chart, 1_000);
+}
+
+fn leases(chart: &mut Chart, block: usize) {
     // A lease outruns governor's top rate, so its quota is higher and its rounds are longer.
     let ours = Limiter::new(Quota::per_second(12_500_000_000)).unwrap();
     let theirs = RateLimiter::direct(quotas(Verdict::Admit).1);
     let lease = || {
-        let mut lease = ours.lease(1_000);
+        let mut lease = ours.lease(block as u64);
         move || black_box(&mut lease).try_acquire(1).is_ok()
     };
     let pair = |threads| {
@@ -226,7 +231,7 @@ pub fn past_the_floor(chart: &mut Chart) {
     for (threads, pair) in (1..).zip(times.chunks(2)) {
         let [speedup, scaling] = [pair[1], times[0]].map(|time| time / pair[0]);
         row(&[
-            threads.to_string(),
+            format!("{} tokens, {threads}", grouped(block)),
             format!("{:.2}", pair[0]),
             nanos(pair[1]),
             ratio(speedup),
