@@ -1,7 +1,8 @@
 //! Many keys at once: their cache misses overlap, and one clock read serves them all.
 
+use super::decide::reading;
 use super::key::{Key, Probe};
-use super::keyed::{Array, Store, reading};
+use super::keyed::{Array, Store};
 use crate::account::Manner;
 use crate::algorithm::with_one_word;
 use crate::cell::{Cell, Miss};

@@ -18,6 +18,7 @@ use crate::cell::{Cell, DebtPolicy, Miss, Reading, Tenure, Visit, Word, moment};
 use crate::clock::Timeline;
 use crate::decision::{Decision, in_registers};
 use crate::error::Error;
+use crate::hint::less_likely;
 use crate::quota::Quota;
 use crate::sync::{Acquire, Arc, AtomicU64, Relaxed, Release, RwLock, fence};
 
@@ -31,7 +32,7 @@ pub(crate) struct Lone {
 }
 
 /// Which one-word algorithm the limiter has, if any. A change of quota never changes it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Path {
     Smooth,
     Stepped,
@@ -148,16 +149,6 @@ impl Lone {
         }
     }
 
-    /// Every algorithm but the token bucket, which alone is worth inlining into the caller.
-    #[inline(never)]
-    fn decide_other(&self, cost: u64, manner: Manner) -> Decision {
-        match self.path {
-            Path::Stepped => self.decide_as::<Bucket<Steps>>(cost, manner),
-            Path::Sliding => self.decide_as::<Sliding>(cost, manner),
-            Path::Smooth | Path::Spilled => self.decide_spilled(cost, manner),
-        }
-    }
-
     #[inline(never)]
     fn decide_spilled(&self, cost: u64, manner: Manner) -> Decision {
         match self.cell.take_spilled(&self.time, cost) {
@@ -179,9 +170,14 @@ impl Place for Lone {
 
     #[inline(always)]
     fn decide(&self, cost: u64, manner: Manner) -> Decision {
-        match self.path {
-            Path::Smooth => self.decide_as::<Bucket<Smooth>>(cost, manner),
-            _ => in_registers(self.decide_other(cost, manner)),
+        // Ahead of the others, so that it takes a branch and not a jump table.
+        if self.path == Path::Smooth {
+            return self.decide_as::<Bucket<Smooth>>(cost, manner);
+        }
+        match less_likely(self.path) {
+            Path::Stepped => self.decide_as::<Bucket<Steps>>(cost, manner),
+            Path::Sliding => self.decide_as::<Sliding>(cost, manner),
+            Path::Smooth | Path::Spilled => in_registers(self.decide_spilled(cost, manner)),
         }
     }
 

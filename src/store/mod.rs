@@ -2,6 +2,7 @@
 
 mod admit;
 mod batch;
+mod decide;
 mod ghosts;
 mod key;
 mod keyed;

@@ -1,7 +1,8 @@
 //! A grant together with how its limit stands, by the short path.
 
+use super::decide::reading;
 use super::key::{Key, Probe};
-use super::keyed::{Store, reading};
+use super::keyed::Store;
 use crate::account::{Report, Standing};
 use crate::algorithm::{OneWord, Rule, with_one_word};
 use crate::cell::Cell;

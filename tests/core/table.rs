@@ -304,3 +304,19 @@ fn a_fast_flood_evicts_only_full_buckets() {
     }
     assert!(limiter.stats().evicted > 50_000);
 }
+
+#[test]
+fn regular_clients_who_are_full_at_each_call_stop_being_evicted() {
+    const CLIENTS: u64 = 150_000;
+    let (limiter, clock) = keyed::<u64>("1_000_000_000/s");
+    let round = || {
+        for key in 0..CLIENTS {
+            clock.advance(std::time::Duration::from_nanos(10));
+            limiter.try_acquire(&key, 1).unwrap();
+        }
+        limiter.stats().evicted
+    };
+    assert!(round() > 0, "at first they look like a flood");
+    assert!((0..10).any(|_| round() == round()));
+    assert_eq!(limiter.len() as u64, CLIENTS);
+}
