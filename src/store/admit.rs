@@ -154,6 +154,7 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
                 let now = self.creation_time(&mut writer);
                 let full = |_| Cell::new(Word::new(rule, Books::new(rule.full(now)), now));
                 writer.state().overflow = (0..OVERFLOW_PER_SHARD).map(full).collect();
+                self.sweeper.overflowing.fetch_add(1, Relaxed);
             }
             let shard = writer.state();
             shard.overflow_calls += u64::from(intent == Intent::Change);

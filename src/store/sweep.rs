@@ -6,7 +6,7 @@
 use super::key::Key;
 use super::keyed::{Store, Writer};
 use super::rebuild::{GRACE, Purpose};
-use crate::sync::{AtomicU64, LOOM, Mutex, Relaxed};
+use crate::sync::{AtomicU64, AtomicUsize, LOOM, Mutex, Relaxed};
 use crate::table::{self, SHARDS};
 
 /// A step ends with the shard in which it has looked at this many keys.
@@ -17,10 +17,12 @@ const ROUND: u64 = 1_000_000_000;
 const ROUTINE_PAUSE: u64 = 2_000;
 const CAP_PAUSE: u64 = 500;
 
-/// The times are hints that guard no data, so they are always relaxed.
+/// The times and the count are hints that guard no data, so they are always relaxed.
 pub(super) struct Sweeper {
     routine_due: AtomicU64,
     cap_due: AtomicU64,
+    /// The shards that have overflow buckets.
+    pub(super) overflowing: AtomicUsize,
     /// The next shard. Whoever holds it is the only one sweeping.
     cursor: Mutex<usize>,
 }
@@ -30,6 +32,7 @@ impl Sweeper {
         Self {
             routine_due: AtomicU64::new(if LOOM { u64::MAX } else { ROUND }),
             cap_due: AtomicU64::new(0),
+            overflowing: AtomicUsize::new(0),
             cursor: Mutex::new(0),
         }
     }
@@ -92,10 +95,13 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     fn step(&self, grace: u64, tolerated: impl Fn(usize) -> usize) -> Option<Step> {
         let (mut step, guard) = (Step::default(), table::pin());
         let mut cursor = self.sweeper.cursor.try_lock()?;
+        let overflowing = self.sweeper.overflowing.load(Relaxed) > 0;
         while step.shards < SHARDS && step.looked < KEYS_PER_STEP {
             *cursor = (*cursor + 1) % SHARDS;
             step.shards += 1;
-            if let Some(mut writer) = self.table.try_lock(*cursor, &guard) {
+            // Under light traffic every call makes a round, and most shards are empty.
+            let in_use = overflowing || self.table.array(*cursor, &guard).capacity() > 0;
+            if in_use && let Some(mut writer) = self.table.try_lock(*cursor, &guard) {
                 let len = writer.len();
                 self.tidy(&mut writer, grace, tolerated(len));
                 step.looked += len + writer.state().overflow.len().min(1);
@@ -124,6 +130,7 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
             && shard.overflow.iter().all(is_idle)
         {
             shard.overflow = Vec::new();
+            self.sweeper.overflowing.fetch_sub(1, Relaxed);
             shard.evicted_at = shard.evicted_at.max(now);
         }
     }
