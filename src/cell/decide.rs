@@ -30,6 +30,7 @@ pub(crate) struct Reading<A> {
 impl<const EXTRA: usize> Cell<EXTRA> {
     /// One try at a decision, which it gives with its time. The clock is read only if the word is
     /// packed. `doubts` is told whether a denied cost is due soon, and can ask for a second look.
+    /// `on_grant` is given the word after a grant, and the time on that word's own clock.
     #[inline(always)]
     pub(crate) fn attempt_with(
         &self,
@@ -37,6 +38,7 @@ impl<const EXTRA: usize> Cell<EXTRA> {
         (time, read_clock): (&Timeline, impl FnOnce() -> u64),
         cost: u64,
         doubts: impl FnOnce(bool) -> bool,
+        on_grant: impl FnOnce(u64, u64),
     ) -> Result<(Decision, u64), Miss> {
         if !is_packed(reading.word) {
             return Err(Miss::Unpacked);
@@ -50,6 +52,7 @@ impl<const EXTRA: usize> Cell<EXTRA> {
         match reading.algorithm.decide(reading.word, now, cost) {
             Some(Outcome::Granted { granted, word }) => {
                 if cost == 0 || self.replace(reading.word, word) {
+                    on_grant(word, now);
                     return Ok((Ok(granted), mono));
                 }
                 Err(Miss::Lost(mono))
@@ -68,32 +71,8 @@ impl<const EXTRA: usize> Cell<EXTRA> {
         time: &Timeline,
         cost: u64,
     ) -> Result<(Decision, u64), Miss> {
-        self.attempt_with(reading, (time, || time.now()), cost, |soon| {
-            time.doubts(soon)
-        })
-    }
-
-    /// One try at a grant. Gives the word that it stored, and its time on both of the word's clocks.
-    #[cfg(feature = "tower")]
-    #[inline(always)]
-    pub(crate) fn grant(
-        &self,
-        reading: Reading<&impl OneWord>,
-        time: &Timeline,
-        cost: u64,
-    ) -> Option<(u64, u64, u64)> {
-        let mono = (is_packed(reading.word) && cost > 0).then(|| time.now())?;
-        let now = if reading.aligned {
-            time.wall(mono)
-        } else {
-            mono
-        };
-        match reading.algorithm.decide(reading.word, now, cost)? {
-            Outcome::Granted { word, .. } => self
-                .replace(reading.word, word)
-                .then_some((word, mono, now)),
-            Outcome::Denied { .. } => None,
-        }
+        let doubts = |soon| time.doubts(soon);
+        self.attempt_with(reading, (time, || time.now()), cost, doubts, |_, _| ())
     }
 
     /// The compare-and-swap loop after a `miss`, for as long as the state stays in the word.
@@ -114,7 +93,7 @@ impl<const EXTRA: usize> Cell<EXTRA> {
                 Miss::Lost(then) => Some(then),
             };
             let clock = (time, || old_time.unwrap_or_else(|| time.now_exact()));
-            match self.attempt_with(read(), clock, cost, |_| old_time.is_some()) {
+            match self.attempt_with(read(), clock, cost, |_| old_time.is_some(), |_, _| ()) {
                 Ok(decided) => return Some(decided),
                 Err(next) => miss = next,
             }

@@ -85,7 +85,7 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
                 |algorithm| {
                     let reading = reading(cell, algorithm, rule);
                     let changed = reading.word != seen;
-                    cell.attempt_with(reading, clock, cost, |_| changed)
+                    cell.attempt_with(reading, clock, cost, |_| changed, |_, _| ())
                 },
                 Err(Miss::Unpacked)
             ),

@@ -41,9 +41,17 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
         cost: u64,
         report: &mut Report,
     ) -> Option<u64> {
-        let (word, mono, now) = cell.grant(reading(cell, algorithm, rule), &self.time, cost)?;
-        let part = (algorithm, &mut algorithm.unpack(word), now);
-        report.push(Standing::new(rule.quota.limits()[0], part, 0));
-        Some(mono)
+        let on_grant = |word, now| {
+            let part = (algorithm, &mut algorithm.unpack(word), now);
+            report.push(Standing::new(rule.quota.limits()[0], part, 0));
+        };
+        let (reading, clock) = (
+            reading(cell, algorithm, rule),
+            (&self.time, || self.time.now()),
+        );
+        // Every denial is left to the full path, and so is a cost of 0, whose time is not checked.
+        let attempt =
+            (cost > 0).then(|| cell.attempt_with(reading, clock, cost, |_| true, on_grant));
+        attempt?.ok().map(|(_, now)| now)
     }
 }
