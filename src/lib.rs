@@ -23,43 +23,40 @@
 //! | `redis` | `RedisLimiter`: one limit across many servers |
 //! | `serde` | `Quota` as text in configuration files |
 
+extern crate alloc;
+
 mod account;
 mod algorithm;
+#[cfg(feature = "http")]
+pub mod backend;
 mod cell;
-mod claim;
 mod clock;
-mod decision;
-mod error;
 mod hint;
-#[cfg(feature = "tower")]
+#[cfg(feature = "http")]
 pub mod http;
-mod keyed;
-mod lease;
-mod limiter;
-#[cfg(feature = "tokio")]
-mod pace;
-#[cfg(penstock_loom)]
-pub mod polled;
-mod quota;
+mod local;
+mod model;
 #[cfg(feature = "redis")]
 mod redis;
 mod store;
 mod sync;
 mod table;
-mod wait;
 
-pub use claim::{Claim, try_acquire_all};
 pub use clock::{Clock, MockClock};
-pub use decision::{Denied, Granted, Reason};
-pub use error::{Error, ErrorKind};
-pub use keyed::{KeyedLimiter, KeyedLimiterBuilder};
-pub use lease::Lease;
-pub use limiter::{Limiter, LimiterBuilder};
+pub use local::claim::{Claim, try_acquire_all};
+pub use local::keyed::{KeyedLimiter, KeyedLimiterBuilder};
+pub use local::lease::Lease;
+pub use local::limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "tokio")]
-pub use pace::{PacedIo, PacedStream};
-pub use quota::{Kind, Limit, Quota};
+pub use local::pace::*;
+#[cfg(penstock_loom)]
+pub use local::polled;
+pub use model::decision::{Denied, Granted, Reason};
+pub use model::error::{Error, ErrorKind};
+pub use model::quota::*;
+pub use model::standing::{LimitStanding, Receipt, Standing};
 #[cfg(feature = "redis")]
-pub use redis::{RedisLimiter, RedisLimiterBuilder, Refusal};
+pub use redis::*;
 pub use store::{Key, Lookup, Stats};
 
 /// Compiles the samples in the pages.
@@ -71,15 +68,7 @@ mod pages {
     struct Quotas;
     #[doc = include_str!("../docs/algorithms.md")]
     struct Algorithms;
-    #[doc = include_str!("../docs/comparison.md")]
-    struct Comparison;
     #[cfg(feature = "tokio")]
     #[doc = include_str!("../docs/waiting.md")]
     struct Waiting;
-    #[cfg(feature = "tower")]
-    #[doc = include_str!("../docs/http.md")]
-    struct Http;
-    #[cfg(feature = "redis")]
-    #[doc = include_str!("../docs/redis.md")]
-    struct Redis;
 }

@@ -40,7 +40,7 @@ fn main() {
         }
     }
     if sections.iter().all(|(name, _)| harness::selected(name)) {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/headline.svg");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/headline.svg");
         std::fs::write(path, chart.svg()).expect("the docs folder is writable");
     }
 }

@@ -4,22 +4,22 @@
 //! nothing but the [`Account`] that it is given.
 
 mod queue;
-#[cfg(feature = "tower")]
+#[cfg(feature = "http")]
 mod report;
 mod turn;
 
 use smallvec::SmallVec;
 
 pub(crate) use queue::Wakeups;
-#[cfg(feature = "tower")]
+#[cfg(feature = "http")]
 pub(crate) use report::{Report, Standing};
 pub(crate) use turn::{Patience, Ticket, Turn};
 
 use self::queue::Queue;
 use crate::algorithm::{Change, Now, Rule, States};
-use crate::decision::{Decision, Granted};
-use crate::error::{Error, ErrorKind};
-use crate::quota::Limit;
+use crate::model::decision::{Decision, Granted};
+use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::Limit;
 
 /// All that is kept for one key.
 #[derive(Debug)]

@@ -4,26 +4,16 @@ use smallvec::SmallVec;
 
 use super::Account;
 use crate::algorithm::{Algorithm, Part};
-use crate::decision::Span;
-use crate::quota::Limit;
+use crate::model::quota::Limit;
 
 /// One [`Standing`] for each limit of the quota in force, in its order.
-pub(crate) type Report = SmallVec<[Standing; 2]>;
+pub(crate) type Report = SmallVec<[Standing; 1]>;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Standing {
-    pub(crate) limit: Limit,
-    /// The whole tokens that no waiter is in line for.
-    pub(crate) remaining: u64,
-    /// The time until `remaining` grows; zero if it cannot.
-    pub(crate) next: Span,
-    /// The time until the limit is full.
-    pub(crate) full: Span,
-}
+pub(crate) use crate::model::standing::LimitStanding as Standing;
 
 impl Standing {
     #[inline(always)]
-    pub(crate) fn new<A: Algorithm>(
+    pub(crate) fn of<A: Algorithm>(
         limit: Limit,
         (algorithm, state, now): Part<'_, A>,
         queued: u128,
@@ -48,7 +38,7 @@ impl Account<'_> {
         let queued = self.books.queued();
         let meters = self.rule.meters(self.now).zip(&mut self.books.states);
         for (((meter, now), state), &limit) in meters.zip(self.rule.quota.limits()) {
-            report.push(Standing::new(limit, (meter, state, now), queued));
+            report.push(Standing::of(limit, (meter, state, now), queued));
         }
     }
 }

@@ -20,7 +20,7 @@ pub(super) use self::forecast::Forecast;
 use super::queue::Queue;
 use super::{Account, Manner};
 use crate::algorithm::Algorithm;
-use crate::decision::{Decision, Denied, Granted, Reason, Span};
+use crate::model::decision::{Decision, Denied, Granted, Reason, Span};
 
 /// The most by which a grant is backdated, in nanoseconds.
 const SLACK: u64 = 5_000_000;

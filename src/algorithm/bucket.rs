@@ -11,7 +11,7 @@
 
 use super::refill::{Refill, Tick};
 use super::{Algorithm, OneWord, Outcome, WORD_BITS};
-use crate::decision::{Denied, Granted, Span};
+use crate::model::decision::{Denied, Granted, Span};
 
 /// The word holds a debt of at least two to this power in bursts, where the bits allow.
 const DEBT_BITS: u32 = 7;

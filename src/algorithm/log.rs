@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::Algorithm;
-use crate::decision::Span;
+use crate::model::decision::Span;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Log {

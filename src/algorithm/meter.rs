@@ -4,8 +4,8 @@ use super::bucket::Base;
 use super::log::{Entries, Log};
 use super::sliding::Windows;
 use super::{Algorithm, Bucket, OneWord, Part, Sliding, Smooth, Steps, take_one, take_two};
-use crate::decision::{Decision, Denied, Granted, Span};
-use crate::quota::{Kind, Limit};
+use crate::model::decision::{Decision, Denied, Granted, Span};
+use crate::model::quota::{Kind, Limit};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Meter {

@@ -16,7 +16,7 @@ pub(crate) use refill::{Smooth, Steps};
 pub(crate) use rule::{Change, Now, Rule, States};
 pub(crate) use sliding::Sliding;
 
-use crate::decision::{Decision, Denied, Granted, Span};
+use crate::model::decision::{Decision, Denied, Granted, Span};
 
 /// The bits of a word that an algorithm may use. The top one is not among them.
 pub(crate) const WORD_BITS: u32 = 63;

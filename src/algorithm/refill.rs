@@ -1,7 +1,7 @@
 //! The two ways in which time turns into a bucket's units: a slope and a staircase.
 
 use super::SOON_NANOS;
-use crate::decision::Span;
+use crate::model::decision::Span;
 
 /// A moment, as the units refilled since time began.
 #[derive(Clone, Copy)]

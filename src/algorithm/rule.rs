@@ -3,9 +3,9 @@
 use smallvec::SmallVec;
 
 use super::{Algorithm, Meter, OneWord, Outcome, State, WORD_BITS, with_one_word};
-use crate::decision::{Decision, Denied, Granted};
-use crate::error::{Error, ErrorKind};
-use crate::quota::{Limit, Quota};
+use crate::model::decision::{Decision, Denied, Granted};
+use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::{Limit, Quota};
 
 /// One state for each limit of a rule.
 pub(crate) type States = SmallVec<[State; 2]>;

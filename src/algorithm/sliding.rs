@@ -10,7 +10,7 @@
 
 use super::refill::{Refill, Steps};
 use super::{Algorithm, OneWord, WORD_BITS};
-use crate::decision::{Denied, Span};
+use crate::model::decision::{Denied, Span};
 
 /// The word's window number lasts at least this long: 2^60 ns are 36 years.
 const LIFETIME_NANOS: u64 = 1 << 60;

@@ -6,7 +6,7 @@ use super::word::{Word, is_packed, prefetch_spill};
 use super::{Cell, Tenure, moment};
 use crate::algorithm::{OneWord, Outcome, Rule};
 use crate::clock::Timeline;
-use crate::decision::{Decision, in_registers};
+use crate::model::decision::{Decision, in_registers};
 use crate::sync::{Acquire, lost_race};
 
 /// Why an attempt at a decision gave none.

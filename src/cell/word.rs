@@ -7,8 +7,8 @@ use super::moment;
 use crate::account::{Books, Wakeups};
 use crate::algorithm::{Change, Now, Rule, WORD_BITS};
 use crate::clock::Timeline;
-use crate::error::Error;
 use crate::hint::prefetch;
+use crate::model::error::Error;
 use crate::sync::Arc;
 
 /// Set above an address that is shifted right by one. A spill's alignment of at least 8 keeps the

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::{Precise, nanos};
-use crate::error::{Error, ErrorKind};
+use crate::model::error::{Error, ErrorKind};
 use crate::sync::{AcqRel, Acquire, Arc, AtomicU64};
 
 /// In a flood, a thread checks the real clock on one denial in this many.

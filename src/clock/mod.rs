@@ -13,7 +13,7 @@ pub use mock::MockClock;
 use precise::{InlineCounter, Precise};
 pub(crate) use timeline::Timeline;
 
-use crate::error::Error;
+use crate::model::error::Error;
 use crate::sync::Arc;
 
 /// A source of time for a limiter. Every clock is this one type.

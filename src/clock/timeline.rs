@@ -4,7 +4,7 @@ use std::task::Waker;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::{Alarm, Clock, Coarse, InlineCounter, Source, nanos};
-use crate::error::Error;
+use crate::model::error::Error;
 use crate::sync::{Acquire, Arc, AtomicU64, Relaxed, Release};
 
 /// How often the wall clock is read. The counter drifts from it by microseconds in this time.

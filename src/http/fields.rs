@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::policy::{MAX_INTEGER, Policy, SECOND};
 use super::text::{number, printable};
 use crate::account::Standing;
-use crate::decision::Span;
+use crate::model::decision::Span;
 
 const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");

@@ -15,9 +15,9 @@ use super::reply::Denial;
 use super::request::{Charge, KeySource, Keying, RequestHead, header_name};
 use super::service::RateLimit;
 use super::store::Store;
-use crate::error::{Error, ErrorKind};
-use crate::keyed::KeyedLimiter;
-use crate::quota::Quota;
+use crate::local::keyed::KeyedLimiter;
+use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::Quota;
 use crate::store::Lookup;
 use crate::sync::Arc;
 

@@ -6,7 +6,7 @@ use http::HeaderValue;
 
 use super::text::{Text, printable};
 use crate::account::Standing;
-use crate::quota::Limit;
+use crate::model::quota::Limit;
 
 /// The largest integer of a structured field.
 pub(super) const MAX_INTEGER: u64 = 999_999_999_999_999;

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use super::address::{self, Address};
 use super::request::header_name;
-use crate::error::{Error, ErrorKind};
+use crate::model::error::{Error, ErrorKind};
 
 /// The proxies in front of a server, and the header in which they name the client.
 ///

@@ -15,7 +15,7 @@ use super::policy::{Policy, SECOND};
 use super::request::{Fault, RequestHead};
 use super::text::{Text, number, printable};
 use crate::account::Standing;
-use crate::decision::{Denied, Reason};
+use crate::model::decision::{Denied, Reason};
 use crate::store::Lookup;
 
 const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");

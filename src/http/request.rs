@@ -13,7 +13,7 @@ use super::address::Address;
 use super::key::{ClientKey, KeyRef};
 use super::proxy::TrustedProxies;
 use super::store::Store;
-use crate::error::{Error, ErrorKind};
+use crate::model::error::{Error, ErrorKind};
 
 /// What one request costs, whose bucket pays, and in which limiter. The answer of a
 /// [`per_request`](super::RateLimitLayer::per_request) closure.

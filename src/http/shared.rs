@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::key::{ClientKey, Identity};
 use super::store::{Outcome, Store};
 use crate::account::Standing;
-use crate::decision::Span;
-use crate::error::{Error, ErrorKind};
-use crate::keyed::KeyedLimiter;
-use crate::quota::Quota;
+use crate::local::keyed::KeyedLimiter;
+use crate::model::decision::Span;
+use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::Quota;
 use crate::redis::{MAX_KEY_BYTES, RedisLimiter, Refusal};
 use crate::sync::{Arc, Mutex};
 

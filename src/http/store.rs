@@ -7,11 +7,11 @@ use super::key::{ClientKey, KeyRef};
 use super::shared::{Asking, Shared, WhenDown};
 use crate::account::{Account, Manner, Report};
 use crate::clock::Timeline;
-use crate::decision::{Decision, Denied, Reason};
-use crate::keyed::KeyedLimiter;
+use crate::local::keyed::KeyedLimiter;
+use crate::local::wait::Acquire;
+use crate::model::decision::{Decision, Denied, Reason};
 use crate::store::{Intent, Place};
 use crate::sync::Arc;
-use crate::wait::Acquire;
 
 /// A shared handle on a limiter that the layer can charge.
 ///

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::link::Link;
 use super::script::{self, Answer, By, MAX_BATCH, Op, Request};
-use crate::error::{Error, ErrorKind};
+use crate::model::error::{Error, ErrorKind};
 use crate::sync::{Arc, Mutex};
 
 type Lane = Box<[u8]>;

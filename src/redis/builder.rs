@@ -10,8 +10,8 @@ use super::batch::Batcher;
 use super::denials::{Denials, MAX_MEMORY};
 use super::link::{Connection, Dial, Link};
 use super::plan::Plan;
-use crate::error::{Error, ErrorKind};
-use crate::quota::Quota;
+use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::Quota;
 use crate::sync::Arc;
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(3_600);

@@ -6,7 +6,7 @@ use super::batch::Reply;
 use super::denials::{Denials, never_fits};
 use super::script::{Level, Op, Verdict};
 use super::{RedisLimiter, Refusal};
-use crate::decision::{Denied, Granted, Reason, Span};
+use crate::model::decision::{Denied, Granted, Reason, Span};
 
 impl RedisLimiter {
     /// Takes `cost`, waiting at most `max_wait` if given. Fills `levels` with how each limit stands.

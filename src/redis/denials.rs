@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::plan::Plan;
 use super::script::Level;
-use crate::decision::{Denied, Reason, Span};
-use crate::quota::Kind;
+use crate::model::decision::{Denied, Reason, Span};
+use crate::model::quota::Kind;
 use crate::sync::{Arc, Mutex};
 
 /// The longest that a denial is repeated, so that other servers' refunds show.

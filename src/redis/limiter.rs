@@ -10,11 +10,11 @@ use super::denials::Denials;
 use super::plan::{MAX_TOKENS, Plan};
 use super::script::{Answer, Op, Request, Verdict};
 use super::{RedisLimiterBuilder, Refusal};
-use crate::decision::Granted;
-use crate::error::{Error, ErrorKind};
-use crate::quota::Quota;
+use crate::model::decision::Granted;
+use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::Quota;
 use crate::sync::{Arc, RwLock};
-#[cfg(feature = "tower")]
+#[cfg(feature = "http")]
 use crate::{http::Standby, sync::OnceLock};
 
 pub(crate) const MAX_KEY_BYTES: usize = 4_096;
@@ -48,7 +48,7 @@ struct Shared {
     plans: RwLock<Plans>,
     batcher: Arc<Batcher>,
     denials: Denials,
-    #[cfg(feature = "tower")]
+    #[cfg(feature = "http")]
     standby: OnceLock<Standby>,
 }
 
@@ -77,7 +77,7 @@ impl RedisLimiter {
             plans: RwLock::new(Plans { common, own }),
             batcher: Arc::new(batcher),
             denials,
-            #[cfg(feature = "tower")]
+            #[cfg(feature = "http")]
             standby: OnceLock::new(),
         }))
     }
@@ -197,13 +197,13 @@ impl RedisLimiter {
     }
 
     /// Whether the key's quota asks for calls to be delayed rather than denied.
-    #[cfg(feature = "tower")]
+    #[cfg(feature = "http")]
     pub(crate) fn has_queue(&self, key: &[u8]) -> bool {
         self.plan(key).quota.queue_size().is_some()
     }
 
     /// What the HTTP layer falls back on, which all clones share.
-    #[cfg(feature = "tower")]
+    #[cfg(feature = "http")]
     pub(crate) fn standby(&self) -> &Standby {
         self.0.standby.get_or_init(|| Standby::new(self.quota()))
     }

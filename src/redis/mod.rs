@@ -15,7 +15,7 @@ mod script;
 mod url;
 
 pub use builder::RedisLimiterBuilder;
-#[cfg(feature = "tower")]
+#[cfg(feature = "http")]
 pub(crate) use limiter::MAX_KEY_BYTES;
 pub use limiter::RedisLimiter;
 pub use refusal::Refusal;

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use tokio::time::Instant;
 
-use crate::error::Error;
-use crate::quota::{Kind, Limit, Quota};
+use crate::model::error::Error;
+use crate::model::quota::{Kind, Limit, Quota};
 
 /// The largest count, burst or debt. A few of them added up stay exact in a double.
 pub(super) const MAX_TOKENS: u64 = 1_000_000_000_000_000;

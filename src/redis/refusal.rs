@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::decision::Denied;
-use crate::error::Error;
+use crate::model::decision::Denied;
+use crate::model::error::Error;
 
 /// Why a [`RedisLimiter`](crate::RedisLimiter) did not grant a request.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,8 +6,8 @@ use redis::{Cmd, Script, Value};
 use tokio::time::Instant;
 
 use super::plan::{MAX_TOKENS, Plan};
-use crate::error::{Error, ErrorKind};
-use crate::quota::{Kind, Limit};
+use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::{Kind, Limit};
 use crate::sync::{Arc, OnceLock};
 
 const SOURCE: &str = concat!(
@@ -94,7 +94,7 @@ pub(super) enum Verdict {
 
 /// How one limit stands after a decision.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "tower"), allow(dead_code))]
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
 pub(crate) struct Level {
     pub(crate) limit: Limit,
     pub(crate) remaining: u64,

@@ -11,7 +11,7 @@ use super::rebuild::Purpose;
 use crate::account::{Account, Books, Manner};
 use crate::algorithm::{Algorithm, Now, OneWord, Outcome, with_one_word};
 use crate::cell::{Cell, Visit, Word, moment};
-use crate::decision::{Decision, Granted};
+use crate::model::decision::{Decision, Granted};
 use crate::sync::{AtomicUsize, LOOM, Relaxed};
 use crate::table::{self, shard_of};
 

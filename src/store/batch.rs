@@ -6,7 +6,7 @@ use super::keyed::{Array, Store};
 use crate::account::Manner;
 use crate::algorithm::with_one_word;
 use crate::cell::{Cell, Miss};
-use crate::decision::{Decision, in_registers};
+use crate::model::decision::{Decision, in_registers};
 use crate::table::{self, shard_of};
 
 /// The keys in flight at once. More would push each other out of the first-level cache.

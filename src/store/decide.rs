@@ -6,8 +6,8 @@ use super::keyed::Store;
 use crate::account::{Account, Manner};
 use crate::algorithm::{Meter, OneWord, Rule, with_one_word};
 use crate::cell::{Cell, Miss, Reading};
-use crate::decision::{Decision, in_registers};
 use crate::hint::less_likely;
+use crate::model::decision::{Decision, in_registers};
 use crate::sync::Arc;
 use crate::table::{self, shard_of};
 

@@ -11,8 +11,8 @@ use crate::account::Account;
 use crate::algorithm::Rule;
 use crate::cell::{Cell, Visit, moment};
 use crate::clock::Timeline;
-use crate::error::Error;
-use crate::quota::Quota;
+use crate::model::error::Error;
+use crate::model::quota::Quota;
 use crate::sync::{Arc, AtomicUsize, LOOM, Relaxed, RwLock};
 use crate::table::{self, SHARDS, Table, shard_of};
 

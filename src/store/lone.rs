@@ -16,10 +16,10 @@ use crate::algorithm::{
 };
 use crate::cell::{Cell, DebtPolicy, Miss, Reading, Tenure, Visit, Word, moment};
 use crate::clock::Timeline;
-use crate::decision::{Decision, in_registers};
-use crate::error::Error;
 use crate::hint::less_likely;
-use crate::quota::Quota;
+use crate::model::decision::{Decision, in_registers};
+use crate::model::error::Error;
+use crate::model::quota::Quota;
 use crate::sync::{Acquire, Arc, AtomicU64, Relaxed, Release, RwLock, fence};
 
 pub(crate) struct Lone {

@@ -9,7 +9,7 @@ mod keyed;
 mod lone;
 mod policy;
 mod rebuild;
-#[cfg(feature = "tower")]
+#[cfg(feature = "http")]
 mod report;
 mod sweep;
 
@@ -21,8 +21,8 @@ pub(crate) use lone::Lone;
 
 use crate::account::{Account, Manner};
 use crate::clock::Timeline;
-use crate::decision::Decision;
-use crate::error::Error;
+use crate::model::decision::Decision;
+use crate::model::error::Error;
 
 /// What an operation means to do, which matters for a key that has no slot.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,8 +6,8 @@ use super::keyed::Store;
 use super::rebuild::Purpose;
 use crate::algorithm::{Change, Rule};
 use crate::cell::{Cell, DebtPolicy, Tenure, Visit, Word, moment};
-use crate::error::Error;
-use crate::quota::Quota;
+use crate::model::error::Error;
+use crate::model::quota::Quota;
 use crate::sync::{Arc, Relaxed};
 use crate::table::{self, SHARDS, shard_of};
 

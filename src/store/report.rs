@@ -43,7 +43,7 @@ impl<S: Key, const EXTRA: usize> Store<S, EXTRA> {
     ) -> Option<u64> {
         let on_grant = |word, now| {
             let part = (algorithm, &mut algorithm.unpack(word), now);
-            report.push(Standing::new(rule.quota.limits()[0], part, 0));
+            report.push(Standing::of(rule.quota.limits()[0], part, 0));
         };
         let (reading, clock) = (
             reading(cell, algorithm, rule),

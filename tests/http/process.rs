@@ -8,7 +8,14 @@ use std::process::{Child, Command, Stdio};
 pub fn example(name: &str) -> Command {
     let mut command = Command::new(env!("CARGO"));
     command.current_dir(env!("CARGO_MANIFEST_DIR"));
-    command.args(["run", "--quiet", "--all-features", "--example", name]);
+    command.args([
+        "run",
+        "--quiet",
+        "-p",
+        "penstock-servers",
+        "--example",
+        name,
+    ]);
     command.args((!cfg!(debug_assertions)).then_some("--release"));
     command.arg("--");
     command

@@ -6,7 +6,7 @@
 
 use crate::account::Account;
 use crate::algorithm::{Algorithm, Meter, Now, Rule, State, States};
-use crate::decision::{Denied, Reason, Span};
+use crate::model::decision::{Denied, Reason, Span};
 
 /// The waiters that one call may replay. Calls that go without a forecast save theirs up.
 const WAITERS_A_CALL: usize = 64;

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::account::{Manner, Receipt};
-use crate::decision::{Decision, Denied, Granted};
+use crate::model::decision::{Decision, Denied, Granted};
 use crate::store::{Intent, Place};
 
 /// A cost at one limiter, for [`try_acquire_all`]. It is made by

@@ -5,14 +5,14 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::account::{Account, Manner};
-use crate::claim::{Claim, Cost};
 use crate::clock::{Clock, Timeline};
-use crate::decision::{Decision, Denied, Granted};
-use crate::error::Error;
-use crate::lease::Lease;
-use crate::quota::Quota;
+use crate::local::claim::{Claim, Cost};
+use crate::local::lease::Lease;
+use crate::local::wait;
+use crate::model::decision::{Decision, Denied, Granted};
+use crate::model::error::Error;
+use crate::model::quota::Quota;
 use crate::store::{Intent, Lone, Place};
-use crate::wait;
 
 /// A rate limiter with one bucket, shared by reference or in an `Arc`.
 ///

@@ -5,7 +5,7 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use super::{Progress, Waiting, at_once};
-use crate::decision::Decision;
+use crate::model::decision::Decision;
 use crate::store::Place;
 use crate::sync::Arc;
 

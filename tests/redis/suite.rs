@@ -12,7 +12,6 @@ mod deploys;
 mod failures;
 mod fleet;
 mod injected;
-#[cfg(feature = "tower")]
 mod layer;
 mod resends;
 mod server;

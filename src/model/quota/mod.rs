@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use limit::{Kind, Limit};
 
-use crate::error::{Error, ErrorKind};
+use crate::model::error::{Error, ErrorKind};
 
 /// The most limits that one quota can join.
 pub(crate) const MAX_LIMITS: usize = 8;
@@ -117,6 +117,11 @@ impl Quota {
     /// The limits, in the order written.
     pub fn limits(&self) -> &[Limit] {
         &self.limits
+    }
+
+    pub(crate) fn from_limits(limits: impl IntoIterator<Item = Limit>) -> Self {
+        let limits = limits.into_iter().collect();
+        Self { limits }
     }
 
     fn modify(mut self, change: impl FnOnce(&mut Limit)) -> Self {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::limit::{DAY, SECOND};
 use super::number::{Number, is_thousands_mark};
 use super::{Kind, Limit, Quota};
-use crate::error::{Error, ErrorKind};
+use crate::model::error::{Error, ErrorKind};
 
 const MAX_TEXT_BYTES: usize = 1_024;
 

@@ -9,7 +9,7 @@ use tokio::time::{Sleep, sleep};
 
 use super::{Progress, Waiting, at_once};
 use crate::account::{Account, Patience};
-use crate::decision::Decision;
+use crate::model::decision::Decision;
 use crate::store::Place;
 
 #[inline(always)]

@@ -41,7 +41,6 @@ struct Options {
     headers: HeaderStyle,
 
     /// Share the limit with other gateways through Redis, as in redis://127.0.0.1:6379
-    #[cfg(feature = "redis")]
     #[arg(long, value_name = "URL", conflicts_with = "no_limit")]
     redis: Option<String>,
 
@@ -77,7 +76,6 @@ async fn main() -> ExitCode {
 
 fn store(options: &Options) -> Result<Store, penstock::Error> {
     let quota = options.quota.clone();
-    #[cfg(feature = "redis")]
     if let Some(url) = &options.redis {
         return penstock::RedisLimiter::new(url, "penstock:gateway", quota).map(Store::from);
     }

@@ -3,9 +3,9 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use crate::limiter::Handle;
+use crate::local::limiter::Handle;
+use crate::local::wait::{Progress, Waiting, at_once};
 use crate::store::Place;
-use crate::wait::{Progress, Waiting, at_once};
 use crate::{Denied, Granted, Key, KeyedLimiter, Limiter};
 
 /// `Limiter::acquire`, without its timer.

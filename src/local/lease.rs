@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::account::Manner;
-use crate::decision::{Decision, Denied, Granted, Span};
+use crate::model::decision::{Decision, Denied, Granted, Span};
 use crate::store::{Intent, Lone, Place};
 
 /// One thread's handle on a [`Limiter`](crate::Limiter), which draws tokens in blocks, so that most

@@ -2,8 +2,9 @@
 //!
 //! `cargo bench --features redis --bench redis [-- throughput|latency|sizing]`
 
+#[path = "../harness/mod.rs"]
 mod harness;
-#[path = "../tests/redis/server.rs"]
+#[path = "../../tests/redis/server.rs"]
 mod server;
 
 use std::cell::RefCell;

@@ -4,8 +4,9 @@
 //! cargo bench --all-features --bench http -- [layer] [router] [wrk] [flood]
 //! ```
 
+#[path = "../harness/mod.rs"]
 mod harness;
-#[path = "../tests/http/process.rs"]
+#[path = "../../tests/http/process.rs"]
 mod process;
 
 use std::convert::Infallible;

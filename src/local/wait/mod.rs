@@ -13,7 +13,7 @@ pub(crate) use future::{Acquire, acquire};
 
 use crate::account::{Account, Manner, Patience, Ticket, Turn};
 use crate::clock::{Alarm, nanos};
-use crate::decision::{Decision, Reason};
+use crate::model::decision::{Decision, Reason};
 use crate::store::{Intent, Place};
 
 /// The decision, if it takes no waiting to reach one.

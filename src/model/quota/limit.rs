@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind};
+use crate::model::error::{Error, ErrorKind};
 
 pub(super) const SECOND: u128 = 1_000_000_000;
 pub(super) const DAY: u128 = 86_400 * SECOND;

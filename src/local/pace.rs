@@ -9,10 +9,10 @@ use futures_core::Stream;
 use pin_project_lite::pin_project;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::limiter::{Handle, Limiter};
-use crate::quota::Kind;
+use crate::local::limiter::{Handle, Limiter};
+use crate::local::wait::Acquire;
+use crate::model::quota::Kind;
 use crate::store::{Intent, Place};
-use crate::wait::Acquire;
 
 /// The most bytes paid for at once, which is also the most that a reader buffers.
 const MAX_PORTION: usize = 256 * 1024;

@@ -5,14 +5,14 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use crate::account::{Account, Manner};
-use crate::claim::{Claim, Cost};
 use crate::clock::{Clock, Timeline};
-use crate::decision::{Decision, Denied, Granted};
-use crate::error::Error;
 use crate::hint::less_likely;
-use crate::quota::Quota;
+use crate::local::claim::{Claim, Cost};
+use crate::local::wait;
+use crate::model::decision::{Decision, Denied, Granted};
+use crate::model::error::Error;
+use crate::model::quota::Quota;
 use crate::store::{Borrowed, Intent, Key, Lookup, Place, Stats, Store, Text, TextProbe};
-use crate::wait;
 
 const DEFAULT_MAX_KEYS: usize = 4_000_000;
 
@@ -328,7 +328,7 @@ pub(crate) struct KeyPlace<'a, K, Q: ?Sized> {
 
 impl<K: Key> KeyedLimiter<K> {
     /// Grants `cost` by the short path and reports how the limit stands, or does nothing.
-    #[cfg(feature = "tower")]
+    #[cfg(feature = "http")]
     #[inline(always)]
     pub(crate) fn grant_reporting<Q: Lookup<K> + ?Sized>(
         &self,

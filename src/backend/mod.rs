@@ -1,0 +1,1 @@
+//! What the HTTP gate needs of a limiter.
