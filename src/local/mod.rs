@@ -8,4 +8,5 @@ pub(crate) mod limiter;
 pub(crate) mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;
+pub(crate) mod stock;
 pub(crate) mod wait;
