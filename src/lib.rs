@@ -50,7 +50,7 @@ pub use local::limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "tokio")]
 pub use local::pace::*;
 #[cfg(penstock_loom)]
-pub use local::polled;
+pub use local::{polled, stock::Stock};
 pub use model::decision::{Denied, Granted, Reason};
 pub use model::error::{Error, ErrorKind};
 pub use model::quota::*;

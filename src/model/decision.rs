@@ -136,6 +136,11 @@ pub enum Reason {
     QueueFull,
     /// The tokens cannot come within the longest wait that the caller gave.
     WaitTooLong,
+    /// A block is in force, set by `block` or by the quota's `block` setting.
+    Blocked,
+    /// The quota given to `try_acquire_with` is out of range. [`Quota::validate`](crate::Quota::validate)
+    /// says why.
+    InvalidQuota,
 }
 
 /// The tokens were not taken, and nothing was charged.
@@ -262,6 +267,8 @@ impl fmt::Display for Denied {
             Reason::NeverFits => "the cost is above the burst and can never fit",
             Reason::QueueFull => "the rate limiter's queue is full",
             Reason::WaitTooLong => "the tokens cannot come within the longest wait",
+            Reason::Blocked => "blocked",
+            Reason::InvalidQuota => "the quota is not valid; `Quota::validate` says why",
         })?;
         match self.retry_after() {
             Some(wait) => write!(f, "; retry after {wait:?}"),

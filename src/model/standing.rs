@@ -18,6 +18,10 @@ pub struct Standing {
     pub(crate) has_own_quota: bool,
     /// The moment, in nanoseconds on the clock of the limiter that gave this.
     pub(crate) at: u64,
+    /// The same moment as Unix time, if a local limit is aligned.
+    pub(crate) wall: u64,
+    /// After a local wait, the nanoseconds by which the grant is dated before `at`.
+    pub(crate) backdated: u64,
 }
 
 /// How one limit stands. See [`Standing::iter`].
