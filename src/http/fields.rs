@@ -4,8 +4,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::policy::{MAX_INTEGER, Policy, SECOND};
 use super::text::{number, printable};
-use crate::account::Standing;
 use crate::model::decision::Span;
+use crate::{LimitStanding, Standing};
 
 const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -27,7 +27,7 @@ pub enum Headers {
     None,
 }
 
-/// One decision's headers, kept until there is a response to put them on.
+/// One request's headers, kept until there is a response to put them on.
 #[derive(Default)]
 pub(super) enum Fields {
     #[default]
@@ -50,43 +50,89 @@ pub(super) struct Retry {
     pub(super) seconds: u64,
 }
 
+/// A response's headers, in any framework's type.
+pub(super) trait HeaderSink {
+    fn append(&mut self, name: HeaderName, value: HeaderValue);
+
+    /// Sets a header to a number, and gives the number that it had.
+    fn replace(&mut self, name: HeaderName, value: u64) -> Option<u64>;
+}
+
+impl HeaderSink for HeaderMap {
+    #[inline(always)]
+    fn append(&mut self, name: HeaderName, value: HeaderValue) {
+        self.append(name, value);
+    }
+
+    #[inline(always)]
+    fn replace(&mut self, name: HeaderName, value: u64) -> Option<u64> {
+        self.insert(name, number(value))?
+            .to_str()
+            .ok()?
+            .parse()
+            .ok()
+    }
+}
+
 impl Fields {
-    /// In place, since moving header values just written stalls the processor.
-    #[inline]
-    pub(super) fn fill(
+    /// Adds one charge's limits. In place, since moving header values just written stalls the processor.
+    #[inline(always)]
+    pub(super) fn add(
         &mut self,
         style: Headers,
-        layer: Option<&str>,
-        report: &[Standing],
+        name: Option<&str>,
+        standing: &Standing,
         retry: Option<Retry>,
     ) {
         match style {
-            Headers::Standard if !report.is_empty() => Policy::with(layer, report, |policy| {
-                *self = Self::Standard {
-                    standing: standing_field(policy, report, retry),
-                    policy: policy.field.clone(),
-                };
-            }),
-            Headers::Legacy => {
-                let tighter = |a: &&Standing, b: &&Standing| {
-                    let longer = || b.full.nanos().cmp(&a.full.nanos());
-                    a.remaining.cmp(&b.remaining).then_with(longer)
-                };
-                if let Some(tightest) = report.iter().min_by(tighter) {
-                    *self = Self::Legacy {
-                        limit: tightest.limit.burst(),
-                        remaining: tightest.remaining,
-                        reset: seconds(tightest.full),
-                    };
-                }
+            Headers::Standard if !standing.limits.is_empty() => {
+                self.add_standard(name, standing, retry)
             }
+            Headers::Legacy => standing
+                .iter()
+                .for_each(|limit| self.add_legacy(limit, standing)),
             _ => {}
         }
     }
 
-    /// An inner layer may have written its own. Lists are added to; of single values the tighter stay.
     #[inline]
-    pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+    fn add_standard(&mut self, name: Option<&str>, standing: &Standing, retry: Option<Retry>) {
+        Policy::with(name, standing, |words| {
+            let items = standing_field(words, standing, retry);
+            if let Self::Standard { policy, standing } = self {
+                let join = |a: &HeaderValue, b: &HeaderValue| {
+                    printable(&[a.as_bytes(), b", ", b.as_bytes()].concat())
+                };
+                (*policy, *standing) = (join(policy, &words.field), join(standing, &items));
+                return;
+            }
+            *self = Self::Standard {
+                standing: items,
+                policy: words.field.clone(),
+            };
+        });
+    }
+
+    /// Keeps the limit with the fewest tokens left, and of those the last to be full.
+    #[inline]
+    fn add_legacy(&mut self, limit: &LimitStanding, standing: &Standing) {
+        let (left, full) = match standing.blocked {
+            0 => (limit.remaining, seconds(limit.full)),
+            nanos => (0, seconds(limit.full).max(nanos.div_ceil(SECOND))),
+        };
+        if !matches!(*self, Self::Legacy { remaining, reset, .. } if (remaining, full) <= (left, reset))
+        {
+            *self = Self::Legacy {
+                limit: limit.limit.burst(),
+                remaining: left,
+                reset: full,
+            };
+        }
+    }
+
+    /// An inner gate may have written its own. Lists are added to; of single values the tighter stay.
+    #[inline]
+    pub(super) fn write(&mut self, headers: &mut impl HeaderSink) {
         match std::mem::take(self) {
             Self::None => {}
             Self::Standard { policy, standing } => {
@@ -97,38 +143,40 @@ impl Fields {
                 limit,
                 remaining,
                 reset,
-            } => {
-                if let Some(inner) = headers.insert(X_REMAINING, number(remaining))
-                    && (inner.to_str().ok())
-                        .is_some_and(|text| text.parse().is_ok_and(|left: u64| left <= remaining))
-                {
-                    headers.insert(X_REMAINING, inner);
-                    return;
+            } => match headers.replace(X_REMAINING, remaining) {
+                Some(inner) if inner <= remaining => _ = headers.replace(X_REMAINING, inner),
+                _ => {
+                    headers.replace(X_LIMIT, limit);
+                    headers.replace(X_RESET, reset);
                 }
-                headers.insert(X_LIMIT, number(limit));
-                headers.insert(X_RESET, number(reset));
-            }
+            },
         }
     }
 }
 
 /// The value of `RateLimit`.
 #[inline]
-fn standing_field(policy: &mut Policy, report: &[Standing], retry: Option<Retry>) -> HeaderValue {
+fn standing_field(policy: &mut Policy, standing: &Standing, retry: Option<Retry>) -> HeaderValue {
     let text = &mut policy.scratch;
     text.0.clear();
-    for (name, standing) in policy.names.iter().zip(report) {
+    for (name, limit) in policy.names.iter().zip(standing) {
         if !text.0.is_empty() {
             text.push(", ");
         }
-        text.push(name).push(";r=");
-        text.push_number(standing.remaining.min(MAX_INTEGER));
+        // During a block nothing can be taken, whatever the limit holds.
+        let (remaining, next) = match (standing.blocked, limit.remaining) {
+            (0, remaining) => (remaining, seconds(limit.next)),
+            (nanos, 0) => (0, seconds(limit.next).max(nanos.div_ceil(SECOND))),
+            (nanos, _) => (0, nanos.div_ceil(SECOND)),
+        };
+        text.push(name)
+            .push(";r=")
+            .push_number(remaining.min(MAX_INTEGER));
         // No `t` may be later than `Retry-After`. A limit that had room does without one; for a
         // full queue, room in it is what arrives.
-        let next = seconds(standing.next);
         let next = match retry {
             Some(Retry { cost, seconds }) if next > seconds => {
-                (standing.remaining < cost).then_some(seconds)
+                (remaining < cost).then_some(seconds)
             }
             _ => Some(next),
         };

@@ -1,12 +1,13 @@
-//! Middleware for axum, hyper and tonic.
+//! Rate limits for HTTP and gRPC servers: axum, hyper, tonic, actix-web and any other.
 //!
 //! ```no_run
+//! # #[cfg(feature = "axum")]
+//! # async fn serve() -> Result<(), Box<dyn std::error::Error>> {
 //! use std::net::SocketAddr;
 //!
 //! use axum::{Router, routing::get};
 //! use penstock::http::RateLimitLayer;
 //!
-//! # async fn serve() -> Result<(), Box<dyn std::error::Error>> {
 //! let app = Router::new()
 //!     .route("/", get(|| async { "hello" }))
 //!     .layer(RateLimitLayer::new("10/s burst 100".parse()?)?);
@@ -16,36 +17,50 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Each client address gets the quota. Start at [`RateLimitLayer`] for other keys, proxies, costs
-//! and tiers.
+//! Each client address gets the quota. Start at [`Gate`] for other keys, proxies, costs and plans.
+//! A gate is a tower layer, under the name [`RateLimitLayer`], and an actix-web middleware. Any
+//! other server calls [`Gate::check`].
 
-mod address;
-mod body;
+#[cfg(feature = "actix")]
+pub mod actix;
+mod admission;
+mod charge;
+mod check;
+mod denial;
+mod event;
+mod fault;
 mod fields;
-mod future;
-mod key;
-mod layer;
+mod forwarded;
+mod gate;
+mod grant;
+mod head;
+mod judge;
+mod keying;
+mod peer;
 mod policy;
 mod proxy;
 mod reply;
+mod report;
 mod request;
-mod service;
-#[cfg(feature = "redis")]
-mod shared;
-mod store;
+mod settings;
+mod shadow;
 mod text;
+mod tower;
 
-pub use body::ResponseBody;
+pub use admission::Admission;
+pub use charge::Charge;
+pub use check::Verdict;
+pub use denial::Denial;
+pub use event::{Event, Outcome};
 pub use fields::Headers;
-pub use future::ResponseFuture;
-pub use key::ClientKey;
-pub use layer::RateLimitLayer;
+pub use gate::Gate;
+pub use grant::{Grant, Grants};
+#[doc(no_inline)]
+pub use http::{HeaderValue, StatusCode};
 pub use proxy::TrustedProxies;
-pub use reply::Denial;
-pub use request::{Charge, RequestHead};
-pub use service::RateLimit;
+pub use request::RequestHead;
+pub use tower::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
+
 #[cfg(feature = "redis")]
-pub(crate) use shared::Standby;
-#[cfg(feature = "redis")]
-pub use shared::WhenDown;
-pub use store::Store;
+pub(crate) use crate::backend::Standby;
+pub use crate::backend::{ClientKey, Store, WhenDown};

@@ -5,8 +5,7 @@ use std::cell::RefCell;
 use http::HeaderValue;
 
 use super::text::{Text, printable};
-use crate::account::Standing;
-use crate::model::quota::Limit;
+use crate::{Limit, Standing};
 
 /// The largest integer of a structured field.
 pub(super) const MAX_INTEGER: u64 = 999_999_999_999_999;
@@ -18,7 +17,7 @@ thread_local! {
 }
 
 pub(super) struct Policy {
-    layer: Option<Box<str>>,
+    name: Option<Box<str>>,
     limits: Vec<Limit>,
     /// Each limit's name in quotes. Printable ASCII is escaped alike in JSON and structured fields.
     pub(super) names: Vec<String>,
@@ -29,19 +28,19 @@ pub(super) struct Policy {
 }
 
 impl Policy {
-    /// Runs `body` on the policy of the limits in `report`, under a layer's name if it has one.
+    /// Runs `body` on the policy of the limits in `standing`, under its name if it has one.
     #[inline]
     pub(super) fn with<R>(
-        layer: Option<&str>,
-        report: &[Standing],
+        name: Option<&str>,
+        standing: &Standing,
         body: impl FnOnce(&mut Self) -> R,
     ) -> R {
         RECENT.with_borrow_mut(|recent| {
-            let limits = || report.iter().map(|standing| &standing.limit);
-            let fits = |it: &Self| it.layer.as_deref() == layer && it.limits.iter().eq(limits());
+            let limits = || standing.iter().map(|it| it.limit());
+            let fits = |it: &Self| it.name.as_deref() == name && it.limits.iter().eq(limits());
             let index = recent.iter().position(fits).unwrap_or_else(|| {
                 recent.truncate(KEPT - 1);
-                recent.insert(0, Self::new(layer, limits().copied().collect()));
+                recent.insert(0, Self::new(name, limits().copied().collect()));
                 0
             });
             body(&mut recent[index])
@@ -49,23 +48,24 @@ impl Policy {
     }
 
     #[cold]
-    fn new(layer: Option<&str>, limits: Vec<Limit>) -> Self {
-        let name = |limit| match layer {
-            Some(layer) if limits.len() == 1 => quoted(layer),
-            Some(layer) => quoted(&format!("{layer} {limit}")),
+    fn new(name: Option<&str>, limits: Vec<Limit>) -> Self {
+        let item_name = |limit| match name {
+            Some(name) if limits.len() == 1 => quoted(name),
+            Some(name) => quoted(&format!("{name} {limit}")),
             None => quoted(&format!("{limit}")),
         };
-        let names: Vec<_> = limits.iter().map(name).collect();
+        let names: Vec<_> = limits.iter().map(item_name).collect();
         let item = |(limit, name): (&Limit, _)| {
             // A window is whole seconds. The count is scaled to it, never to a higher rate.
-            let window = limit.period_nanos().div_ceil(SECOND);
-            let count = u128::from(limit.count()) * u128::from(window * SECOND);
-            let count = (count / limit.period().as_nanos()).min(MAX_INTEGER.into());
+            let period = limit.period().as_nanos().max(1);
+            let window = period.div_ceil(SECOND.into());
+            let count = u128::from(limit.count()).saturating_mul(window * u128::from(SECOND));
+            let count = (count / period).min(MAX_INTEGER.into());
             format!("{name};q={count};w={window}")
         };
         let items: Vec<_> = limits.iter().zip(&names).map(item).collect();
         Self {
-            layer: layer.map(Box::from),
+            name: name.map(Box::from),
             field: printable(items.join(", ").as_bytes()),
             scratch: Text(Vec::new()),
             limits,
@@ -74,6 +74,12 @@ impl Policy {
     }
 }
 
+/// A byte that is not printable ASCII is written as in a URL.
 fn quoted(text: &str) -> String {
-    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+    let escape = |byte: u8| match byte {
+        b'"' | b'\\' => format!("\\{}", char::from(byte)),
+        b' '..=b'~' => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    format!("\"{}\"", text.bytes().map(escape).collect::<String>())
 }

@@ -2,13 +2,13 @@
 
 use std::net::IpAddr;
 
-use http::header::FORWARDED;
-use http::{HeaderMap, HeaderName};
+use http::HeaderName;
 use ipnet::IpNet;
 
-use super::address::{self, Address};
-use super::request::header_name;
-use crate::model::error::{Error, ErrorKind};
+use super::forwarded;
+use super::head::{Head, header_name};
+use crate::backend::Address;
+use crate::{Error, ErrorKind};
 
 /// The proxies in front of a server, and the header in which they name the client.
 ///
@@ -27,6 +27,14 @@ use crate::model::error::{Error, ErrorKind};
 pub struct TrustedProxies {
     trust: Trust,
     header: HeaderName,
+    syntax: Syntax,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Syntax {
+    List,
+    Forwarded,
+    WithPorts,
 }
 
 #[derive(Clone, Debug)]
@@ -56,34 +64,54 @@ impl TrustedProxies {
         Self::new(Trust::Hops(count))
     }
 
-    /// Reads this header in place of `X-Forwarded-For`. `Forwarded` is read by RFC 7239, and any
-    /// other as a list of addresses. The proxies must set it or append to it on every request.
+    /// Reads this header in place of `X-Forwarded-For`. `Forwarded` is read by RFC 7239,
+    /// `CloudFront-Viewer-Address` as an address and a port, and any other as a list of addresses.
+    /// The proxies must set it or append to it on every request.
     pub fn header(mut self, name: impl AsRef<str>) -> Result<Self, Error> {
         self.header = header_name(name.as_ref())?;
+        self.syntax = match self.header.as_str() {
+            "forwarded" => Syntax::Forwarded,
+            "cloudfront-viewer-address" => Syntax::WithPorts,
+            _ => Syntax::List,
+        };
         Ok(self)
     }
 
     fn new(trust: Trust) -> Self {
-        let header = HeaderName::from_static("x-forwarded-for");
-        Self { trust, header }
+        Self {
+            trust,
+            header: HeaderName::from_static("x-forwarded-for"),
+            syntax: Syntax::List,
+        }
+    }
+
+    /// Whether no proxy at all is trusted.
+    pub(super) fn is_empty(&self) -> bool {
+        match &self.trust {
+            Trust::Ranges(ranges) => ranges.is_empty(),
+            Trust::Hops(count) => *count == 0,
+        }
     }
 
     /// The client behind `peer`.
-    pub(super) fn client(&self, peer: Option<Address>, headers: &HeaderMap) -> Option<Address> {
+    #[inline]
+    pub(super) fn client(
+        &self,
+        peer: Option<Address>,
+        head: &(impl Head + ?Sized),
+    ) -> Option<Address> {
         if !self.trusts(peer, 0) {
             return peer;
         }
         let mut walk = (peer, 0);
-        for line in headers.get_all(&self.header).into_iter().rev() {
-            let goes_on = if self.header == FORWARDED {
-                address::forwarded(line.as_bytes()).all(|entry| self.step(&mut walk, entry))
-            } else {
-                address::listed(line.as_bytes()).all(|entry| self.step(&mut walk, entry))
-            };
-            if !goes_on {
-                break;
+        head.each_line(&self.header, &mut |line| {
+            let step = |entry| self.step(&mut walk, entry);
+            match self.syntax {
+                Syntax::List => forwarded::listed(line).all(step),
+                Syntax::Forwarded => forwarded::forwarded(line).all(step),
+                Syntax::WithPorts => forwarded::with_ports(line).all(step),
             }
-        }
+        });
         walk.0
     }
 

@@ -29,7 +29,7 @@ pub(super) fn number(value: u64) -> HeaderValue {
 
 #[inline]
 pub(super) fn printable(text: &[u8]) -> HeaderValue {
-    HeaderValue::from_bytes(text).expect("a layer's name is checked, and the rest is our own ASCII")
+    HeaderValue::from_bytes(text).expect("names are escaped, and the rest is our own ASCII")
 }
 
 pub(super) struct Text(pub(super) Vec<u8>);

@@ -80,6 +80,8 @@ proptest! {
 
     #[test]
     fn junk_on_the_right_never_uncovers_the_left(junk in header_noise()) {
+        // Empty entries are no entries.
+        prop_assume!(junk.iter().any(|byte| !b", ".contains(byte)));
         let forged = Ipv4Addr::new(192, 0, 2, 1).into();
         let line = [b"192.0.2.1,", junk.as_slice()].concat();
         prop_assert!(!charges(XFF, &line, forged));

@@ -57,7 +57,7 @@ pub async fn listen() -> (TcpListener, Server) {
 pub struct Server(pub SocketAddr);
 
 impl Server {
-    pub async fn start(layer: RateLimitLayer) -> Self {
+    pub async fn start<L: Clone + Send + Sync + 'static>(layer: RateLimitLayer<L>) -> Self {
         Self::of(routes().layer(layer)).await
     }
 

@@ -1,4 +1,4 @@
-//! A response's body: the service's, or the layer's own.
+//! A response's body: the service's, or the gate's own.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};

@@ -9,10 +9,10 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::body::ResponseBody;
-use super::layer::Settings;
-use super::reply::Reply;
-use super::service::{Epilogue, Hold};
-use crate::sync::Arc;
+use crate::http::admission::Admission;
+use crate::http::judge::Hold;
+use crate::http::reply::{self, Reply};
+use crate::http::settings::Settings;
 
 const FINISHED: &str = "a future is not polled after it has finished";
 
@@ -22,7 +22,7 @@ pin_project! {
     pub struct ResponseFuture<S, B> where S: Service<Request<B>> {
         #[pin]
         stage: StageOf<S, B>,
-        epilogue: Epilogue,
+        admission: Admission,
     }
 }
 
@@ -40,37 +40,48 @@ type StageOf<S, B> = Stage<<S as Service<Request<B>>>::Future, Box<Held<S, B>>>;
 /// A request that waits: first for its tokens, then for the service to be ready.
 struct Held<S, B> {
     hold: Option<Box<Hold>>,
-    settings: Arc<Settings>,
     inner: S,
     request: Option<Request<B>>,
 }
 
+#[inline(always)]
+pub(super) fn attach_grants<B>(
+    settings: &Settings,
+    admission: &Admission,
+    request: &mut Request<B>,
+) {
+    if settings.attaches_grants {
+        let grants = admission.grants().after(request.extensions_mut().remove());
+        request.extensions_mut().insert(grants);
+    }
+}
+
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     #[inline(always)]
-    pub(super) fn called(future: S::Future, epilogue: Epilogue) -> Self {
+    pub(super) fn called(future: S::Future, admission: Admission) -> Self {
         let stage = Stage::Called { future };
-        Self { stage, epilogue }
+        Self { stage, admission }
     }
 
+    #[inline]
     pub(super) fn refused(reply: Reply) -> Self {
-        let (stage, epilogue) = (Stage::Refused { reply: Some(reply) }, Epilogue::default());
-        Self { stage, epilogue }
+        let (stage, admission) = (Stage::Refused { reply: Some(reply) }, Admission::default());
+        Self { stage, admission }
     }
 
     pub(super) fn held(
         hold: Box<Hold>,
-        settings: Arc<Settings>,
         inner: S,
         request: Request<B>,
+        admission: Admission,
     ) -> Self {
         let held = Box::new(Held {
             hold: Some(hold),
-            settings,
             inner,
             request: Some(request),
         });
-        let (stage, epilogue) = (Stage::Held { held }, Epilogue::default());
-        Self { stage, epilogue }
+        let stage = Stage::Held { held };
+        Self { stage, admission }
     }
 }
 
@@ -80,15 +91,16 @@ impl<S: Service<Request<B>>, B> Held<S, B> {
     fn poll(
         &mut self,
         context: &mut Context<'_>,
-        epilogue: &mut Epilogue,
+        admission: &mut Admission,
     ) -> Poll<Result<StageOf<S, B>, S::Error>> {
         if let Some(hold) = &mut self.hold {
-            let request = self.request.as_ref().expect(FINISHED);
-            let reply = ready!(hold.poll(context, (&self.settings, request), epilogue));
-            self.hold = None;
+            let request = self.request.as_mut().expect(FINISHED);
+            let reply = ready!(hold.poll(context, request, admission));
             if reply.is_some() {
                 return Poll::Ready(Ok(Stage::Refused { reply }));
             }
+            attach_grants(&hold.settings, admission, request);
+            self.hold = None;
         }
         ready!(self.inner.poll_ready(context))?;
         let future = self.inner.call(self.request.take().expect(FINISHED));
@@ -107,19 +119,21 @@ where
         let mut this = self.project();
         loop {
             match this.stage.as_mut().project() {
-                StageProjection::Called { future } if this.epilogue.is_empty() => {
+                StageProjection::Called { future } if this.admission.is_empty() => {
                     return (future.poll(context)).map_ok(|reply| reply.map(ResponseBody::inner));
                 }
                 StageProjection::Called { future } => {
                     let (mut parts, body) = ready!(future.poll(context))?.into_parts();
-                    this.epilogue.run(&mut parts);
+                    this.admission.refund_if(|test| test(&parts));
+                    this.admission.fields.write(&mut parts.headers);
                     return Poll::Ready(Ok(Response::from_parts(parts, ResponseBody::inner(body))));
                 }
                 StageProjection::Refused { reply } => {
-                    return Poll::Ready(Ok(reply.take().expect(FINISHED).map(ResponseBody::own)));
+                    return reply::poll(reply, context)
+                        .map(|reply| Ok(reply.map(ResponseBody::own)));
                 }
                 StageProjection::Held { held } => {
-                    let next = ready!(held.poll(context, this.epilogue))?;
+                    let next = ready!(held.poll(context, this.admission))?;
                     this.stage.set(next);
                 }
             }

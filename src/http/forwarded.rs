@@ -1,84 +1,39 @@
-//! Addresses, and how proxies write them.
+//! How proxies write addresses in headers.
 //!
 //! A header's left end is the client's to fill with anything. So everything here reads from the
 //! right, and no further than it is asked to.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// An address as 128 bits, IPv4 in its mapped form. So the two spellings of one are equal, and it
-/// travels in registers, which an `IpAddr` does not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Address {
-    // In halves, because a `u128` would pad every key to its alignment.
-    high: u64,
-    low: u64,
-}
-
-impl Address {
-    #[inline(always)]
-    fn from_bits(bits: u128) -> Self {
-        let (high, low) = ((bits >> 64) as u64, bits as u64);
-        Self { high, low }
-    }
-
-    #[inline(always)]
-    pub(super) fn bits(self) -> u128 {
-        u128::from(self.high) << 64 | u128::from(self.low)
-    }
-
-    #[inline(always)]
-    pub(super) fn is_ipv4(self) -> bool {
-        self.bits() >> 32 == 0xffff
-    }
-
-    /// The first `length` bits, of 128 at most, and then zeros.
-    #[inline(always)]
-    pub(super) fn prefix(self, length: u8) -> Self {
-        Self::from_bits(self.bits() & !u128::MAX.unbounded_shr(length.into()))
-    }
-
-    pub(super) fn to_ip(self) -> IpAddr {
-        Ipv6Addr::from_bits(self.bits()).to_canonical()
-    }
-}
-
-impl From<Ipv4Addr> for Address {
-    #[inline(always)]
-    fn from(address: Ipv4Addr) -> Self {
-        Self::from_bits(0xffff << 32 | u128::from(address.to_bits()))
-    }
-}
-
-impl From<IpAddr> for Address {
-    #[inline(always)]
-    fn from(address: IpAddr) -> Self {
-        match address {
-            IpAddr::V4(address) => address.into(),
-            IpAddr::V6(address) => Self::from_bits(address.to_bits()),
-        }
-    }
-}
-
-impl From<&SocketAddr> for Address {
-    #[inline(always)]
-    fn from(socket: &SocketAddr) -> Self {
-        match socket {
-            SocketAddr::V4(socket) => (*socket.ip()).into(),
-            SocketAddr::V6(socket) => Self::from_bits(socket.ip().to_bits()),
-        }
-    }
-}
+use crate::backend::Address;
 
 /// The addresses in one line of a list like `X-Forwarded-For`, last first. `None` is an entry that
-/// holds no address.
+/// holds no address. Empty entries are passed over, as RFC 9110 asks of every list.
 #[inline]
 pub(super) fn listed(line: &[u8]) -> impl Iterator<Item = Option<Address>> {
-    line.rsplit(|&byte| byte == b',').map(node)
+    entries(line).map(node)
+}
+
+/// The same for a header whose entries always end in a port, with no brackets around IPv6.
+pub(super) fn with_ports(line: &[u8]) -> impl Iterator<Item = Option<Address>> {
+    let less_port = |entry: &[u8]| {
+        let (host, port) = str::from_utf8(entry).ok()?.rsplit_once(':')?;
+        Some(zoned(host).filter(|_| is_port(port))?.into())
+    };
+    entries(line).map(move |entry| less_port(entry).or_else(|| node(entry)))
+}
+
+#[inline]
+fn entries(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let entries = line.rsplit(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+    entries.filter(|entry| !entry.is_empty())
 }
 
 /// The same for a line of `Forwarded` (RFC 7239).
 pub(super) fn forwarded(line: &[u8]) -> impl Iterator<Item = Option<Address>> {
-    rsplit_unquoted(line, b',').map(|element| {
+    let is_empty = |element: &Option<&[u8]>| element.is_some_and(|it| it.trim_ascii().is_empty());
+    let elements = rsplit_unquoted(line, b',').filter(move |element| !is_empty(element));
+    elements.map(|element| {
         let mut found = None;
         for pair in rsplit_unquoted(element?, b';') {
             let mut halves = pair?.splitn(2, |&byte| byte == b'=');
@@ -88,7 +43,7 @@ pub(super) fn forwarded(line: &[u8]) -> impl Iterator<Item = Option<Address>> {
             }
         }
         match found?.trim_ascii() {
-            [b'"', value @ .., b'"'] | value => node(value),
+            [b'"', value @ .., b'"'] | value => node(value.trim_ascii()),
         }
     })
 }
@@ -118,7 +73,6 @@ fn rsplit_unquoted(text: &[u8], separator: u8) -> impl Iterator<Item = Option<&[
 /// One address, less its brackets, zone and port.
 #[inline]
 fn node(text: &[u8]) -> Option<Address> {
-    let text = text.trim_ascii();
     match dotted(text) {
         Some(address) => Some(address.into()),
         None => decorated(str::from_utf8(text).ok()?).map(Address::from),
@@ -158,10 +112,9 @@ fn decorated(text: &str) -> Option<IpAddr> {
         return zoned(host).filter(|_| ends_well);
     }
     zoned(text).or_else(|| {
-        // Without brackets, only a dotted address shows where it ends and the port begins.
+        // The whole is no address, so its last part can only be a port.
         let (host, port) = text.rsplit_once(':')?;
-        let is_clear = host.contains('.') && is_port(port);
-        host.parse().ok().filter(|_| is_clear)
+        host.parse().ok().filter(|_| is_port(port))
     })
 }
 

@@ -1,0 +1,61 @@
+//! The gate for a server that has no adapter.
+
+use std::future::poll_fn;
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use http::Response;
+use http::request::Parts;
+
+use super::admission::Admission;
+use super::gate::Gate;
+use super::head::WithPeer;
+use super::judge::{Step, judge};
+
+/// What to do with a request. The answer of [`Gate::check`].
+#[derive(Debug)]
+#[must_use]
+pub enum Verdict {
+    /// Serve it.
+    Admit(Admission),
+    /// Send this in reply.
+    Refuse(Response<Bytes>),
+}
+
+impl<L> Gate<L> {
+    /// Decides a request from its head and the address of the socket's peer, for a server that
+    /// uses neither tower nor actix-web. If the quota has a queue, this waits for the request's turn.
+    ///
+    /// ```
+    /// use penstock::http::{Gate, Verdict};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), penstock::Error> {
+    /// let gate = Gate::new("1/min".parse()?)?;
+    /// let (request, ()) = http::Request::new(()).into_parts();
+    /// let peer = Some([192, 0, 2, 1].into());
+    ///
+    /// assert!(matches!(gate.check(&request, peer).await, Verdict::Admit(_)));
+    /// let Verdict::Refuse(reply) = gate.check(&request, peer).await else { unreachable!() };
+    /// assert_eq!(reply.status(), 429);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Dropping the future while it waits gives up the place in the queue, and takes no tokens.
+    pub async fn check(&self, request: &Parts, peer: Option<IpAddr>) -> Verdict {
+        // A caller that retries in a loop must not keep the runtime to itself.
+        tokio::task::coop::consume_budget().await;
+        let (head, mut admission) = (
+            WithPeer(request, peer.map(Into::into)),
+            Admission::default(),
+        );
+        let reply = match judge(&self.settings, &head, &mut admission) {
+            Step::Pass => None,
+            Step::Refuse(reply) => Some(reply),
+            Step::Hold(mut hold) => {
+                poll_fn(|context| hold.poll(context, &head, &mut admission)).await
+            }
+        };
+        reply.map_or(Verdict::Admit(admission), |reply| Verdict::Refuse(*reply))
+    }
+}
