@@ -19,8 +19,11 @@ pub struct ClientKey(Stored);
 #[derive(Clone, PartialEq, Eq)]
 enum Stored {
     Plain(Identity<Arc<[u8]>>),
-    Scoped(Arc<(Box<str>, Identity<Box<[u8]>>)>),
+    Scoped(Arc<Scoped>),
 }
+
+#[derive(PartialEq, Eq)]
+struct Scoped(Box<str>, Identity<Box<[u8]>>);
 
 /// A [`ClientKey`] that borrows its text from the request, so that a lookup copies nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,7 +138,7 @@ impl Lookup<ClientKey> for KeyRef<'_> {
     fn to_key(&self) -> ClientKey {
         ClientKey(match self.scope {
             None => Stored::Plain(self.client.with_name()),
-            Some(scope) => Stored::Scoped(Arc::new((scope.into(), self.client.with_name()))),
+            Some(scope) => Stored::Scoped(Arc::new(Scoped(scope.into(), self.client.with_name()))),
         })
     }
 }
