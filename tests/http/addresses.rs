@@ -15,7 +15,20 @@ use penstock::ErrorKind;
 use penstock::http::{Charge, TrustedProxies};
 use tower::ServiceBuilder;
 
+use crate::frameworks::Framework;
 use crate::server::*;
+
+through_each_framework!(
+    every_form_of_x_forwarded_for,
+    nothing_left_of_an_unusable_entry_is_read,
+    every_form_of_forwarded,
+    hops_count_from_the_right,
+    only_the_named_header_is_read,
+    a_client_cannot_forge_its_way_past_a_trusted_proxy,
+    an_untrusted_peer_is_not_believed,
+    ipv6_is_grouped_by_prefix,
+    every_form_of_cloudfronts_viewer_address,
+);
 
 const PEER: &str = "127.0.0.1";
 
@@ -24,12 +37,12 @@ fn internal() -> TrustedProxies {
 }
 
 /// Sends each row's lines of `header`, and checks the address that is charged.
-async fn check(proxies: TrustedProxies, header: &str, rows: &[(&str, &str)]) {
+async fn check(web: Framework, proxies: TrustedProxies, header: &str, rows: &[(&str, &str)]) {
     let layer = layer("1/min").trusted_proxies(proxies.header(header).unwrap());
     let layer = layer.ipv6_prefix(128).unwrap();
     let layer = layer.per_request(|_| Charge::cost(2));
     let layer = layer.denial_body("text/plain".parse().unwrap(), |d| d.key().to_string());
-    let server = Server::start(layer).await;
+    let server = web.start(layer).await;
     for (lines, client) in rows {
         let headers: Vec<_> = lines.lines().map(|line| (header, line)).collect();
         let reply = server.send("/", &headers).await;
@@ -37,8 +50,7 @@ async fn check(proxies: TrustedProxies, header: &str, rows: &[(&str, &str)]) {
     }
 }
 
-#[tokio::test]
-async fn every_form_of_x_forwarded_for() {
+async fn every_form_of_x_forwarded_for(web: Framework) {
     let rows = [
         ("203.0.113.7", "203.0.113.7"),
         ("192.0.2.1,203.0.113.7", "203.0.113.7"),
@@ -64,11 +76,10 @@ async fn every_form_of_x_forwarded_for() {
         ("2001:db8:a:1:2:3:4:5:50123", "2001:db8:a:1:2:3:4:5"),
         ("", PEER),
     ];
-    check(internal(), "X-Forwarded-For", &rows).await;
+    check(web, internal(), "X-Forwarded-For", &rows).await;
 }
 
-#[tokio::test]
-async fn nothing_left_of_an_unusable_entry_is_read() {
+async fn nothing_left_of_an_unusable_entry_is_read(web: Framework) {
     let rows = [
         ("192.0.2.1, unknown", PEER),
         ("192.0.2.1\nunknown", PEER),
@@ -82,11 +93,10 @@ async fn nothing_left_of_an_unusable_entry_is_read() {
         ("192.0.2.1, [2001:db8::1]x", PEER),
         ("192.0.2.1 203.0.113.7", PEER),
     ];
-    check(internal(), XFF, &rows).await;
+    check(web, internal(), XFF, &rows).await;
 }
 
-#[tokio::test]
-async fn every_form_of_forwarded() {
+async fn every_form_of_forwarded(web: Framework) {
     let rows = [
         ("for=203.0.113.7", "203.0.113.7"),
         ("proto=https; FOR=203.0.113.7 ;by=10.0.0.1", "203.0.113.7"),
@@ -107,34 +117,31 @@ async fn every_form_of_forwarded() {
         ("for=192.0.2.1;for=203.0.113.7", PEER),
         (r#"for=192.0.2.1, for=203.0.113.7;host=""#, PEER),
     ];
-    check(internal(), "Forwarded", &rows).await;
+    check(web, internal(), "Forwarded", &rows).await;
 }
 
-#[tokio::test]
-async fn hops_count_from_the_right() {
+async fn hops_count_from_the_right(web: Framework) {
     let line = "192.0.2.1, 203.0.113.7, 198.51.100.1";
-    check(TrustedProxies::hops(0), XFF, &[(line, PEER)]).await;
-    check(TrustedProxies::hops(1), XFF, &[(line, "198.51.100.1")]).await;
+    check(web, TrustedProxies::hops(0), XFF, &[(line, PEER)]).await;
+    check(web, TrustedProxies::hops(1), XFF, &[(line, "198.51.100.1")]).await;
     let rows = [
         (line, "203.0.113.7"),
         ("192.0.2.1", "192.0.2.1"),
         ("", PEER),
     ];
-    check(TrustedProxies::hops(2), XFF, &rows).await;
+    check(web, TrustedProxies::hops(2), XFF, &rows).await;
 }
 
-#[tokio::test]
-async fn only_the_named_header_is_read() {
+async fn only_the_named_header_is_read(web: Framework) {
     let proxies = internal().header(" X-Real-IP ").unwrap();
-    let server = Server::start(layer("1/min").trusted_proxies(proxies)).await;
+    let server = web.start(layer("1/min").trusted_proxies(proxies)).await;
     let clients = ["192.0.2.1", "192.0.2.2"];
     assert_eq!(server.statuses_by("x-real-ip", clients).await, [200, 200]);
     assert_eq!(server.statuses_by(XFF, clients).await, [200, 429]);
 }
 
-#[tokio::test]
-async fn a_client_cannot_forge_its_way_past_a_trusted_proxy() {
-    let server = Server::start(behind_loopback(layer("1/min"))).await;
+async fn a_client_cannot_forge_its_way_past_a_trusted_proxy(web: Framework) {
+    let server = web.start(behind_loopback(layer("1/min"))).await;
     let lines = [
         "192.0.2.1, 203.0.113.7",
         "192.0.2.2, 203.0.113.7",
@@ -143,27 +150,27 @@ async fn a_client_cannot_forge_its_way_past_a_trusted_proxy() {
     assert_eq!(server.statuses_by(XFF, lines).await, [200, 429, 200]);
 }
 
-#[tokio::test]
-async fn an_untrusted_peer_is_not_believed() {
+async fn an_untrusted_peer_is_not_believed(web: Framework) {
     let others = TrustedProxies::ranges(["10.0.0.0/8"]).unwrap();
     for layer in [layer("1/min"), layer("1/min").trusted_proxies(others)] {
-        let server = Server::start(layer).await;
+        let server = web.start(layer).await;
         let clients = ["192.0.2.1", "192.0.2.2"];
         assert_eq!(server.statuses_by(XFF, clients).await, [200, 429]);
     }
 }
 
-#[tokio::test]
-async fn ipv6_is_grouped_by_prefix() {
+async fn ipv6_is_grouped_by_prefix(web: Framework) {
     let clients = [
         "2001:db8::1",
         "2001:db8::2",
         "2001:db8:0:ff::1",
         "2001:db8:0:100::1",
     ];
-    let server = Server::start(behind_loopback(layer("1/min"))).await;
+    let server = web.start(behind_loopback(layer("1/min"))).await;
     assert_eq!(server.statuses_by(XFF, clients).await, [200, 429, 429, 200]);
-    let server = Server::start(behind_loopback(layer("1/min").ipv6_prefix(64).unwrap())).await;
+    let server = web
+        .start(behind_loopback(layer("1/min").ipv6_prefix(64).unwrap()))
+        .await;
     assert_eq!(server.statuses_by(XFF, clients).await, [200, 429, 200, 200]);
 }
 
@@ -268,4 +275,53 @@ fn bad_settings_are_named() {
         let error = layer("1/s").ipv6_prefix(bits).unwrap_err();
         assert!(error.to_string().contains("1 to 128"), "{error}");
     }
+}
+
+#[test]
+fn an_address_that_embeds_an_ipv4_client_is_counted_as_that_client() {
+    for [first, second] in [
+        ["64:ff9b::192.0.2.1", "64:ff9b::203.0.113.9"],
+        ["::ffff:0:192.0.2.1", "::ffff:0:203.0.113.9"],
+        ["::192.0.2.1", "::203.0.113.9"],
+        ["2002:c000:201:5::1", "2002:cb00:7109::1"],
+        ["2001:0:a:b:0:1:3fff:fdfe", "2001:0:a:b:0:1:34ff:8ef6"],
+    ] {
+        let layer = layer("1/min");
+        let (first, second) = (format!("[{first}]:1"), format!("[{second}]:1"));
+        let peers = [&first, &second, "192.0.2.1:1", "203.0.113.9:1"];
+        let statuses = peers.map(|peer| status_from(&layer, Some(peer), &[]));
+        assert_eq!(statuses, [200, 200, 429, 429], "{first}");
+    }
+    // A site's own translator has no fixed place for the client.
+    let layer = layer("1/min");
+    let peers = ["[64:ff9b:1::192.0.2.1]:1", "[64:ff9b:1::192.0.2.2]:1"];
+    assert_eq!(
+        peers.map(|peer| status_from(&layer, Some(peer), &[])),
+        [200, 200]
+    );
+}
+
+#[test]
+fn an_address_that_embeds_a_proxys_is_not_trusted() {
+    for peer in [
+        "[64:ff9b::10.0.0.1]:1",
+        "[2002:a00:1::1]:1",
+        "[::10.0.0.1]:1",
+    ] {
+        let layer = layer("1/min").trusted_proxies(internal());
+        let status = |line: &str| status_from(&layer, Some(peer), &[(XFF, line.as_bytes())]);
+        assert_eq!(["192.0.2.1", "192.0.2.2"].map(status), [200, 429], "{peer}");
+    }
+}
+
+async fn every_form_of_cloudfronts_viewer_address(web: Framework) {
+    let rows = [
+        ("203.0.113.7:50123", "203.0.113.7"),
+        ("2001:db8:a:1:2:3:4:5:50123", "2001:db8:a:1:2:3:4:5"),
+        ("2001:db8::1:443", "2001:db8::1"),
+        ("2001:db8:::443", "2001:db8::"),
+        ("[2001:db8::1]:443", "2001:db8::1"),
+        ("2001:db8:a:1:2:3:4:5:65536", PEER),
+    ];
+    check(web, internal(), "CloudFront-Viewer-Address", &rows).await;
 }

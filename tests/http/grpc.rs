@@ -7,7 +7,10 @@ use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
+use crate::frameworks::Framework;
 use crate::server::*;
+
+through_each_framework!(the_content_type_tells_grpc_from_the_rest,);
 
 async fn start(layer: RateLimitLayer) -> (HealthClient<Channel>, Server) {
     let (listener, server) = listen().await;
@@ -61,9 +64,10 @@ async fn a_long_key_is_an_invalid_argument() {
     assert!(status.message().contains("256 bytes"));
 }
 
-#[tokio::test]
-async fn the_content_type_tells_grpc_from_the_rest() {
-    let server = Server::start(layer("1/s").per_request(|_| Charge::cost(2))).await;
+async fn the_content_type_tells_grpc_from_the_rest(web: Framework) {
+    let server = web
+        .start(layer("1/s").per_request(|_| Charge::cost(2)))
+        .await;
     for (content_type, status, grpc_status) in [
         ("application/grpc+proto", 200, Some("8")),
         ("Application/gRPC; charset=utf-8", 200, Some("8")),

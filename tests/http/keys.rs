@@ -6,24 +6,34 @@ use futures_util::future::join_all;
 use penstock::MockClock;
 use penstock::http::{Charge, ClientKey, Headers};
 
+use crate::frameworks::Framework;
 use crate::server::*;
+
+through_each_framework!(
+    connections_and_routes_share_the_limit,
+    quotas_change_while_serving,
+    a_header_key_falls_back_to_the_address_and_never_equals_one,
+    a_long_key_is_refused_and_not_stored,
+    two_different_keys_are_refused,
+    a_closure_exempts_and_picks_the_cost_key_and_tier,
+    a_response_can_earn_a_refund,
+    a_refund_goes_to_the_bucket_that_paid,
+);
 
 const KEY: &str = "x-api-key";
 
-#[tokio::test(flavor = "multi_thread")]
-async fn connections_and_routes_share_the_limit() {
+async fn connections_and_routes_share_the_limit(web: Framework) {
     for headers in [Headers::Standard, Headers::None] {
-        let server = Server::start(layer("5/min").headers(headers)).await;
+        let server = web.start(layer("5/min").headers(headers)).await;
         let replies = join_all((0..10).map(|n| server.get(["/", "/status/200"][n % 2]))).await;
         let count = |status| replies.iter().filter(|r| r.status() == status).count();
         assert_eq!((count(200), count(429)), (5, 5));
     }
 }
 
-#[tokio::test]
-async fn quotas_change_while_serving() {
+async fn quotas_change_while_serving(web: Framework) {
     let layer = layer("1/min");
-    let server = Server::start(layer.clone()).await;
+    let server = web.start(layer.clone()).await;
     assert_eq!(server.statuses(["/", "/"]).await, [200, 429]);
 
     layer.limiter().set_quota("3/min".parse().unwrap()).unwrap();
@@ -38,10 +48,9 @@ async fn quotas_change_while_serving() {
     assert_eq!(reply.items("ratelimit"), ["60/min: r=57 t=1"]);
 }
 
-#[tokio::test]
-async fn a_header_key_falls_back_to_the_address_and_never_equals_one() {
+async fn a_header_key_falls_back_to_the_address_and_never_equals_one(web: Framework) {
     let layer = layer("1/min").key_by_header("X-API-Key").unwrap();
-    let server = Server::start(layer.clone()).await;
+    let server = web.start(layer.clone()).await;
     let keys = ["a", "a", "A", "127.0.0.1", "é", "é"];
     let statuses = server.statuses_by(KEY, keys).await;
     assert_eq!(statuses, [200, 429, 200, 200, 200, 429]);
@@ -52,27 +61,25 @@ async fn a_header_key_falls_back_to_the_address_and_never_equals_one() {
     assert_eq!(server.statuses_by(KEY, ["a"]).await, [200]);
 }
 
-#[tokio::test]
-async fn a_long_key_is_refused_and_not_stored() {
+async fn a_long_key_is_refused_and_not_stored(web: Framework) {
     let (longest, over) = ("k".repeat(256), "k".repeat(257));
     let by_header = layer("5/min").key_by_header(KEY).unwrap();
     let by_closure = layer("5/min").per_request(|r| Charge::cost(1).key(r.header(KEY).unwrap()));
     for layer in [by_header, by_closure] {
-        let server = Server::start(layer.clone()).await;
+        let server = web.start(layer.clone()).await;
         let reply = server.send("/", &[(KEY, &over)]).await;
         assert_eq!((reply.status(), layer.limiter().len()), (400, 0));
         assert!(reply.detail().contains("256 bytes"));
         assert_eq!(server.statuses_by(KEY, [&longest]).await, [200]);
 
         assert!(layer.clone().max_key_bytes(0).is_err());
-        let server = Server::start(layer.max_key_bytes(257).unwrap()).await;
+        let server = web.start(layer.max_key_bytes(257).unwrap()).await;
         assert_eq!(server.statuses_by(KEY, [&over]).await, [200]);
     }
 }
 
-#[tokio::test]
-async fn two_different_keys_are_refused() {
-    let server = Server::start(layer("5/min").key_by_header(KEY).unwrap()).await;
+async fn two_different_keys_are_refused(web: Framework) {
+    let server = web.start(layer("5/min").key_by_header(KEY).unwrap()).await;
     let reply = server.send("/", &[(KEY, "made-up"), (KEY, "real")]).await;
     assert_eq!(reply.status(), 400);
     assert!(reply.detail().contains("several values"));
@@ -100,8 +107,7 @@ fn a_global_bucket_is_for_everyone_and_needs_no_address() {
     assert_eq!(layer.limiter().available(&ClientKey::GLOBAL), 0);
 }
 
-#[tokio::test]
-async fn a_closure_exempts_and_picks_the_cost_key_and_tier() {
+async fn a_closure_exempts_and_picks_the_cost_key_and_tier(web: Framework) {
     let pro = Arc::new(limiter("100/min", &MockClock::new()));
     let layer = layer("6/min").per_request(move |request| match request.uri().path() {
         "/health" => Charge::exempt(),
@@ -109,7 +115,7 @@ async fn a_closure_exempts_and_picks_the_cost_key_and_tier() {
         "/pro" => Charge::cost(10).key("ada").limiter(pro.clone()),
         _ => Charge::cost(1),
     });
-    let server = Server::start(layer).await;
+    let server = web.start(layer).await;
     let statuses = server.statuses(["/search", "/search", "/", "/"]).await;
     assert_eq!(statuses, [200, 429, 200, 429]);
     let exempt = server.get("/health").await;
@@ -118,11 +124,12 @@ async fn a_closure_exempts_and_picks_the_cost_key_and_tier() {
     assert_eq!(items, ["100/min: r=90 t=1"]);
 }
 
-#[tokio::test]
-async fn a_response_can_earn_a_refund() {
+async fn a_response_can_earn_a_refund(web: Framework) {
     for headers in [Headers::Standard, Headers::None] {
         let layer = layer("2/min").headers(headers);
-        let server = Server::start(layer.refund_if(|reply| reply.status != 401)).await;
+        let server = web
+            .start(layer.refund_if(|reply| reply.status != 401))
+            .await;
         let (good, bad) = ("/status/200", "/status/401");
         let statuses = server.statuses([bad, good, good, bad, good, good]).await;
         // The layer's own 429 passes the test too, but took nothing and so gives nothing.
@@ -130,12 +137,13 @@ async fn a_response_can_earn_a_refund() {
     }
 }
 
-#[tokio::test]
-async fn a_refund_goes_to_the_bucket_that_paid() {
+async fn a_refund_goes_to_the_bucket_that_paid(web: Framework) {
     let tier = Arc::new(limiter("10/min", &MockClock::new()));
     let charge = Charge::cost(3).key("ada").limiter(tier.clone());
     let layer = layer("1/min").per_request(move |_| charge.clone());
-    let server = Server::start(layer.refund_if(|reply| reply.status.is_server_error())).await;
+    let server = web
+        .start(layer.refund_if(|reply| reply.status.is_server_error()))
+        .await;
     assert_eq!(server.statuses(["/", "/status/503"]).await, [200, 503]);
     assert_eq!(tier.available(&ClientKey::from("ada")), 7);
 }

@@ -10,11 +10,24 @@ use penstock::http::{Charge, Headers};
 use serde_json::json;
 use tower::{Layer, ServiceExt, service_fn};
 
+use crate::frameworks::Framework;
 use crate::server::*;
 
-#[tokio::test]
-async fn a_denial_in_full() {
-    let server = Server::start(layer("5/s burst 1")).await;
+through_each_framework!(
+    a_denial_in_full,
+    obeying_retry_after_succeeds_under_every_algorithm,
+    each_limit_has_an_item,
+    racing_requests_each_see_their_own_decision,
+    odd_periods_and_huge_counts_stay_valid_fields,
+    more_quotas_than_a_thread_keeps_are_each_told_right,
+    a_name_stays_text,
+    a_cost_that_never_fits_has_no_retry_time,
+    headers_can_be_off,
+    the_body_can_be_replaced,
+);
+
+async fn a_denial_in_full(web: Framework) {
+    let server = web.start(layer("5/s burst 1")).await;
     assert_eq!(server.get("/").await.0.body(), "hello");
     let reply = server.get("/").await;
     assert_eq!(reply.status(), 429);
@@ -35,8 +48,7 @@ async fn a_denial_in_full() {
     assert_eq!(reply.json(), problem);
 }
 
-#[tokio::test]
-async fn obeying_retry_after_succeeds_under_every_algorithm() {
+async fn obeying_retry_after_succeeds_under_every_algorithm(web: Framework) {
     for (quota, seconds) in [
         ("1/3s", 3),
         ("1/3s leaky", 3),
@@ -46,7 +58,7 @@ async fn obeying_retry_after_succeeds_under_every_algorithm() {
         ("1/3s log", 3),
     ] {
         let (layer, clock) = timed(quota);
-        let server = Server::start(layer).await;
+        let server = web.start(layer).await;
         assert_eq!(server.get("/").await.status(), 200);
         clock.advance(Duration::from_millis(500));
         let reply = server.get("/").await;
@@ -62,10 +74,9 @@ async fn obeying_retry_after_succeeds_under_every_algorithm() {
     }
 }
 
-#[tokio::test]
-async fn each_limit_has_an_item() {
+async fn each_limit_has_an_item(web: Framework) {
     let (layer, clock) = timed("1/s and 2/h fixed");
-    let server = Server::start(layer).await;
+    let server = web.start(layer).await;
     let reply = server.get("/").await;
     let policies = ["1/s: q=1 w=1", "2/h fixed: q=2 w=3600"];
     assert_eq!(reply.items("ratelimit-policy"), policies);
@@ -84,9 +95,8 @@ async fn each_limit_has_an_item() {
     assert_eq!(reply.json()["violated-policies"], violated);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn racing_requests_each_see_their_own_decision() {
-    let server = Server::start(layer("40/40s")).await;
+async fn racing_requests_each_see_their_own_decision(web: Framework) {
+    let server = web.start(layer("40/40s")).await;
     let replies = futures_util::future::join_all((0..40).map(|_| server.get("/"))).await;
     let mut seen: Vec<_> = replies.iter().flat_map(|r| r.items("ratelimit")).collect();
     let mut all: Vec<_> = (0..40).map(|n| format!("40/40s: r={n} t=1")).collect();
@@ -95,8 +105,7 @@ async fn racing_requests_each_see_their_own_decision() {
     assert_eq!(seen, all);
 }
 
-#[tokio::test]
-async fn odd_periods_and_huge_counts_stay_valid_fields() {
+async fn odd_periods_and_huge_counts_stay_valid_fields(web: Framework) {
     for (quota, policy, standing) in [
         ("2/250ms", "q=8 w=1", "r=1 t=1"),
         ("4/1500ms", "q=5 w=2", "r=3 t=1"),
@@ -106,7 +115,7 @@ async fn odd_periods_and_huge_counts_stay_valid_fields() {
             "r=999999999999999 t=1",
         ),
     ] {
-        let reply = Server::start(layer(quota)).await.get("/").await;
+        let reply = web.start(layer(quota)).await.get("/").await;
         assert_eq!(
             reply.items("ratelimit-policy"),
             [format!("{quota}: {policy}")]
@@ -115,10 +124,9 @@ async fn odd_periods_and_huge_counts_stay_valid_fields() {
     }
 }
 
-#[tokio::test]
-async fn more_quotas_than_a_thread_keeps_are_each_told_right() {
+async fn more_quotas_than_a_thread_keeps_are_each_told_right(web: Framework) {
     let layer = layer("100/s");
-    let server = Server::start(layer.clone()).await;
+    let server = web.start(layer.clone()).await;
     for count in (100..140).chain(100..140) {
         let quota = penstock::Quota::per_second(count);
         layer.limiter().set_quota(quota).unwrap();
@@ -127,10 +135,9 @@ async fn more_quotas_than_a_thread_keeps_are_each_told_right() {
     }
 }
 
-#[tokio::test]
-async fn a_name_stays_text() {
+async fn a_name_stays_text(web: Framework) {
     let name = r#"a", "b";q=1\"#;
-    let server = Server::start(layer("1/s and 9/s").name(name).unwrap()).await;
+    let server = web.start(layer("1/s and 9/s").name(name).unwrap()).await;
     server.get("/").await;
     let reply = server.get("/").await;
     let items = [1, 9].map(|n| format!("{name} {n}/s: q={n} w=1"));
@@ -141,9 +148,10 @@ async fn a_name_stays_text() {
     }
 }
 
-#[tokio::test]
-async fn a_cost_that_never_fits_has_no_retry_time() {
-    let server = Server::start(layer("5/s").per_request(|_| Charge::cost(u64::MAX))).await;
+async fn a_cost_that_never_fits_has_no_retry_time(web: Framework) {
+    let server = web
+        .start(layer("5/s").per_request(|_| Charge::cost(u64::MAX)))
+        .await;
     let reply = server.get("/").await;
     assert_eq!((reply.status(), reply.header("retry-after")), (429, None));
     assert_eq!(reply.json().get("retry_after"), None);
@@ -169,9 +177,8 @@ async fn legacy_headers_show_the_tightest_limit_of_all_layers() {
     }
 }
 
-#[tokio::test]
-async fn headers_can_be_off() {
-    let server = Server::start(layer("1/min").headers(Headers::None)).await;
+async fn headers_can_be_off(web: Framework) {
+    let server = web.start(layer("1/min").headers(Headers::None)).await;
     for retry_after in [None, Some("60")] {
         let reply = server.get("/").await;
         assert_eq!(reply.header("retry-after"), retry_after);
@@ -180,12 +187,11 @@ async fn headers_can_be_off() {
     }
 }
 
-#[tokio::test]
-async fn the_body_can_be_replaced() {
+async fn the_body_can_be_replaced(web: Framework) {
     let layer = layer("1/min").denial_body("text/plain".parse().unwrap(), |denial| {
         format!("wait {:?}", denial.retry_after_secs())
     });
-    let server = Server::start(layer).await;
+    let server = web.start(layer).await;
     server.get("/").await;
     let reply = server.get("/").await;
     assert_eq!(reply.0.body(), "wait Some(60)");

@@ -1,11 +1,18 @@
-//! The HTTP layer, behind real servers on loopback.
+//! The HTTP gate, behind real servers on loopback.
+
+#[macro_use]
+mod frameworks;
 
 mod addresses;
+mod backend;
+mod charges;
 mod examples;
 mod grpc;
 mod keys;
+mod operators;
 mod parsers;
 mod process;
 mod replies;
 mod server;
 mod shaping;
+mod watch;
