@@ -1,7 +1,7 @@
 //! The HTTP layer beside tower_governor, and the gateway under wrk.
 //!
 //! ```sh
-//! cargo bench --all-features --bench http -- [layer] [router] [wrk] [flood]
+//! cargo bench -p penstock-bench-http -- [layer] [router] [wrk] [flood]
 //! ```
 
 #[path = "../harness/mod.rs"]
@@ -63,7 +63,13 @@ fn main() {
 fn compare(title: &str, routed: bool) {
     table(
         title,
-        &["Request", "penstock", "tower_governor", "Share", "Floor"],
+        &[
+            "Request",
+            "penstock",
+            "tower_governor",
+            "Floor",
+            "Share above the floor",
+        ],
     );
     for admitted in [true, false] {
         for (name, headers, proxied) in [
@@ -82,16 +88,14 @@ fn compare(title: &str, routed: bool) {
             let race = |_| race(15, &mut [bare(case), floor(case), ours(case), theirs(case)]);
             let races: Vec<_> = (0..7).map(race).collect();
             let added = |n: usize| quantile(races.iter().map(|t| t[n] - t[0]).collect(), 0.5);
+            let [floor, ours, theirs] = [1, 2, 3].map(added);
+            let if_admitted = |text| if admitted { text } else { String::new() };
             row(&[
                 format!("{}, {name}", if admitted { "admitted" } else { "denied" }),
-                format!("{:.0}", added(2)),
-                format!("{:.0}", added(3)),
-                format!("{:.2}", added(2) / added(3)),
-                if admitted {
-                    format!("{:.0}", added(1))
-                } else {
-                    String::new()
-                },
+                format!("{ours:.0}"),
+                format!("{theirs:.0}"),
+                if_admitted(format!("{floor:.0}")),
+                if_admitted(format!("{:.2}", (ours - floor) / (theirs - floor))),
             ]);
         }
     }

@@ -29,11 +29,39 @@ async fn the_gateway_believes_only_trusted_proxies() {
     }
 }
 
+#[tokio::test]
+async fn the_gateway_counts_its_decisions_whether_it_enforces_them_or_not() {
+    for (flag, status, outcome) in [(None, 429, "denied"), (Some("--shadow"), 200, "shadowed")] {
+        let mut command = example("gateway");
+        command.args(["--quota", "2/day", "--metrics", "127.0.0.1:0"]);
+        let (mut process, address) = Process::start(command.args(flag));
+        let (server, line) = (Server(address), process.read_line());
+        let metrics = line
+            .trim_start_matches("metrics on http://")
+            .trim_end_matches("/metrics");
+        let metrics = Server(metrics.parse().unwrap());
+
+        assert_eq!(
+            server.get("/").await.header("ratelimit").is_some(),
+            flag.is_none()
+        );
+        assert_eq!(server.statuses(["/metrics", "/"]).await, [404, status]);
+        let text = String::from_utf8(metrics.get("/metrics").await.0.body().to_vec()).unwrap();
+        for (outcome, count) in [("admitted", 2), (outcome, 1)] {
+            let labels = format!(r#"policy="2/day",outcome="{outcome}""#);
+            assert!(
+                text.contains(&format!("penstock_decisions_total{{{labels}}} {count}\n")),
+                "{text}"
+            );
+        }
+    }
+}
+
 #[test]
 fn the_gateway_explains_itself() {
     for (arguments, succeeds, text) in [
         (["--help", "--help"], true, "127.0.0.1:3000"),
-        (["--quota", "0/s"], false, "valid range"),
+        (["--quota", "5/0s"], false, "valid range"),
         (["--trusted-proxy", "10.0.0.0/40"], false, "CIDR"),
         (["--listen", "3000"], false, "cannot listen on 3000"),
     ] {

@@ -1,6 +1,6 @@
 //! The crate's example servers, as processes.
 
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 
@@ -34,11 +34,15 @@ impl Process {
         (process, address.expect(&line).parse().unwrap())
     }
 
-    /// The next line of output. The examples print one at a time.
+    /// The next line of output.
     pub fn read_line(&mut self) -> String {
-        let (mut line, output) = (String::new(), self.0.stdout.as_mut().unwrap());
-        BufReader::new(output).read_line(&mut line).unwrap();
-        line
+        // A buffer would swallow the lines that follow.
+        let (mut line, mut byte) = (Vec::new(), [0]);
+        let output = self.0.stdout.as_mut().unwrap();
+        while output.read_exact(&mut byte).is_ok() && byte != *b"\n" {
+            line.extend(byte);
+        }
+        String::from_utf8(line).unwrap()
     }
 }
 

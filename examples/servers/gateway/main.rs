@@ -1,9 +1,11 @@
 //! A server with a rate limit for each client, to try out or to load.
 //!
 //! ```sh
-//! cargo run --release --all-features --example gateway -- --quota '10/s burst 100'
+//! cargo run --release -p penstock-servers --example gateway -- --quota '10/s burst 100'
 //! curl -i http://127.0.0.1:3000/
 //! ```
+
+mod metrics;
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -44,8 +46,16 @@ struct Options {
     #[arg(long, value_name = "URL", conflicts_with = "no_limit")]
     redis: Option<String>,
 
+    /// Count and report as usual, but refuse and delay nothing, and send no rate-limit headers
+    #[arg(long)]
+    shadow: bool,
+
+    /// Serve Prometheus metrics at /metrics on this address
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    metrics: Option<String>,
+
     /// Serve without the layer, as a baseline for load tests
-    #[arg(long, conflicts_with_all = ["quota", "trusted_proxy", "headers"])]
+    #[arg(long, conflicts_with_all = ["quota", "trusted_proxy", "headers", "shadow", "metrics"])]
     no_limit: bool,
 }
 
@@ -82,21 +92,34 @@ fn store(options: &Options) -> Result<Store, penstock::Error> {
     KeyedLimiter::new(quota).map(Store::from)
 }
 
+async fn listen(address: &str) -> Result<TcpListener, String> {
+    let listener = TcpListener::bind(address).await;
+    listener.map_err(|error| format!("cannot listen on {address}: {error}"))
+}
+
 async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
-    let layer = RateLimitLayer::with_limiter(store(&options)?)
+    let mut layer = RateLimitLayer::with_limiter(store(&options)?)
         .trusted_proxies(TrustedProxies::ranges(&options.trusted_proxy)?)
         .headers(match options.headers {
             HeaderStyle::Standard => Headers::Standard,
             HeaderStyle::Legacy => Headers::Legacy,
             HeaderStyle::None => Headers::None,
         });
+    if options.shadow {
+        layer = layer.shadow();
+    }
     let ok = || async { ([(CONTENT_TYPE, "application/json")], r#"{"ok":true}"#) };
     let app = Router::new().route("/", get(ok)).with_state(());
 
-    let listener = TcpListener::bind(&options.listen)
-        .await
-        .map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
-    println!("listening on http://{}", listener.local_addr()?);
+    let listener = listen(&options.listen).await?;
+    let mut addresses = format!("listening on http://{}", listener.local_addr()?);
+    if let Some(address) = &options.metrics {
+        let listener = listen(address).await?;
+        addresses += &format!("\nmetrics on http://{}/metrics", listener.local_addr()?);
+        metrics::serve(listener)?;
+        layer = layer.on_decision(metrics::record);
+    }
+    println!("{addresses}");
 
     if options.no_limit {
         let app = app.into_make_service_with_connect_info::<SocketAddr>();
