@@ -85,8 +85,15 @@ fn compare(title: &str, routed: bool) {
                 routed,
             };
             // Where a table lands in memory moves the figure, so each race has new ones.
-            let race = |_| race(15, &mut [bare(case), floor(case), ours(case), theirs(case)]);
-            let races: Vec<_> = (0..7).map(race).collect();
+            // tower_governor's denials are slow, so those races are short.
+            let (races, rounds) = if admitted { (9, 15) } else { (3, 5) };
+            let race = |_| {
+                race(
+                    rounds,
+                    &mut [bare(case), floor(case), ours(case), theirs(case)],
+                )
+            };
+            let races: Vec<_> = (0..races).map(race).collect();
             let added = |n: usize| quantile(races.iter().map(|t| t[n] - t[0]).collect(), 0.5);
             let [floor, ours, theirs] = [1, 2, 3].map(added);
             let if_admitted = |text| if admitted { text } else { String::new() };

@@ -1,17 +1,11 @@
 //! The headers that tell a client how it stands.
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName};
 
 use super::policy::{MAX_INTEGER, Policy, SECOND};
 use super::text::{number, printable};
-use crate::model::decision::Span;
 use crate::{LimitStanding, Standing};
-
-const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
-const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
-const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
-const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
-const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 
 /// Which rate-limit headers go on admitted and denied replies. `Retry-After` is sent regardless.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,14 +21,78 @@ pub enum Headers {
     None,
 }
 
+/// One of the rate-limit headers.
+#[derive(Clone, Copy)]
+pub(super) enum Field {
+    Policy,
+    Standing,
+    Limit,
+    Remaining,
+    Reset,
+}
+
+/// A [`Field`]'s name as a constant of `$type`, which each version of the `http` crate has.
+macro_rules! field_name {
+    ($field:expr, $type:ty) => {
+        match $field {
+            Field::Policy => const { <$type>::from_static("ratelimit-policy") },
+            Field::Standing => const { <$type>::from_static("ratelimit") },
+            Field::Limit => const { <$type>::from_static("x-ratelimit-limit") },
+            Field::Remaining => const { <$type>::from_static("x-ratelimit-remaining") },
+            Field::Reset => const { <$type>::from_static("x-ratelimit-reset") },
+        }
+    };
+}
+#[cfg(feature = "actix")]
+pub(super) use field_name;
+
+/// A response's headers, in any framework's type.
+pub(super) trait HeaderSink {
+    fn append(&mut self, field: Field, value: Bytes);
+
+    /// Sets a header to a number, and gives the number that it had.
+    fn replace(&mut self, field: Field, value: u64) -> Option<u64>;
+}
+
+impl HeaderSink for HeaderMap {
+    #[inline(always)]
+    fn append(&mut self, field: Field, value: Bytes) {
+        self.append(field_name!(field, HeaderName), printable(value));
+    }
+
+    #[inline(always)]
+    fn replace(&mut self, field: Field, value: u64) -> Option<u64> {
+        let before = self.insert(field_name!(field, HeaderName), printable(number(value)))?;
+        before.to_str().ok()?.parse().ok()
+    }
+}
+
+/// What a client is told of one limit: the tokens left, and the seconds until there are more or,
+/// in [`Headers::Legacy`], until the limit is full.
+#[inline(always)]
+pub(super) fn figures(style: Headers, limit: &LimitStanding, standing: &Standing) -> (u64, u64) {
+    let span = if style == Headers::Legacy {
+        limit.full
+    } else {
+        limit.next
+    };
+    // During a block nothing can be taken, whatever the limit holds.
+    let (remaining, nanos) = match (standing.blocked, limit.remaining) {
+        (0, remaining) => (remaining, span.nanos()),
+        (blocked, 1..) if style != Headers::Legacy => (0, blocked),
+        (blocked, _) => (0, span.nanos().max(blocked)),
+    };
+    (remaining, nanos.div_ceil(SECOND))
+}
+
 /// One request's headers, kept until there is a response to put them on.
 #[derive(Default)]
 pub(super) enum Fields {
     #[default]
     None,
     Standard {
-        policy: HeaderValue,
-        standing: HeaderValue,
+        policy: Bytes,
+        standing: Bytes,
     },
     Legacy {
         limit: u64,
@@ -50,32 +108,8 @@ pub(super) struct Retry {
     pub(super) seconds: u64,
 }
 
-/// A response's headers, in any framework's type.
-pub(super) trait HeaderSink {
-    fn append(&mut self, name: HeaderName, value: HeaderValue);
-
-    /// Sets a header to a number, and gives the number that it had.
-    fn replace(&mut self, name: HeaderName, value: u64) -> Option<u64>;
-}
-
-impl HeaderSink for HeaderMap {
-    #[inline(always)]
-    fn append(&mut self, name: HeaderName, value: HeaderValue) {
-        self.append(name, value);
-    }
-
-    #[inline(always)]
-    fn replace(&mut self, name: HeaderName, value: u64) -> Option<u64> {
-        self.insert(name, number(value))?
-            .to_str()
-            .ok()?
-            .parse()
-            .ok()
-    }
-}
-
 impl Fields {
-    /// Adds one charge's limits. In place, since moving header values just written stalls the processor.
+    /// Adds one charge's limits. In place, since moving values just written stalls the processor.
     #[inline(always)]
     pub(super) fn add(
         &mut self,
@@ -88,9 +122,7 @@ impl Fields {
             Headers::Standard if !standing.limits.is_empty() => {
                 self.add_standard(name, standing, retry)
             }
-            Headers::Legacy => standing
-                .iter()
-                .for_each(|limit| self.add_legacy(limit, standing)),
+            Headers::Legacy => self.add_legacy(standing),
             _ => {}
         }
     }
@@ -100,9 +132,7 @@ impl Fields {
         Policy::with(name, standing, |words| {
             let items = standing_field(words, standing, retry);
             if let Self::Standard { policy, standing } = self {
-                let join = |a: &HeaderValue, b: &HeaderValue| {
-                    printable(&[a.as_bytes(), b", ", b.as_bytes()].concat())
-                };
+                let join = |a: &[u8], b: &[u8]| [a, b", ", b].concat().into();
                 (*policy, *standing) = (join(policy, &words.field), join(standing, &items));
                 return;
             }
@@ -115,18 +145,17 @@ impl Fields {
 
     /// Keeps the limit with the fewest tokens left, and of those the last to be full.
     #[inline]
-    fn add_legacy(&mut self, limit: &LimitStanding, standing: &Standing) {
-        let (left, full) = match standing.blocked {
-            0 => (limit.remaining, seconds(limit.full)),
-            nanos => (0, seconds(limit.full).max(nanos.div_ceil(SECOND))),
-        };
-        if !matches!(*self, Self::Legacy { remaining, reset, .. } if (remaining, full) <= (left, reset))
-        {
-            *self = Self::Legacy {
-                limit: limit.limit.burst(),
-                remaining: left,
-                reset: full,
-            };
+    fn add_legacy(&mut self, standing: &Standing) {
+        for limit in standing {
+            let (left, full) = figures(Headers::Legacy, limit, standing);
+            if !matches!(*self, Self::Legacy { remaining, reset, .. } if (remaining, full) <= (left, reset))
+            {
+                *self = Self::Legacy {
+                    limit: limit.limit.burst(),
+                    remaining: left,
+                    reset: full,
+                };
+            }
         }
     }
 
@@ -136,18 +165,18 @@ impl Fields {
         match std::mem::take(self) {
             Self::None => {}
             Self::Standard { policy, standing } => {
-                headers.append(POLICY, policy);
-                headers.append(RATELIMIT, standing);
+                headers.append(Field::Policy, policy);
+                headers.append(Field::Standing, standing);
             }
             Self::Legacy {
                 limit,
                 remaining,
                 reset,
-            } => match headers.replace(X_REMAINING, remaining) {
-                Some(inner) if inner <= remaining => _ = headers.replace(X_REMAINING, inner),
+            } => match headers.replace(Field::Remaining, remaining) {
+                Some(inner) if inner <= remaining => _ = headers.replace(Field::Remaining, inner),
                 _ => {
-                    headers.replace(X_LIMIT, limit);
-                    headers.replace(X_RESET, reset);
+                    headers.replace(Field::Limit, limit);
+                    headers.replace(Field::Reset, reset);
                 }
             },
         }
@@ -156,19 +185,14 @@ impl Fields {
 
 /// The value of `RateLimit`.
 #[inline]
-fn standing_field(policy: &mut Policy, standing: &Standing, retry: Option<Retry>) -> HeaderValue {
+fn standing_field(policy: &mut Policy, standing: &Standing, retry: Option<Retry>) -> Bytes {
     let text = &mut policy.scratch;
     text.0.clear();
     for (name, limit) in policy.names.iter().zip(standing) {
         if !text.0.is_empty() {
             text.push(", ");
         }
-        // During a block nothing can be taken, whatever the limit holds.
-        let (remaining, next) = match (standing.blocked, limit.remaining) {
-            (0, remaining) => (remaining, seconds(limit.next)),
-            (nanos, 0) => (0, seconds(limit.next).max(nanos.div_ceil(SECOND))),
-            (nanos, _) => (0, nanos.div_ceil(SECOND)),
-        };
+        let (remaining, next) = figures(Headers::Standard, limit, standing);
         text.push(name)
             .push(";r=")
             .push_number(remaining.min(MAX_INTEGER));
@@ -184,10 +208,5 @@ fn standing_field(policy: &mut Policy, standing: &Standing, retry: Option<Retry>
             text.push(";t=").push_number(next);
         }
     }
-    printable(&text.0)
-}
-
-#[inline]
-fn seconds(span: Span) -> u64 {
-    span.nanos().div_ceil(SECOND)
+    Bytes::copy_from_slice(&text.0)
 }

@@ -39,6 +39,7 @@ mod keying;
 mod peer;
 mod policy;
 mod proxy;
+mod recent;
 mod reply;
 mod report;
 mod request;

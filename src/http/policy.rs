@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 
-use http::HeaderValue;
+use bytes::Bytes;
 
-use super::text::{Text, printable};
+use super::text::Text;
 use crate::{Limit, Standing};
 
 /// The largest integer of a structured field.
@@ -22,7 +22,7 @@ pub(super) struct Policy {
     /// Each limit's name in quotes. Printable ASCII is escaped alike in JSON and structured fields.
     pub(super) names: Vec<String>,
     /// The value of `RateLimit-Policy`.
-    pub(super) field: HeaderValue,
+    pub(super) field: Bytes,
     /// Room in which to put a header together.
     pub(super) scratch: Text,
 }
@@ -66,7 +66,7 @@ impl Policy {
         let items: Vec<_> = limits.iter().zip(&names).map(item).collect();
         Self {
             name: name.map(Box::from),
-            field: printable(items.join(", ").as_bytes()),
+            field: items.join(", ").into(),
             scratch: Text(Vec::new()),
             limits,
             names,

@@ -11,6 +11,7 @@ use super::fault::Fault;
 use super::fields::{Fields, Retry};
 use super::head::Head;
 use super::policy::Policy;
+use super::recent::{self, Summary};
 use super::settings::Settings;
 use super::text::{Text, number, printable};
 use crate::Reason;
@@ -38,42 +39,72 @@ pub(super) fn poll(reply: &mut Option<Reply>, context: &mut Context<'_>) -> Poll
 }
 
 /// The headers and the body list each of the `bills` whose answer is a denial.
+#[inline]
 pub(super) fn to_denial(
     settings: &Settings,
     denial: &Denial<'_>,
     bills: &[Bill<'_>],
     answers: &[Answer],
 ) -> Reply {
-    let (status, seconds) = (StatusCode::TOO_MANY_REQUESTS, denial.retry_after_secs());
+    let (grpc_type, seconds) = (grpc_type(denial.request.head), denial.retry_after_secs());
+    let denied = bills
+        .iter()
+        .zip(answers)
+        .filter(|(_, answer)| answer.denial().is_some());
+    let mut others = denied.clone();
+    let sole = others.next().filter(|_| others.next().is_none());
+    let is_usual = grpc_type.is_none() && settings.denial_body.is_none();
+    let make = || make(settings, (denial, seconds), denied, grpc_type);
+    let Some((bill, answer)) = sole.filter(|_| is_usual) else {
+        return Box::new(make());
+    };
+    let summary = Summary {
+        style: settings.headers,
+        reason: denial.denied.reason(),
+        limit_index: denial.denied.limit_index(),
+        cost: bill.ask.cost,
+        retry_seconds: seconds,
+    };
+    Box::new(recent::reply(summary, bill.name, &answer.standing, make))
+}
+
+#[inline(never)]
+fn make<'a>(
+    settings: &Settings,
+    (denial, seconds): (&Denial<'_>, Option<u64>),
+    denied: impl Iterator<Item = (&'a Bill<'a>, &'a Answer)> + Clone,
+    grpc_type: Option<HeaderValue>,
+) -> Response<Bytes> {
+    let status = StatusCode::TOO_MANY_REQUESTS;
     let detail = match denial.denied.reason() {
         Reason::NeverFits => "This request costs more than the quota can ever hold.",
         Reason::QueueFull => "Too many requests are waiting.",
         _ => "The rate limit was reached.",
     };
-    let denied = || {
-        bills
-            .iter()
-            .zip(answers)
-            .filter(|(_, answer)| answer.denial().is_some())
-    };
-    let mut reply = if let Some(content_type) = grpc_type(denial.request.head) {
+    let mut reply = if let Some(content_type) = grpc_type {
         let mut reply = grpc(content_type, status, detail);
         // A negative pushback tells the client not to retry.
-        let pushback = denial
-            .retry_in(1_000_000)
-            .map_or(HeaderValue::from_static("-1"), number);
-        reply.headers_mut().insert(GRPC_PUSHBACK, pushback);
+        let pushback = denial.retry_in(1_000_000).map_or("-1".into(), number);
+        reply
+            .headers_mut()
+            .insert(GRPC_PUSHBACK, printable(pushback));
         reply
     } else if let Some((content_type, body)) = &settings.denial_body {
         plain(status, content_type.clone(), body(denial))
     } else {
-        plain(status, PROBLEM_JSON, problem(detail, denied(), seconds))
+        plain(
+            status,
+            PROBLEM_JSON,
+            problem(detail, denied.clone(), seconds),
+        )
     };
     if let Some(seconds) = seconds {
-        reply.headers_mut().insert(RETRY_AFTER, number(seconds));
+        reply
+            .headers_mut()
+            .insert(RETRY_AFTER, printable(number(seconds)));
     }
     let mut fields = Fields::None;
-    for (bill, answer) in denied() {
+    for (bill, answer) in denied {
         let cost = bill.ask.cost;
         let retry = seconds.map(|seconds| Retry { cost, seconds });
         fields.add(settings.headers, bill.name, &answer.standing, retry);
@@ -125,9 +156,11 @@ pub(super) fn to_fault(head: &dyn Head, fault: Fault) -> Reply {
         plain(status, PROBLEM_JSON, json.into())
     };
     if let Fault::TooManyInFlight = fault {
-        reply.headers_mut().insert(RETRY_AFTER, number(1));
+        reply
+            .headers_mut()
+            .insert(RETRY_AFTER, printable(number(1)));
     }
-    reply
+    Box::new(reply)
 }
 
 /// The request's content type, if it is one of gRPC's or gRPC-Web's.
@@ -144,7 +177,7 @@ fn grpc_type(head: &dyn Head) -> Option<HeaderValue> {
 }
 
 /// A trailers-only reply. gRPC clients would read an HTTP error as a fault of the transport.
-fn grpc(content_type: HeaderValue, status: StatusCode, message: &str) -> Reply {
+fn grpc(content_type: HeaderValue, status: StatusCode, message: &str) -> Response<Bytes> {
     let code = match status.as_u16() {
         400 => 3,    // INVALID_ARGUMENT
         401 => 16,   // UNAUTHENTICATED
@@ -156,16 +189,16 @@ fn grpc(content_type: HeaderValue, status: StatusCode, message: &str) -> Reply {
     };
     let mut reply = plain(StatusCode::OK, content_type, Bytes::new());
     let headers = reply.headers_mut();
-    headers.insert(GRPC_STATUS, number(code));
-    headers.insert(GRPC_MESSAGE, printable(message.as_bytes()));
+    headers.insert(GRPC_STATUS, printable(number(code)));
+    headers.insert(GRPC_MESSAGE, printable(message.to_owned().into()));
     reply
 }
 
-fn plain(status: StatusCode, content_type: HeaderValue, body: Bytes) -> Reply {
+fn plain(status: StatusCode, content_type: HeaderValue, body: Bytes) -> Response<Bytes> {
     let mut headers = HeaderMap::with_capacity(6);
     headers.insert(CONTENT_TYPE, content_type);
     headers.insert(CACHE_CONTROL, NO_STORE);
-    let mut reply = Box::new(Response::new(body));
+    let mut reply = Response::new(body);
     (*reply.status_mut(), *reply.headers_mut()) = (status, headers);
     reply
 }

@@ -1,14 +1,12 @@
 //! Header values and JSON, put together several times faster than by `format!`.
 
+use bytes::Bytes;
 use http::HeaderValue;
 
-/// The numbers 000 to 999, from which small header values are cut without allocating.
-const DIGITS: &str = match str::from_utf8(&DIGIT_BYTES) {
-    Ok(digits) => digits,
-    Err(_) => unreachable!(),
-};
+pub(super) const PRINTABLE: &str = "names are escaped, and the rest is the gate's own ASCII";
 
-const DIGIT_BYTES: [u8; 3_000] = {
+/// The numbers 000 to 999, from which small header values are cut without allocating.
+static DIGITS: [u8; 3_000] = {
     let (mut digits, mut at) = ([b'0'; 3_000], 0);
     while at < digits.len() {
         digits[at] += (at / 3 / [100, 10, 1][at % 3] % 10) as u8;
@@ -17,19 +15,19 @@ const DIGIT_BYTES: [u8; 3_000] = {
     digits
 };
 
-#[inline]
-pub(super) fn number(value: u64) -> HeaderValue {
+#[inline(always)]
+pub(super) fn number(value: u64) -> Bytes {
     if value >= 1_000 {
-        return printable(itoa::Buffer::new().format(value).as_bytes());
+        return Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes());
     }
     let end = 3 * value as usize + 3;
     let length = 1 + usize::from(value >= 10) + usize::from(value >= 100);
-    HeaderValue::from_static(&DIGITS[end - length..end])
+    Bytes::from_static(&DIGITS[end - length..end])
 }
 
-#[inline]
-pub(super) fn printable(text: &[u8]) -> HeaderValue {
-    HeaderValue::from_bytes(text).expect("names are escaped, and the rest is our own ASCII")
+#[inline(always)]
+pub(super) fn printable(text: Bytes) -> HeaderValue {
+    HeaderValue::from_maybe_shared(text).expect(PRINTABLE)
 }
 
 pub(super) struct Text(pub(super) Vec<u8>);
@@ -43,6 +41,11 @@ impl Text {
 
     #[inline(always)]
     pub(super) fn push_number(&mut self, value: u64) -> &mut Self {
+        // Most are one digit, and a copy of unknown length is a call.
+        if value < 10 {
+            self.0.push(b'0' + value as u8);
+            return self;
+        }
         self.push(itoa::Buffer::new().format(value))
     }
 }
@@ -51,5 +54,9 @@ impl Text {
 fn numbers_read_as_they_print() {
     for value in (0..1_100).chain([u64::MAX]) {
         assert_eq!(number(value), value.to_string());
+        assert_eq!(
+            Text(Vec::new()).push_number(value).0,
+            value.to_string().as_bytes()
+        );
     }
 }

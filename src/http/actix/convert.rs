@@ -11,8 +11,9 @@ use http::response::Parts;
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri};
 
 use crate::backend::Address;
-use crate::http::fields::HeaderSink;
+use crate::http::fields::{Field, HeaderSink, field_name};
 use crate::http::head::Head;
+use crate::http::text::{PRINTABLE, number};
 
 /// A request, with each part that has been asked for in the gate's types.
 pub(super) struct ActixHead<'a> {
@@ -110,42 +111,27 @@ pub(super) fn response(reply: Response<Bytes>) -> HttpResponse<Bytes> {
     let status = actix_web::http::StatusCode::from_u16(parts.status.as_u16());
     let mut response = HttpResponse::with_body(status.expect("the same codes are valid"), body);
     for (name, value) in &parts.headers {
-        HeaderSink::append(response.headers_mut(), name.clone(), value.clone());
+        let name = actix::HeaderName::from_bytes(name.as_ref());
+        if let (Ok(name), Ok(value)) = (name, actix::HeaderValue::from_bytes(value.as_bytes())) {
+            response.headers_mut().append(name, value);
+        }
     }
     response
 }
 
-/// Names that are not standard would be allocated each time, unless they are constants.
-#[inline(always)]
-fn own_name(name: &HeaderName) -> actix::HeaderName {
-    macro_rules! constants {
-        ($($text:literal),*) => {
-            match name.as_str() {
-                $($text => const { actix::HeaderName::from_static($text) },)*
-                other => other.parse().expect("the gate's own names are valid"),
-            }
-        };
-    }
-    constants!(
-        "ratelimit",
-        "ratelimit-policy",
-        "x-ratelimit-limit",
-        "x-ratelimit-remaining",
-        "x-ratelimit-reset"
-    )
-}
-
 impl HeaderSink for actix::HeaderMap {
     #[inline(always)]
-    fn append(&mut self, name: HeaderName, value: HeaderValue) {
-        if let Ok(value) = actix::HeaderValue::from_bytes(value.as_bytes()) {
-            self.append(own_name(&name), value);
-        }
+    fn append(&mut self, field: Field, value: Bytes) {
+        let value = actix::HeaderValue::from_maybe_shared(value).expect(PRINTABLE);
+        self.append(field_name!(field, actix::HeaderName), value);
     }
 
     #[inline(always)]
-    fn replace(&mut self, name: HeaderName, value: u64) -> Option<u64> {
-        let before = self.insert(own_name(&name), value.into()).next()?;
+    fn replace(&mut self, field: Field, value: u64) -> Option<u64> {
+        let value = actix::HeaderValue::from_maybe_shared(number(value)).expect(PRINTABLE);
+        let before = self
+            .insert(field_name!(field, actix::HeaderName), value)
+            .next()?;
         before.to_str().ok()?.parse().ok()
     }
 }
