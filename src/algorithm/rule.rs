@@ -320,7 +320,19 @@ pub(crate) struct Change<'a> {
 
 impl<'a> Change<'a> {
     pub(crate) fn new(old: &'a Rule, new: &'a Rule) -> Result<Self, Error> {
-        let sources = new.quota.predecessors(&old.quota)?;
+        let sources: Vec<_> = new
+            .quota
+            .predecessors(&old.quota)
+            .into_iter()
+            .flatten()
+            .collect();
+        let (from, to) = (old.quota.limits(), new.quota.limits());
+        let same_kind =
+            |(limit, &source): (&Limit, &usize)| limit.family() == from[source].family();
+        if from.len() != to.len() || !to.iter().zip(&sources).all(same_kind) {
+            let message = "a new quota must have as many limits, of the same kinds";
+            return Err(Error::new(crate::ErrorKind::KindChange, message));
+        }
         Ok(Self { old, new, sources })
     }
 

@@ -44,9 +44,7 @@ impl Plan {
 
     /// The plan that follows this one, from now on.
     pub(super) fn successor(&self, quota: Quota) -> Result<Self, Error> {
-        let plan = Self::new(quota)?;
-        plan.quota.predecessors(&self.quota)?;
-        Ok(plan)
+        Self::new(quota)
     }
 
     /// The first limit that `cost` can never fit.

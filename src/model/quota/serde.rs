@@ -1,8 +1,10 @@
 //! A quota is serialised as its text.
 
+use alloc::string::String;
+
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::Quota;
+use super::joined::Quota;
 
 impl Serialize for Quota {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
