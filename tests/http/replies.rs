@@ -238,3 +238,32 @@ async fn the_inner_error_comes_through_and_stays_charged() {
     let response = service.oneshot(Request::new(())).await.unwrap();
     assert_eq!(response.status(), 429);
 }
+
+/// A thread keeps its last replies. These differ in one respect each, and share a `Retry-After`.
+#[test]
+fn a_repeated_denial_is_never_taken_for_another() {
+    let reply = |(quota, name, headers, spent, cost): (&str, &str, Headers, u64, u64)| {
+        let gate = layer(quota).global().name(name).unwrap().headers(headers);
+        gate.limiter()
+            .charge(&penstock::http::ClientKey::GLOBAL, spent)
+            .unwrap();
+        let gate = gate.per_request(move |_| Charge::cost(cost));
+        let (head, ()) = Request::new(()).into_parts();
+        format!(
+            "{:?}",
+            futures_util::FutureExt::now_or_never(gate.check(&head, None))
+        )
+    };
+    let usual = ("5/s and 9/s", "a", Headers::Standard, 5, 1);
+    for other in [
+        ("5/s and 9/s fixed", "a", Headers::Standard, 5, 1),
+        ("5/s and 9/s", "b", Headers::Standard, 5, 1),
+        ("5/s and 9/s", "a", Headers::None, 5, 1),
+        ("5/s and 9/s", "a", Headers::Standard, 6, 1),
+        ("5/s and 9/s", "a", Headers::Standard, 5, 5),
+    ] {
+        let afresh = std::thread::spawn(move || reply(other)).join().unwrap();
+        assert!(afresh.contains("429") && [usual; 3].map(reply)[2] != afresh);
+        assert_eq!([other; 3].map(reply), [&*afresh; 3], "{other:?}");
+    }
+}

@@ -12,6 +12,7 @@ mod keys;
 mod operators;
 mod parsers;
 mod process;
+mod recipes;
 mod replies;
 mod server;
 mod shaping;
