@@ -59,3 +59,16 @@ impl<L> Gate<L> {
         reply.map_or(Verdict::Admit(admission), |reply| Verdict::Refuse(*reply))
     }
 }
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_request_without_a_peer_is_told_of_each_feature_that_is_off() {
+    let (request, ()) = http::Request::new(()).into_parts();
+    let gate = Gate::new(crate::Quota::per_second(1)).unwrap();
+    let Verdict::Refuse(reply) = gate.check(&request, None).await else {
+        panic!("it has no key");
+    };
+    let text = str::from_utf8(reply.body()).unwrap();
+    assert_eq!(text.contains("feature `axum`"), !cfg!(feature = "axum"));
+    assert_eq!(text.contains("feature `tonic`"), !cfg!(feature = "tonic"));
+}

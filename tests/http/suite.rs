@@ -7,6 +7,7 @@ mod addresses;
 mod backend;
 mod charges;
 mod examples;
+mod features;
 mod grpc;
 mod keys;
 mod operators;
