@@ -36,6 +36,7 @@ use tower_governor::key_extractor::SmartIpKeyExtractor;
 const CLIENTS: u32 = 1_000;
 /// Requests are built outside the timing, few enough at a time to stay in the cache.
 const BATCH: u32 = 50;
+const VARIED: &str = "RateLimit headers, no two replies alike";
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -43,6 +44,8 @@ struct Case {
     headers: Headers,
     proxied: bool,
     routed: bool,
+    /// Whether each client has a debt of its own, so that no two denials are alike.
+    varied: bool,
 }
 
 fn main() {
@@ -72,17 +75,21 @@ fn compare(title: &str, routed: bool) {
         ],
     );
     for admitted in [true, false] {
-        for (name, headers, proxied) in [
+        let rows = [
             ("no headers", Headers::None, false),
             ("no headers, through a proxy", Headers::None, true),
             ("X-RateLimit headers", Headers::Legacy, false),
             ("RateLimit headers", Headers::Standard, false),
-        ] {
+            (VARIED, Headers::Standard, false),
+        ];
+        for (name, headers, proxied) in rows.into_iter().filter(|row| !admitted || row.0 != VARIED)
+        {
             let case = Case {
                 admitted,
                 headers,
                 proxied,
                 routed,
+                varied: name == VARIED,
             };
             // Where a table lands in memory moves the figure, so each race has new ones.
             // tower_governor's denials are slow, so those races are short.
@@ -118,7 +125,7 @@ impl Case {
     }
 
     fn request(self, client: u32) -> Request<Body> {
-        let client = Ipv4Addr::from_bits(0xc612_0000 + client * 97);
+        let client = address(client);
         let mut request = Request::builder().header("host", "localhost");
         let mut peer = client;
         if self.proxied {
@@ -128,6 +135,10 @@ impl Case {
         let peer = ConnectInfo(SocketAddr::from((peer, 50_000)));
         request.extension(peer).body(Body::empty()).unwrap()
     }
+}
+
+fn address(client: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(0xc612_0000 + client * 97)
 }
 
 fn ok(_: Request<Body>) -> std::future::Ready<Result<Response<Body>, Infallible>> {
@@ -203,7 +214,12 @@ fn ours(case: Case) -> Round<'static> {
     if case.proxied {
         layer = layer.trusted_proxies(TrustedProxies::ranges(["10.0.0.0/8"]).unwrap());
     }
-    behind!(case, layer)
+    let round = behind!(case, layer.clone());
+    for client in (0..CLIENTS).filter(|_| case.varied) {
+        let key = layer.address_key(address(client).into());
+        layer.limiter().charge(&key, client.into()).unwrap();
+    }
+    round
 }
 
 fn theirs(case: Case) -> Round<'static> {

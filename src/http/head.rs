@@ -10,7 +10,7 @@ use super::peer;
 use crate::backend::Address;
 use crate::{Error, ErrorKind};
 
-/// A request without its body. The gate itself needs only the first three methods, so a framework
+/// A request without its body. The gate itself needs only the first four methods, so a framework
 /// with types of its own converts the rest only if a user's closure asks.
 pub(super) trait Head {
     fn peer(&self) -> Option<Address>;
@@ -20,6 +20,15 @@ pub(super) trait Head {
     fn each_line<'a>(&'a self, name: &HeaderName, visit: &mut dyn FnMut(&'a [u8]) -> bool) {
         let mut lines = self.headers().get_all(name).into_iter().rev();
         lines.all(|line| visit(line.as_bytes()));
+    }
+
+    /// The name of a header that passes `test`.
+    #[inline(always)]
+    fn find_header(&self, test: fn(&str) -> bool) -> Option<&str> {
+        self.headers()
+            .keys()
+            .map(HeaderName::as_str)
+            .find(|name| test(name))
     }
 
     /// A header's first line.

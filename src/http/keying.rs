@@ -10,15 +10,6 @@ use super::proxy::TrustedProxies;
 use crate::backend::{Address, Identity, KeyRef};
 use crate::sync::Arc;
 
-/// The headers in which proxies commonly name the client.
-static FORWARDING: [HeaderName; 5] = [
-    HeaderName::from_static("x-forwarded-for"),
-    HeaderName::from_static("forwarded"),
-    HeaderName::from_static("x-real-ip"),
-    HeaderName::from_static("cf-connecting-ip"),
-    HeaderName::from_static("cloudfront-viewer-address"),
-];
-
 #[derive(Clone, Debug)]
 pub(super) struct Keying {
     pub(super) source: KeySource,
@@ -65,21 +56,17 @@ impl Keying {
 
     #[inline(never)]
     fn warn_if_forwarded(&self, peer: Address, head: &(impl Head + ?Sized)) {
-        if self.warning.is_completed() {
-            return;
-        }
-        for name in &FORWARDING {
-            head.each_line(name, &mut |_| {
-                self.warning.call_once(|| {
-                    tracing::warn!(
-                        target: "penstock::http",
-                        peer = %peer.to_ip(),
-                        header = name.as_str(),
-                        "a private peer forwards requests, but no proxy is trusted, so all its \
-                         clients share one limit; if it is your proxy, name it in trusted_proxies",
-                    );
-                });
-                false
+        if !self.warning.is_completed()
+            && let Some(header) = head.find_header(is_forwarding)
+        {
+            self.warning.call_once(|| {
+                tracing::warn!(
+                    target: "penstock::http",
+                    peer = %peer.to_ip(),
+                    header,
+                    "a private peer forwards requests, but no proxy is trusted, so all its clients \
+                     share one limit; if it is your proxy, name it in trusted_proxies",
+                );
             });
         }
     }
@@ -117,6 +104,19 @@ impl Keying {
             false => Ok(key),
         }
     }
+}
+
+/// Whether proxies commonly name the client in this header.
+#[inline(always)]
+fn is_forwarding(name: &str) -> bool {
+    matches!(
+        name,
+        "x-forwarded-for"
+            | "forwarded"
+            | "x-real-ip"
+            | "cf-connecting-ip"
+            | "cloudfront-viewer-address"
+    )
 }
 
 /// A header's value, unless it is missing or empty. Of two that differ, the application might

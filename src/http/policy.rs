@@ -1,19 +1,21 @@
-//! A quota in the words that clients are told. Each thread keeps the last few, ready to send.
+//! A quota in the words that clients are told. Each thread keeps the recent ones, ready to send.
 
 use std::cell::RefCell;
 
 use bytes::Bytes;
 
 use super::text::Text;
-use crate::{Limit, Standing};
+use crate::{Limit, LimitStanding, Standing};
 
 /// The largest integer of a structured field.
 pub(super) const MAX_INTEGER: u64 = 999_999_999_999_999;
 pub(super) const SECOND: u64 = 1_000_000_000;
-const KEPT: usize = 16;
+/// A policy is kept in one of this many sets, each of which holds the last [`KEPT`].
+const SETS: usize = 64;
+const KEPT: usize = 4;
 
 thread_local! {
-    static RECENT: RefCell<Vec<Policy>> = const { RefCell::new(Vec::new()) };
+    static RECENT: RefCell<[Vec<Policy>; SETS]> = const { RefCell::new([const { Vec::new() }; SETS]) };
 }
 
 pub(super) struct Policy {
@@ -35,7 +37,8 @@ impl Policy {
         standing: &Standing,
         body: impl FnOnce(&mut Self) -> R,
     ) -> R {
-        RECENT.with_borrow_mut(|recent| {
+        RECENT.with_borrow_mut(|sets| {
+            let recent = &mut sets[set_of(name, standing)];
             let limits = || standing.iter().map(|it| it.limit());
             let fits = |it: &Self| it.name.as_deref() == name && it.limits.iter().eq(limits());
             let index = recent.iter().position(fits).unwrap_or_else(|| {
@@ -72,6 +75,19 @@ impl Policy {
             names,
         }
     }
+}
+
+/// Any spread will do: policies that meet in one set are only worded again more often.
+#[inline(always)]
+fn set_of(name: Option<&str>, standing: &Standing) -> usize {
+    let mix = |hash: u64, value: u64| (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let name = name
+        .unwrap_or_default()
+        .bytes()
+        .fold(0, |sum, byte| sum + u64::from(byte));
+    let limits = standing.iter().map(LimitStanding::limit);
+    let hash = limits.fold(name, |hash, it| mix(mix(hash, it.count()), it.burst()));
+    (hash >> (u64::BITS - SETS.ilog2())) as usize
 }
 
 /// A byte that is not printable ASCII is written as in a URL.

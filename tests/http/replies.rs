@@ -127,7 +127,7 @@ async fn odd_periods_and_huge_counts_stay_valid_fields(web: Framework) {
 async fn more_quotas_than_a_thread_keeps_are_each_told_right(web: Framework) {
     let layer = layer("100/s");
     let server = web.start(layer.clone()).await;
-    for count in (100..140).chain(100..140) {
+    for count in (100..500).chain(100..140) {
         let quota = penstock::Quota::per_second(count);
         layer.limiter().set_quota(quota).unwrap();
         let items = server.get("/").await.items("ratelimit-policy");

@@ -59,6 +59,12 @@ impl Head for ActixHead<'_> {
         }
     }
 
+    #[inline(always)]
+    fn find_header(&self, test: fn(&str) -> bool) -> Option<&str> {
+        let names = self.request.headers().keys();
+        names.map(actix::HeaderName::as_str).find(|name| test(name))
+    }
+
     fn header(&self, name: &str) -> Option<&[u8]> {
         Some(self.request.headers().get(name)?.as_bytes())
     }
