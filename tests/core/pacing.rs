@@ -1,9 +1,15 @@
-//! The stream and I/O adapters, on tokio's paused clock.
+//! The stream, sink and I/O adapters, on tokio's paused clock.
 
-use futures_util::{StreamExt, stream};
-use penstock::{PacedIo, PacedStream};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
-use tokio::time::{Instant, sleep, timeout};
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+
+use futures_util::future::join_all;
+use futures_util::{SinkExt, StreamExt, sink, stream};
+use penstock::{PacedIo, PacedSink, PacedStream};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::tasks::on_tokio;
 use crate::{KINDS, ms, quota, secs};
@@ -212,4 +218,117 @@ async fn a_stream_that_is_no_longer_polled_leaves_the_rest_available() {
         taken += limiter.take_up_to(1);
     }
     assert_eq!(taken, 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flush_does_not_lose_a_pending_writes_wake_up() {
+    let (limiter, start) = (on_tokio("100/s"), Instant::now());
+    limiter.try_acquire(100).unwrap();
+    let mut writer = PacedIo::new(Vec::new(), limiter);
+    let write = poll_fn(|context| {
+        let written = Pin::new(&mut writer).poll_write(context, &[0; 50]);
+        assert!(Pin::new(&mut writer).poll_flush(context).is_ready());
+        written
+    });
+    assert_eq!(timeout(secs(60), write).await.unwrap().unwrap(), 50);
+    assert!(start.elapsed() <= ms(505), "{:?}", start.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn writers_whose_peers_stall_together_stay_within_the_bound() {
+    for (text, bound) in [
+        ("1000000/s burst 16384", 16_384 + 52_000),
+        ("10000/10ms fixed", 60_000),
+        ("10000/10ms log", 60_000),
+    ] {
+        let (limiter, resume, passed) = (on_tokio(text), Instant::now() + secs(2), Cell::new(0));
+        let connection = async || {
+            // The pipe is full from the start.
+            let (mut near, mut far) = duplex(32_768);
+            near.write_all(&[0; 32_768]).await.unwrap();
+            let mut writer = PacedIo::new(near, &*limiter);
+            let write = async {
+                loop {
+                    let written = writer.write(&[0; 16_384]).await.unwrap();
+                    passed.set(passed.get() + written);
+                }
+            };
+            let read = async {
+                sleep_until(resume).await;
+                tokio::io::copy(&mut far, &mut tokio::io::sink()).await
+            };
+            tokio::join!(write, read)
+        };
+        let all = join_all((0..100).map(|_| connection()));
+        assert!(timeout(ms(2_052), all).await.is_err());
+        assert!(
+            (45_000..=bound).contains(&passed.get()),
+            "{text}: {passed:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_keeps_no_tokens_beyond_what_it_hands_over() {
+    let limiter = on_tokio("100/s");
+    limiter.try_acquire(100).unwrap();
+    let mut reader = PacedIo::new(tokio::io::repeat(0), limiter.clone());
+    assert!(timeout(ms(1), reader.read(&mut [0; 100])).await.is_err());
+    assert_eq!(reader.read(&mut [0; 10]).await.unwrap(), 10);
+    assert_eq!(limiter.available(), 90);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adapter_that_never_waits_still_lets_other_tasks_run() {
+    let limiter = on_tokio("1000000/s");
+    let mut items = PacedStream::new(stream::repeat(()), &*limiter);
+    let mut outbox = PacedSink::new(sink::drain(), &*limiter);
+    let mut writer = PacedIo::new(Vec::new(), &*limiter);
+    for adapter in 0..3 {
+        let mut work = pin!(async {
+            for _ in 0..1_000 {
+                match adapter {
+                    0 => items.next().await.unwrap(),
+                    1 => outbox.send(()).await.unwrap(),
+                    _ => writer.write_all(b"ab").await.unwrap(),
+                }
+            }
+        });
+        let first_poll = poll_fn(|context| Poll::Ready(work.as_mut().poll(context))).await;
+        assert!(first_poll.is_pending(), "adapter {adapter}");
+        work.await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sink_passes_its_items_on_at_the_rate_and_pays_for_no_more() {
+    let (limiter, start) = (on_tokio("10/s burst 2 queue 0"), Instant::now());
+    let times = RefCell::new(Vec::new());
+    // This sink does nothing with an item until it is flushed, or asked to take the next.
+    let record = pin!(sink::unfold((), async |(), item| {
+        times.borrow_mut().push((item, start.elapsed().as_millis()));
+        Ok::<_, ()>(())
+    }));
+    let outbox = PacedSink::new(record, &*limiter);
+    stream::iter(0..5).map(Ok).forward(outbox).await.unwrap();
+    assert_eq!(times.take(), [(0, 0), (1, 0), (2, 100), (3, 200), (4, 300)]);
+    sleep(ms(100)).await;
+    assert_eq!(limiter.available(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sink_that_is_stalled_or_idle_holds_no_token() {
+    let limiter = on_tokio("10/day");
+    let stalled = pin!(sink::unfold((), |(), _| std::future::pending::<
+        Result<(), ()>,
+    >()));
+    let mut outbox = PacedSink::new(stalled, &*limiter);
+    poll_fn(|context| outbox.poll_ready_unpin(context))
+        .await
+        .unwrap();
+    assert_eq!(limiter.available(), 10);
+    outbox.feed(1).await.unwrap();
+    assert!(timeout(secs(1), outbox.send(2)).await.is_err());
+    assert_eq!(limiter.available(), 9);
+    assert_eq!(outbox.into_parts().1, Some(2));
 }
