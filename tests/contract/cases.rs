@@ -5,11 +5,14 @@
 
 use std::time::Duration;
 
-use penstock::Reason;
+use penstock::{Quota, Reason};
 
 use super::{DAY, Face, HOUR, MS, SECOND, US, YEAR, quota};
 
-const EVERY_KIND: [&str; 6] = [
+/// Each algorithm's word in a quota's text.
+pub const KINDS: [&str; 5] = ["", "stepped", "fixed", "sliding", "log"];
+
+pub const EVERY_KIND: [&str; 6] = [
     "10/s",
     "10/s stepped",
     "10/s fixed",
@@ -18,22 +21,22 @@ const EVERY_KIND: [&str; 6] = [
     "10/s and 20/s log",
 ];
 
-fn full<F: Face>(text: &str) -> F {
+pub fn full<F: Face>(text: &str) -> F {
     F::new(quota(text))
 }
 
-fn drained<F: Face>(text: &str) -> F {
+pub fn drained<F: Face>(text: &str) -> F {
     let mut face = full::<F>(text);
     face.take_up_to(u64::MAX);
     face
 }
 
-fn passes(face: &mut impl Face, calls: usize) -> usize {
+pub fn passes(face: &mut impl Face, calls: usize) -> usize {
     (0..calls).filter(|_| face.try_acquire(1).is_ok()).count()
 }
 
 /// The tokens got by draining after each of `times` pauses.
-fn harvest(face: &mut impl Face, pause: u64, times: u64) -> u64 {
+pub fn harvest(face: &mut impl Face, pause: u64, times: u64) -> u64 {
     let drain = |_| {
         face.advance(pause);
         face.take_up_to(u64::MAX)
@@ -42,7 +45,7 @@ fn harvest(face: &mut impl Face, pause: u64, times: u64) -> u64 {
 }
 
 #[track_caller]
-fn assert_waits<F: Face>(face: &mut F, cost: u64, nanos: u64) {
+pub fn assert_waits<F: Face>(face: &mut F, cost: u64, nanos: u64) {
     let wait = face.try_acquire(cost).unwrap_err().retry_after().unwrap();
     let allowed = Duration::from_nanos(nanos - F::EARLY)..=Duration::from_nanos(nanos);
     assert!(allowed.contains(&wait), "{wait:?} is not in {allowed:?}");
@@ -229,66 +232,70 @@ pub fn debt_stops_at_its_stated_limit<F: Face>() {
     }
 }
 
-fn changed<F: Face>(from: &str, after: u64, to: &str) -> F {
-    let mut face = drained::<F>(from);
-    face.advance(after);
-    assert!(face.set_quota(quota(to)));
-    face
-}
-
-pub fn a_new_quota_keeps_what_is_spent<F: Face>() {
-    let mut face = changed::<F>("10/s", 0, "20/s burst 10");
-    face.advance(100 * MS);
-    assert_eq!(passes(&mut face, 20), 2);
-
-    let mut face = changed::<F>("10/s burst 20", 0, "5/s burst 10");
-    assert_eq!(passes(&mut face, 1), 0);
-    face.advance(200 * MS);
-    assert_eq!(passes(&mut face, 1), 1);
-
-    assert_eq!(changed::<F>("10/s", 0, "10/s burst 100").available(), 90);
-    for kind in ["", "stepped", "fixed", "sliding", "log"] {
-        let mut face = drained::<F>(&format!("10/s {kind}"));
-        assert!(face.charge(7));
-        assert!(face.set_quota(quota(&format!("100/min {kind}"))));
-        assert_eq!(face.available(), 83, "{kind}");
+pub fn a_count_of_zero_denies_everything<F: Face>() {
+    let alone = KINDS.map(|kind| (format!("0/s {kind}"), 0));
+    let others = [("0/s leaky".into(), 0), ("5/s and 0/day".into(), 1)];
+    for (text, index) in alone.into_iter().chain(others) {
+        let mut face = full::<F>(&text);
+        face.refund(5);
+        face.reset();
+        face.advance(YEAR);
+        let denied = face.try_acquire(1).unwrap_err();
+        assert_eq!(denied.reason(), Reason::NeverFits, "{text}");
+        assert_eq!((denied.retry_after(), denied.limit_index()), (None, index));
+        assert_eq!((face.available(), face.take_up_to(5)), (0, 0), "{text}");
+        assert_eq!(face.try_acquire(0).unwrap().remaining(), 0, "{text}");
     }
 }
 
-pub fn a_new_quota_is_not_backdated<F: Face>() {
-    let mut face = changed::<F>("1/s burst 1000", 10 * SECOND, "100/s burst 1000");
-    assert_eq!(face.available(), 10);
-}
-
-pub fn a_quota_changes_between_any_rates<F: Face>() {
-    let fast = quota("1000000000/s");
-    if F::holds(&fast) {
-        let mut face = changed::<F>("1/day", 0, "1000000000/s");
-        assert_eq!(face.take_up_to(u64::MAX), 999_999_999);
-        assert_eq!(harvest(&mut face, MS, 1), 1_000_000);
-        assert!(face.set_quota(quota("1/day")));
-        assert_waits(&mut face, 1, DAY);
+pub fn unlimited_admits_everything<F: Face>() {
+    let mut face = F::new(Quota::unlimited());
+    for cost in [0, 1, u64::MAX, u64::MAX] {
+        let granted = face.try_acquire(cost).unwrap();
+        assert_eq!(
+            (granted.remaining(), granted.reset_after()),
+            (u64::MAX, Duration::ZERO)
+        );
     }
-    assert_waits(&mut changed::<F>("1000/s", 0, "1/day"), 1, DAY);
+    assert!(face.charge(u64::MAX));
+    face.refund(7);
+    assert_eq!((face.available(), face.take_up_to(9)), (u64::MAX, 9));
 }
 
-pub fn changing_back_and_forth_mints_nothing<F: Face>() {
-    for kind in ["", "stepped", "fixed", "sliding", "log"] {
-        let quotas = ["7/s", "7/h", "700/min"].map(|rate| quota(&format!("{rate} {kind}")));
-        let mut face = drained::<F>(&format!("7/s {kind}"));
-        face.advance(100 * MS);
-        for next in quotas.iter().cycle().take(10) {
-            assert!(face.set_quota(next.clone()));
-        }
-        assert_eq!(face.available(), 0, "{kind}");
-    }
+pub fn a_leaky_bucket_spaces_calls_by_their_cost<F: Face>() {
+    let text = "200/s leaky queue 100";
+    let mut face = full::<F>(text);
+    face.try_acquire(4).unwrap();
+    assert_waits(&mut face, 1, 20 * MS);
+    assert_waits(&mut face, 50, 20 * MS);
+    face.advance(20 * MS);
+    face.try_acquire(50).unwrap();
+    assert_waits(&mut face, 4, 250 * MS);
+    let too_much = quota(text).limits()[0].max_debt() + 1;
+    assert_eq!(
+        face.try_acquire(too_much).unwrap_err().reason(),
+        Reason::NeverFits
+    );
+
+    let mut face = full::<F>("200/s leaky and 3/s");
+    let denied = face.try_acquire(4).unwrap_err();
+    assert_eq!(
+        (denied.reason(), denied.limit_index()),
+        (Reason::NeverFits, 1)
+    );
 }
 
-pub fn a_refused_change_changes_nothing<F: Face>() {
-    let mut face = drained::<F>("1000/s");
-    assert!(face.charge(100_000));
-    for refused in ["1000/s log", "1000/s fixed", "1/s and 5/h", "0/s", "1/day"] {
-        assert!(!face.set_quota(quota(refused)), "{refused}");
-        assert_waits(&mut face, 1, 100_001 * MS);
+pub fn weeks_start_on_monday<F: Face>() {
+    // Day 21,188 of Unix time is Wednesday, 5 January 2028.
+    for (text, days) in [
+        ("100/week fixed aligned", 5),
+        ("100/7days stepped aligned", 5),
+        ("100/2weeks fixed aligned", 12),
+        ("100/week sliding aligned", 12),
+    ] {
+        let mut face = full::<F>(text);
+        face.advance(21_188 * DAY - F::START);
+        face.try_acquire(100).unwrap();
+        assert_waits(&mut face, 100, days * DAY);
     }
 }

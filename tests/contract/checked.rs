@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use penstock::{Denied, Granted, Quota, Reason};
+use penstock::{Denied, Granted, Limit, Quota, Reason};
 
-use super::Face;
-use super::model::{Model, Side};
+use super::model::{Model, Side, max_cost};
+use super::{Face, PlanFace};
 
 pub struct Checked<F> {
     face: F,
@@ -29,7 +29,7 @@ impl<F: Face> Checked<F> {
         }
     }
 
-    /// The largest cost that fits.
+    /// The most tokens that can be there at once.
     pub fn burst(&self) -> u64 {
         self.quota.limits().iter().map(|l| l.burst()).min().unwrap()
     }
@@ -88,13 +88,16 @@ impl<F: Face> Checked<F> {
             .push(format!("try_acquire({cost}) = {decision:?}"));
         match decision {
             Ok(granted) => {
-                self.expect(cost <= self.ceiling.available(), "over-granted");
+                self.expect(self.ceiling.admits(cost), "over-granted");
                 self.both(|model| model.charge(cost));
                 self.expect_tokens(granted.remaining());
-                self.expect_wait(granted.reset_after(), Model::is_full);
+                if self.floor.blocked == 0 {
+                    self.expect_wait(granted.reset_after(), Model::is_full);
+                }
             }
             Err(denied) => {
-                self.expect(cost > self.floor.available(), "denied what is due");
+                self.expect(!self.floor.admits(cost), "denied what is due");
+                self.start_block(cost, denied);
                 self.expect_tokens(denied.remaining());
                 self.check_cause(cost, denied);
             }
@@ -102,18 +105,42 @@ impl<F: Face> Checked<F> {
         decision
     }
 
+    /// Starts the longest block of the limits that deny. Where the two models differ on which do,
+    /// the denial's wait tells.
+    fn start_block(&mut self, cost: u64, denied: Denied) {
+        let Some(wait) = denied.retry_after().filter(|_| self.floor.blocked == 0) else {
+            return;
+        };
+        let longest = |model: &Model| {
+            model
+                .short_of(cost)
+                .filter_map(|(_, limit)| limit.block())
+                .max()
+        };
+        let likely = longest(&self.floor)
+            .filter(|&block| block <= wait && denied.reason() == Reason::Blocked);
+        let block = likely.or(longest(&self.ceiling)).unwrap_or_default();
+        self.both(|model| model.blocked = block.as_nanos() as u64);
+    }
+
     fn check_cause(&self, cost: u64, denied: Denied) {
         let index = denied.limit_index();
         let Some(wait) = denied.retry_after() else {
             self.expect(denied.reason() == Reason::NeverFits, "the wrong reason");
-            return self.expect(cost > self.quota.limits()[index].burst(), "it can fit");
+            return self.expect(cost > max_cost(&self.quota.limits()[index]), "it can fit");
         };
-        self.expect(denied.reason() == Reason::Exhausted, "the wrong reason");
+        let is_blocked = self.floor.blocked > 0;
+        let reason = if is_blocked {
+            Reason::Blocked
+        } else {
+            Reason::Exhausted
+        };
+        self.expect(denied.reason() == reason, "the wrong reason");
         self.expect(!wait.is_zero(), "a denial with no wait");
-        self.expect_wait(wait, |model| model.available() >= cost);
+        self.expect_wait(wait, |model| model.admits(cost));
         let just_before = self.floor.after(wait.as_nanos() as u64 - F::GRAIN);
-        let balance = just_before.balances().nth(index).unwrap();
-        self.expect(balance < cost.into(), "another limit has a longer wait");
+        let is_last = just_before.short_of(cost).any(|(short, _)| short == index);
+        self.expect(is_last || is_blocked, "another limit has a longer wait");
     }
 
     pub fn available(&mut self) -> u64 {
@@ -161,15 +188,43 @@ impl<F: Face> Checked<F> {
         let accepted = self.face.set_quota(quota.clone());
         self.history
             .push(format!("set_quota({quota}) = {accepted}"));
-        let (floor, ceiling) = (self.floor.changed(&quota), self.ceiling.changed(&quota));
-        if accepted {
-            (self.floor, self.ceiling, self.quota) = (floor, ceiling, quota);
-            self.expect(self.ceiling.headroom() >= 0, "past the debt limit");
-        } else {
-            // A sliding counter's or a log's debt may be taken up by the new count.
-            let owed = self.floor.balance().min(0).unsigned_abs();
-            let too_deep = quota.limits().iter().any(|l| owed > l.max_debt().into());
-            self.expect(too_deep, "the debt would fit");
+        self.expect(accepted, "a valid quota was refused");
+        self.both(|model| *model = model.changed(&quota));
+        self.quota = quota;
+    }
+}
+
+impl<F: PlanFace> Checked<F> {
+    pub fn block(&mut self, nanos: u64) {
+        self.history.push(format!("block({nanos})"));
+        let accepted = self.face.block(nanos);
+        self.expect(accepted, "a valid block was refused");
+        self.both(|model| model.blocked = model.blocked.max(nanos));
+    }
+
+    pub fn standing(&mut self) {
+        let standing = self.face.standing();
+        self.history.push(format!("standing() = {standing:?}"));
+        self.expect_tokens(standing.remaining());
+        let blocked = standing.blocked_for().unwrap_or_default();
+        self.expect(
+            blocked == Duration::from_nanos(self.floor.blocked),
+            "the wrong block",
+        );
+        self.expect(
+            standing.iter().len() == self.quota.limits().len(),
+            "a limit is missing",
+        );
+        for (index, (stands, limit)) in standing.iter().zip(self.quota.limits()).enumerate() {
+            let terms =
+                |limit: &Limit| (limit.count(), limit.period(), limit.burst(), limit.kind());
+            self.expect(terms(stands.limit()) == terms(limit), "the wrong limit");
+            let tokens = |model: &Model| model.balances().nth(index).unwrap().max(0) as u64;
+            let range = tokens(&self.floor)..=tokens(&self.ceiling);
+            self.expect(range.contains(&stands.remaining()), "the wrong tokens");
+            self.expect_wait(stands.reset_after(), |model| tokens(model) == limit.burst());
+            let next = limit.burst().min(stands.remaining() + 1);
+            self.expect_wait(stands.next_after(), |model| tokens(model) >= next);
         }
     }
 }

@@ -30,7 +30,7 @@ impl<const ALIGNED: bool> Lone<ALIGNED> {
             Kind::Stepped | Kind::Fixed | Kind::Sliding if ALIGNED => Quota::from(limit).aligned(),
             _ => limit.into(),
         });
-        limits.reduce(Quota::and).unwrap()
+        limits.fold(Quota::unlimited(), Quota::and)
     }
 }
 
@@ -142,18 +142,13 @@ impl<S: Style> Face for Keyed<S> {
 
     fn new(quota: Quota) -> Self {
         let (clock, key) = (MockClock::new(), S::key(0));
-        let common = quota.limits().iter().map(|limit| {
-            let other = Quota::per_minute(3);
-            match limit.kind() {
-                _ if !S::OWN_QUOTA => Quota::from(*limit),
-                Kind::Stepped => other.stepped(),
-                Kind::Fixed => other.fixed(),
-                Kind::Sliding => other.sliding(),
-                Kind::Log => other.log(),
-                _ => other,
-            }
-        });
-        let builder = KeyedLimiter::builder(common.reduce(Quota::and).unwrap());
+        clock.set_unix_time(Duration::ZERO);
+        let common = if S::OWN_QUOTA {
+            Quota::per_minute(3)
+        } else {
+            quota.clone()
+        };
+        let builder = KeyedLimiter::builder(common);
         let limiter = builder.clock(clock.clone()).build().unwrap();
         if S::OWN_QUOTA {
             limiter.set_key_quota(&key, quota).unwrap();
@@ -209,5 +204,14 @@ impl<S: Style> Face for Keyed<S> {
             return self.limiter.set_key_quota(&self.key, quota).is_ok();
         }
         self.limiter.set_quota(quota).is_ok()
+    }
+
+    fn visit_quota(&mut self, quota: Quota, original: Quota) {
+        self.limiter.set_key_quota(&self.key, quota).unwrap();
+        if S::OWN_QUOTA {
+            self.limiter.set_key_quota(&self.key, original).unwrap();
+        } else {
+            self.limiter.remove_key_quota(&self.key).unwrap();
+        }
     }
 }

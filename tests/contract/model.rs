@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 
 use penstock::{Kind, Limit, Quota};
 
+use super::DAY;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
     /// A change of quota may lose the refill of under this many nanoseconds.
@@ -20,6 +22,8 @@ pub enum Side {
 #[derive(Clone, Debug)]
 pub struct Model {
     meters: Vec<Meter>,
+    /// The nanoseconds left of a block.
+    pub blocked: u64,
 }
 
 impl Model {
@@ -27,11 +31,12 @@ impl Model {
     pub fn new(quota: &Quota, side: Side, now: u64) -> Self {
         let meter = |&limit| Meter::full(limit, side, now.into());
         let meters = quota.limits().iter().map(meter).collect();
-        Self { meters }
+        Self { meters, blocked: 0 }
     }
 
     pub fn advance(&mut self, nanos: u64) {
         self.meters.iter_mut().for_each(|m| m.advance(nanos.into()));
+        self.blocked = self.blocked.saturating_sub(nanos);
     }
 
     /// This model, `nanos` later.
@@ -51,7 +56,37 @@ impl Model {
     }
 
     pub fn available(&self) -> u64 {
-        self.balance().max(0) as u64
+        if self.blocked > 0 {
+            0
+        } else {
+            self.balance().max(0) as u64
+        }
+    }
+
+    /// The limits that have too few tokens for `cost` now. A leaky bucket only needs to be full.
+    pub fn short_of(&self, cost: u64) -> impl Iterator<Item = (usize, Limit)> {
+        let is_short = move |(_, m): &(usize, &Meter)| match m.limit.kind() {
+            _ if cost == 0 => false,
+            Kind::Leaky => m.balance() < 1,
+            _ => m.balance() < cost.into(),
+        };
+        self.meters
+            .iter()
+            .enumerate()
+            .filter(is_short)
+            .map(|(index, m)| (index, m.limit))
+    }
+
+    pub fn admits(&self, cost: u64) -> bool {
+        let never_fits = self.meters.iter().any(|m| cost > max_cost(&m.limit));
+        cost == 0 || self.blocked == 0 && !never_fits && self.short_of(cost).next().is_none()
+    }
+
+    /// Takes what there is.
+    pub fn drain(&mut self) -> u64 {
+        let tokens = self.available();
+        self.charge(tokens);
+        tokens
     }
 
     pub fn is_full(&self) -> bool {
@@ -73,25 +108,84 @@ impl Model {
     }
 
     pub fn reset(&mut self) {
+        self.blocked = 0;
         for meter in &mut self.meters {
             *meter = Meter::full(meter.limit, meter.side, meter.now);
         }
     }
 
-    /// This model under a quota of the same kinds. Limits of one kind pair up by period.
+    /// This model under another quota, if no earlier change has left anything aside.
     pub fn changed(&self, quota: &Quota) -> Self {
-        let rank = |limit: &Limit| (family(limit), limit.period());
-        let mut old: Vec<_> = self.meters.iter().collect();
-        old.sort_by_key(|meter| rank(&meter.limit));
-        let mut new: Vec<_> = quota.limits().iter().enumerate().collect();
-        new.sort_by_key(|(_, limit)| rank(limit));
-        let mut pairs: Vec<_> = new.into_iter().zip(old).collect();
-        pairs.sort_by_key(|((index, _), _)| *index);
-        let meters = pairs.iter().map(|((_, new), old)| old.changed(**new));
-        Self {
-            meters: meters.collect(),
+        let old: Vec<_> = self.meters.iter().map(|meter| meter.limit).collect();
+        let sources = sources(&old, quota.limits()).expect("the limits pair up one way");
+        let carry = |(source, &limit): (usize, _)| self.meters[source].changed(limit);
+        let meters = sources.into_iter().zip(quota.limits()).map(carry).collect();
+        Self { meters, ..*self }
+    }
+}
+
+/// The old limit that each new one continues, or `None` if that takes the breaking of a tie.
+pub fn sources(old: &[Limit], new: &[Limit]) -> Option<Vec<usize>> {
+    let ties = |limits: &[Limit]| {
+        (0..limits.len()).any(|a| (0..a).any(|b| limits[a].period() == limits[b].period()))
+    };
+    if ties(old) || ties(new) {
+        return None;
+    }
+    let unchanged = |limit| old.iter().position(|other| is_unchanged(limit, other));
+    let mut found: Vec<_> = new.iter().map(unchanged).collect();
+    let mut from: Vec<_> = (0..old.len())
+        .filter(|&at| !found.contains(&Some(at)))
+        .collect();
+    let mut to: Vec<_> = (0..new.len()).filter(|&at| found[at].is_none()).collect();
+    if from.len() == to.len() {
+        let kinds = |limits: &[Limit], left: &[usize]| {
+            let mut kinds: Vec<_> = left.iter().map(|&at| family(&limits[at])).collect();
+            kinds.sort();
+            kinds
+        };
+        let by_kind = kinds(old, &from) == kinds(new, &to);
+        let rank = |limit: &Limit| (by_kind.then(|| family(limit)), limit.period());
+        from.sort_by_key(|&at| rank(&old[at]));
+        to.sort_by_key(|&at| rank(&new[at]));
+        to.iter()
+            .zip(from)
+            .for_each(|(&to, from)| found[to] = Some(from));
+    } else {
+        for to in to {
+            let distance = |at: usize| {
+                old[at]
+                    .period()
+                    .div_duration_f64(new[to].period())
+                    .ln()
+                    .abs()
+            };
+            let mut near: Vec<_> = (0..old.len()).collect();
+            near.sort_by(|&a, &b| distance(a).total_cmp(&distance(b)));
+            let is_clear = near.len() == 1 || distance(near[1]) - distance(near[0]) > 1e-9;
+            found[to] = is_clear.then_some(near[0]);
         }
     }
+    found.into_iter().collect()
+}
+
+fn is_unchanged(a: &Limit, b: &Limit) -> bool {
+    let terms = |l: &Limit| (l.count(), l.period(), l.burst(), family(l), l.is_aligned());
+    terms(a) == terms(b)
+}
+
+pub fn max_cost(limit: &Limit) -> u64 {
+    match limit.kind() {
+        Kind::Leaky => limit.max_debt(),
+        _ => limit.burst(),
+    }
+}
+
+/// How far into its window a limit is at `now`. Aligned weeks start on Monday, 5 January 1970.
+pub fn into_window(limit: &Limit, now: i128) -> i128 {
+    let (period, day) = (limit.period().as_nanos() as i128, i128::from(DAY));
+    let by_weeks = limit.is_aligned() && period % (7 * day) == 0;
+    (now - if by_weeks { 4 * day } else { 0 }).rem_euclid(period)
 }
 
 fn family(limit: &Limit) -> Kind {
@@ -162,7 +256,7 @@ impl Meter {
 
     fn advance(&mut self, nanos: i128) {
         let (count, period, burst) = self.terms();
-        let boundaries = (self.now + nanos) / period - self.now / period;
+        let boundaries = (into_window(&self.limit, self.now) + nanos) / period;
         self.now += nanos;
         match &mut self.state {
             State::Smooth(level) => *level = (*level + nanos * count).min(burst * period),
@@ -202,7 +296,7 @@ impl Meter {
             State::Smooth(level) => self.ahead(*level).div_euclid(period),
             State::Stepped(level) => *level,
             State::Sliding { previous, current } => {
-                let unexpired = period - self.now % period;
+                let unexpired = period - into_window(&self.limit, self.now);
                 ((count - current) * period - previous * unexpired).div_euclid(period)
             }
             State::Log { calls, debt } => count - debt - calls.iter().map(|c| c.1).sum::<i128>(),
@@ -248,12 +342,19 @@ impl Meter {
 
     /// The balance becomes `max(0, new burst - spent) - debt`.
     fn changed(&self, limit: Limit) -> Self {
+        if is_unchanged(&self.limit, &limit) {
+            return Self {
+                limit,
+                ..self.clone()
+            };
+        }
         let mut new = Self::full(limit, self.side, self.now);
         let ((old_count, old_period, old_burst), (count, period, burst)) =
             (self.terms(), new.terms());
         let balance = self.balance();
         let (spent, debt) = (old_burst - balance.max(0), -balance.min(0));
         match &self.state {
+            _ if family(&limit) != family(&self.limit) => new.charge(spent.min(burst) + debt),
             State::Smooth(level) => {
                 // A limiter need not hold a fraction of a token finer than one grain's refill.
                 let (level, rounding) = match self.side {
@@ -272,15 +373,19 @@ impl Meter {
                 new.state = State::Smooth((burst * period - spent).max(0) + level.min(0));
             }
             // The same windows go on, as long as the new count holds what they hold.
-            State::Sliding { .. } if period == old_period && spent <= count => {
+            State::Sliding { .. }
+                if period == old_period
+                    && spent <= count
+                    && limit.is_aligned() == self.limit.is_aligned() =>
+            {
                 new.state = self.state.clone();
             }
-            // Calls keep their dates. None is counted for more than a new period from now.
+            // Calls keep their dates, and count for the new period.
             State::Log { calls, .. } => {
-                let expiry = |old| i128::min(old + (period - old_period).max(0), self.now + period);
+                let expiry = |old| old + period - old_period;
                 let (mut kept, mut room) = (VecDeque::new(), count);
                 for &(old, cost) in calls.iter().rev() {
-                    if room > 0 {
+                    if room > 0 && expiry(old) > self.now {
                         kept.push_front((expiry(old), cost.min(room)));
                     }
                     room -= cost;

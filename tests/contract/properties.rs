@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use penstock::{Kind, Quota};
+use penstock::{Kind, Limit, Quota};
 
 use super::checked::Checked;
-use super::{DAY, Face, HOUR, MS, SECOND, YEAR};
+use super::model::{into_window, sources};
+use super::{DAY, Face, HOUR, MS, PlanFace, SECOND, YEAR};
 
 const STEPS: usize = 80;
 const KINDS: [Kind; 6] = [
@@ -31,7 +32,9 @@ fn spread(rng: &mut Rng, most: u64) -> u64 {
 }
 
 fn limit<F: Face>(rng: &mut Rng, kind: Kind) -> Quota {
+    let by_weeks = matches!(kind, Kind::Stepped | Kind::Fixed | Kind::Sliding) && rng.u8(..12) == 0;
     let period = match rng.u8(..12) {
+        _ if by_weeks => rng.u64(1..=3) * 7 * DAY,
         0..4 => SECOND,
         round @ 4..9 => [MS, 60 * SECOND, HOUR, DAY, YEAR][usize::from(round - 4)],
         _ => spread(rng, YEAR).next_multiple_of(F::GRAIN),
@@ -40,6 +43,7 @@ fn limit<F: Face>(rng: &mut Rng, kind: Kind) -> Quota {
     let most = if rng.bool() { fastest } else { fastest.min(50) };
     let count = spread(rng, most);
     let plain = Quota::new(count, Duration::from_nanos(period));
+    let plain = if by_weeks { plain.aligned() } else { plain };
     let deepest = plain.limits()[0].max_debt();
     let burst = match rng.u8(..4) {
         0 => count,
@@ -79,7 +83,8 @@ fn tokens<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
     match rng.u8(..16) {
         0 => 0,
         1 => burst + 1,
-        2 => spread(rng, u64::MAX),
+        2 if rng.bool() => spread(rng, u64::MAX),
+        2 => burst + rng.u64(..20),
         3..5 => there,
         5..7 => there + 1,
         7..11 => rng.u64(1..=burst),
@@ -90,7 +95,7 @@ fn tokens<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
 fn pause<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
     let limit = rng.choice(subject.quota.limits()).unwrap();
     let period = limit.period().as_nanos() as u64;
-    let to_boundary = period - (F::START + subject.elapsed) % period;
+    let to_boundary = period - into_window(limit, (F::START + subject.elapsed).into()) as u64;
     match rng.u8(..32) {
         0 => spread(rng, F::LIFETIME / 8),
         1..3 => to_boundary,
@@ -161,30 +166,69 @@ pub fn joined_limits_follow_the_model<F: Face>() {
     follows_the_model::<F>(5, |rng| some_kinds(rng, 2));
 }
 
+/// One change, from any shape to any other. Runs of changes are held to their bounds instead.
 pub fn changes_of_quota_follow_the_model<F: Face>() {
     let change = |rng: &mut Rng, subject: &mut Checked<F>| {
-        let mut kinds: Vec<_> = subject.quota.limits().iter().map(|l| l.kind()).collect();
+        let old = subject.quota.limits();
+        let mut kinds: Vec<_> = old.iter().map(|l| l.kind()).collect();
         rng.shuffle(&mut kinds);
-        let quota = random_quota::<F>(rng, &kinds);
+        let kinds = if rng.bool() {
+            kinds
+        } else {
+            some_kinds(rng, 1)
+        };
+        let mut quota = random_quota::<F>(rng, &kinds);
+        if rng.u8(..4) == 0 {
+            quota = quota.and((*rng.choice(old).unwrap()).into());
+        }
         // As in `step`, the debt stays within what the model can pay off quickly.
-        let least = quota.limits().iter().map(|l| l.count()).min().unwrap();
-        let slow = kinds.iter().any(|k| matches!(k, Kind::Sliding | Kind::Log));
-        if !slow || subject.floor.balance() > -10 * i128::from(least) {
+        let payable = |limit: &Limit| match limit.kind() {
+            Kind::Sliding | Kind::Log => 10 * i128::from(limit.count()),
+            _ => limit.max_debt().into(),
+        };
+        let is_payable = quota
+            .limits()
+            .iter()
+            .all(|l| -subject.floor.balance() < payable(l));
+        if is_payable && sources(old, quota.limits()).is_some() {
             subject.set_quota(quota);
         }
     };
-    sequences::<F>(
-        6,
-        |rng| some_kinds(rng, 1),
-        |rng, subject| {
-            for _ in 0..4 {
+    for seed in [6, 16, 26] {
+        sequences::<F>(
+            seed,
+            |rng| some_kinds(rng, 1),
+            |rng, subject| {
                 (0..STEPS / 8).for_each(|_| step(rng, subject));
                 change(rng, subject);
                 subject.available();
+                (0..STEPS / 4).for_each(|_| step(rng, subject));
+            },
+        );
+    }
+}
+
+pub fn standings_and_blocks_follow_the_model<F: PlanFace>() {
+    for number in 0..F::SEQUENCES {
+        let rng = &mut Rng::with_seed(8 << 32 | number);
+        let length = |rng: &mut Rng, limit: &Limit| {
+            spread(rng, 3 * limit.period().as_nanos() as u64).next_multiple_of(F::GRAIN)
+        };
+        let kinds = some_kinds(rng, 1);
+        let plain = random_quota::<F>(rng, &kinds);
+        let limits = plain.limits().iter().map(|limit| match rng.bool() {
+            true => Quota::from(*limit).block(Duration::from_nanos(length(rng, limit))),
+            false => Quota::from(*limit),
+        });
+        let subject = &mut Checked::<F>::new(limits.reduce(Quota::and).unwrap());
+        for _ in 0..STEPS {
+            match rng.u8(..20) {
+                0 => subject.block(length(rng, &plain.limits()[0])),
+                1..5 => subject.standing(),
+                _ => step(rng, subject),
             }
-            (0..STEPS / 8).for_each(|_| step(rng, subject));
-        },
-    );
+        }
+    }
 }
 
 pub fn a_retry_passes_at_exactly_its_time<F: Face>() {

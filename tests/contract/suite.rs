@@ -1,18 +1,28 @@
 //! The contract that every face of the limiter keeps, for every algorithm.
 //!
-//! Implement [`Face`], and `contract!(name, Type)` makes a module of all the tests. Another test
-//! binary can include this file with `#[macro_use] #[path = "../contract/suite.rs"] mod suite;`.
+//! Implement [`Face`], and `contract!(name, Type)` makes a module of tests. [`PlanFace`] and
+//! `plan_contract!` add standings, receipts, plans and blocks, and `calendar_contract!` months and
+//! time zones. Another test binary can include this file with `#[macro_use] #[path = "../contract/suite.rs"] mod suite;`.
 
+#[path = "bounds.rs"]
+pub mod bounds;
+#[path = "calendar.rs"]
+#[allow(dead_code, reason = "a binary without the calendar leaves these out")]
+pub mod calendar;
 #[path = "cases.rs"]
 pub mod cases;
+#[path = "changes.rs"]
+pub mod changes;
 #[path = "checked.rs"]
 mod checked;
 #[path = "model.rs"]
 mod model;
+#[path = "plans.rs"]
+pub mod plans;
 #[path = "properties.rs"]
 pub mod properties;
 
-use penstock::{Denied, Granted, Quota};
+use penstock::{Denied, Granted, Quota, Receipt, Standing};
 
 pub const US: u64 = 1_000;
 pub const MS: u64 = 1_000 * US;
@@ -27,7 +37,8 @@ pub trait Face: Sized {
     const GRAIN: u64 = 1;
     /// How much earlier than exact arithmetic a token bucket may be.
     const EARLY: u64 = 2;
-    /// What the clock behind steps and windows reads at the start: a whole number of days.
+    /// What the clock behind steps and windows, and the wall clock, read at the start: a whole
+    /// number of days, before 2028.
     const START: u64 = 0;
     /// How far the clock can be moved.
     const LIFETIME: u64 = 500 * YEAR;
@@ -51,11 +62,30 @@ pub trait Face: Sized {
     /// Says whether the change was accepted.
     fn set_quota(&mut self, quota: Quota) -> bool;
 
+    /// Changes the quota and at once goes back to `original`. A face with keys does it by giving
+    /// the key a quota of its own, and removing that.
+    fn visit_quota(&mut self, quota: Quota, original: Quota) {
+        assert!(self.set_quota(quota) && self.set_quota(original));
+    }
+
     fn take_up_to(&mut self, tokens: u64) -> u64 {
         let taken = self.available().min(tokens);
         self.try_acquire(taken).unwrap();
         taken
     }
+}
+
+/// The calls that paid plans rest on.
+pub trait PlanFace: Face {
+    /// False if the key has a quota of its own from the start, which wins over a call's.
+    const TAKES_PLANS: bool = true;
+
+    fn standing(&mut self) -> Standing;
+    fn try_acquire_refundable(&mut self, cost: u64) -> Result<Receipt, Denied>;
+    fn refund_grant(&mut self, receipt: Receipt, tokens: u64);
+    fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied>;
+    /// Says whether the block was accepted.
+    fn block(&mut self, nanos: u64) -> bool;
 }
 
 pub fn quota(text: &str) -> Quota {
@@ -77,7 +107,16 @@ macro_rules! contract {
     ($name:ident, $face:ty) => {
         contract!($name, $face, without changes, {
             tests_on!($face, properties: changes_of_quota_follow_the_model);
-            tests_on!($face, cases:
+            tests_on!($face, bounds: runs_of_changes_stay_within_both_bounds);
+            tests_on!($face, changes:
+                a_cut_and_a_raise_forget_nothing,
+                an_unchanged_limit_keeps_its_state,
+                alternating_quotas_starve_nobody,
+                any_kind_carries_over_to_any_other,
+                limits_can_be_added_and_dropped,
+                a_debt_is_carried_whole,
+                a_cut_locks_out_for_one_refill_at_most,
+                a_stop_or_a_spell_without_limits_mints_nothing,
                 a_new_quota_keeps_what_is_spent,
                 a_new_quota_is_not_backdated,
                 a_quota_changes_between_any_rates,
@@ -114,8 +153,59 @@ macro_rules! contract {
                 settling_afterwards_keeps_the_rate,
                 debt_reaches_a_hundred_bursts,
                 debt_stops_at_its_stated_limit,
+                a_count_of_zero_denies_everything,
+                unlimited_admits_everything,
+                a_leaky_bucket_spaces_calls_by_their_cost,
+                weeks_start_on_monday,
             );
             $($($more)*)?
+        }
+    };
+}
+
+/// The tests that need a [`PlanFace`].
+#[allow(unused_macros)]
+macro_rules! plan_contract {
+    ($name:ident, $face:ty) => {
+        mod $name {
+            use super::*;
+
+            tests_on!($face, properties: standings_and_blocks_follow_the_model);
+            tests_on!($face, bounds:
+                runs_of_plans_stay_within_both_bounds,
+                a_refund_never_beats_not_having_called,
+            );
+            tests_on!($face, plans:
+                a_standing_tells_each_limit_and_spends_nothing,
+                a_late_refund_does_not_return_what_time_has,
+                a_prompt_refund_returns_the_grant_and_no_more,
+                a_refund_goes_to_each_limit_that_still_counts_it,
+                a_plan_carries_over_as_a_change_does,
+                a_keys_own_quota_wins_over_a_plan,
+                overlapping_blocks_do_not_add_up,
+                the_first_denial_starts_the_quotas_block,
+                the_longest_block_of_those_that_deny_starts,
+                a_block_outlasts_a_change_and_not_a_reset,
+            );
+        }
+    };
+}
+
+/// The tests that need the feature `calendar`.
+#[allow(unused_macros)]
+macro_rules! calendar_contract {
+    ($name:ident, $face:ty) => {
+        mod $name {
+            use super::*;
+
+            tests_on!($face, calendar:
+                a_month_resets_on_the_first,
+                a_billing_day_moves_to_the_end_of_a_short_month,
+                a_day_follows_daylight_saving,
+                steps_and_debts_go_by_whole_months,
+                a_sliding_month_is_weighed_by_its_own_length,
+                a_change_of_calendar_keeps_what_is_spent,
+            );
         }
     };
 }

@@ -1,0 +1,208 @@
+//! Changes of quota with known results: what is spent stays spent, and nothing more is.
+
+use super::cases::{KINDS, assert_waits, drained, full, harvest, passes};
+use super::model::{Model, Side};
+use super::{DAY, Face, HOUR, MS, SECOND, quota};
+
+fn changed<F: Face>(from: &str, after: u64, to: &str) -> F {
+    let mut face = drained::<F>(from);
+    face.advance(after);
+    assert!(face.set_quota(quota(to)));
+    face
+}
+
+pub fn a_new_quota_keeps_what_is_spent<F: Face>() {
+    let mut face = changed::<F>("10/s", 0, "20/s burst 10");
+    face.advance(100 * MS);
+    assert_eq!(passes(&mut face, 20), 2);
+
+    let mut face = changed::<F>("10/s burst 20", 0, "5/s burst 10");
+    assert_eq!(passes(&mut face, 1), 0);
+    face.advance(200 * MS);
+    assert_eq!(passes(&mut face, 1), 1);
+
+    assert_eq!(changed::<F>("10/s", 0, "10/s burst 100").available(), 90);
+    for kind in KINDS {
+        let mut face = drained::<F>(&format!("10/s {kind}"));
+        assert!(face.charge(7));
+        assert!(face.set_quota(quota(&format!("100/min {kind}"))));
+        assert_eq!(face.available(), 83, "{kind}");
+    }
+}
+
+pub fn a_new_quota_is_not_backdated<F: Face>() {
+    let mut face = changed::<F>("1/s burst 1000", 10 * SECOND, "100/s burst 1000");
+    assert_eq!(face.available(), 10);
+}
+
+pub fn a_quota_changes_between_any_rates<F: Face>() {
+    let fast = quota("1000000000/s");
+    if F::holds(&fast) {
+        let mut face = changed::<F>("1/day", 0, "1000000000/s");
+        assert_eq!(face.take_up_to(u64::MAX), 999_999_999);
+        assert_eq!(harvest(&mut face, MS, 1), 1_000_000);
+        assert!(face.set_quota(quota("1/day")));
+        assert_waits(&mut face, 1, DAY);
+    }
+    assert_waits(&mut changed::<F>("1000/s", 0, "1/day"), 1, DAY);
+}
+
+pub fn changing_back_and_forth_mints_nothing<F: Face>() {
+    for kind in KINDS {
+        let quotas = ["7/s", "7/h", "700/min"].map(|rate| quota(&format!("{rate} {kind}")));
+        let mut face = drained::<F>(&format!("7/s {kind}"));
+        face.advance(100 * MS);
+        for next in quotas.iter().cycle().take(10) {
+            assert!(face.set_quota(next.clone()));
+        }
+        assert_eq!(face.available(), 0, "{kind}");
+    }
+}
+
+pub fn a_refused_change_changes_nothing<F: Face>() {
+    let mut face = drained::<F>("1000/s");
+    assert!(face.charge(100_000));
+    for refused in ["5/s burst 0", "1/s and 5/0s", "5/s log burst 9"] {
+        assert!(!face.set_quota(quota(refused)), "{refused}");
+        assert_waits(&mut face, 1, 100_001 * MS);
+    }
+}
+
+pub fn a_cut_and_a_raise_forget_nothing<F: Face>() {
+    for (kind, cut_kind) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
+        let original = quota(&format!("1000/day {kind}"));
+        let mut face = F::new(original.clone());
+        face.try_acquire(900).unwrap();
+        assert!(face.set_quota(quota(&format!("10/day {cut_kind}"))));
+        assert_eq!(face.available(), 0, "{kind} to {cut_kind}");
+        assert!(face.set_quota(original.clone()));
+        assert_eq!(face.available(), 100, "{kind} to {cut_kind}");
+        assert!(face.set_quota(quota(&format!("10/day {cut_kind}"))));
+        assert!(face.set_quota(quota(&format!("2000/day {kind}"))));
+        assert_eq!(face.available(), 1_100, "{kind} to {cut_kind}, then raised");
+
+        let mut face = F::new(original.clone());
+        face.try_acquire(900).unwrap();
+        face.visit_quota(quota(&format!("1/day {cut_kind}")), original);
+        assert_eq!(face.available(), 100, "{kind} by way of {cut_kind}");
+    }
+}
+
+pub fn an_unchanged_limit_keeps_its_state<F: Face>() {
+    for kind in KINDS {
+        let from = format!("2000/s {kind} and 1000/day {kind}");
+        let to = format!("1000/day {kind} and 5000/week {kind}");
+        assert_eq!(changed::<F>(&from, SECOND, &to).available(), 0, "{kind}");
+
+        // Its fractions and dates too: the wait is the same as with no change.
+        let text = format!("10/h {kind}");
+        let mut plain = drained::<F>(&text);
+        plain.advance(100 * SECOND);
+        let to = format!("99/s and {text} queue 5");
+        let wait = |face: &mut F| face.try_acquire(3).unwrap_err().retry_after();
+        assert_eq!(
+            wait(&mut changed(&text, 100 * SECOND, &to)),
+            wait(&mut plain),
+            "{kind}"
+        );
+    }
+}
+
+pub fn alternating_quotas_starve_nobody<F: Face>() {
+    for kind in KINDS {
+        let quotas = ["100/min", "100/2min"].map(|rate| quota(&format!("{rate} {kind}")));
+        let mut face = F::new(quotas[0].clone());
+        let mut alone = quotas
+            .each_ref()
+            .map(|quota| (Model::new(quota, Side::Floor(0), F::START), 0));
+        let mut total = 0;
+        for turn in 1..=24 * HOUR / (30 * SECOND) {
+            for _ in 0..2 {
+                total += face.take_up_to(u64::MAX);
+                face.advance(15 * SECOND);
+                for (model, total) in &mut alone {
+                    *total += model.drain();
+                    model.advance(15 * SECOND);
+                }
+            }
+            assert!(face.set_quota(quotas[turn as usize % 2].clone()));
+        }
+        let allowed = alone[1].1..=alone[0].1;
+        assert!(
+            allowed.contains(&total),
+            "{kind}: {total} is not in {allowed:?}"
+        );
+    }
+}
+
+pub fn any_kind_carries_over_to_any_other<F: Face>() {
+    for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
+        for (charged, count, left) in [(4, 25, 21), (4, 3, 0), (17, 25, 8), (17, 12, 0)] {
+            let mut face = full::<F>(&format!("10/h {from}"));
+            assert!(face.charge(charged));
+            assert!(face.set_quota(quota(&format!("{count}/day {to}"))));
+            assert_eq!(
+                face.available(),
+                left,
+                "{from} less {charged}, to {count} {to}"
+            );
+        }
+    }
+}
+
+pub fn limits_can_be_added_and_dropped<F: Face>() {
+    for kind in KINDS {
+        let mut face = full::<F>(&format!("100/day {kind}"));
+        face.try_acquire(30).unwrap();
+        assert!(face.set_quota(quota(&format!("500/s and 200/day {kind}"))));
+        assert_eq!(face.available(), 170, "{kind}");
+        face.try_acquire(20).unwrap();
+        face.advance(SECOND);
+        assert!(face.set_quota(quota(&format!("300/2days {kind}"))));
+        assert_eq!(face.available(), 250, "{kind}");
+    }
+}
+
+pub fn a_debt_is_carried_whole<F: Face>() {
+    // The debt is more than `charge` could run up under the new quota.
+    for (kind, days) in [
+        ("", 5_001),
+        ("stepped", 5_001),
+        ("fixed", 5_001),
+        ("sliding", 5_002),
+        ("log", 5_001),
+    ] {
+        let mut face = drained::<F>("1000/s");
+        assert!(face.charge(5_000));
+        assert!(face.set_quota(quota(&format!("1/day {kind}"))));
+        assert_waits(&mut face, 1, days * DAY);
+        assert!(!face.charge(1), "{kind}");
+    }
+}
+
+pub fn a_cut_locks_out_for_one_refill_at_most<F: Face>() {
+    for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
+        let mut face = changed::<F>(&format!("1000/day {from}"), 0, &format!("10/min {to}"));
+        face.advance(if to == "sliding" { 120 } else { 60 } * SECOND);
+        assert_eq!(face.available(), 10, "{from} to {to}");
+    }
+}
+
+pub fn a_stop_or_a_spell_without_limits_mints_nothing<F: Face>() {
+    for (kind, other) in KINDS
+        .into_iter()
+        .flat_map(|kind| [(kind, "0/s"), (kind, "unlimited")])
+    {
+        let original = quota(&format!("100/day {kind}"));
+        let mut face = F::new(original.clone());
+        face.try_acquire(60).unwrap();
+        assert!(face.set_quota(quota(other)));
+        assert_eq!(face.available(), if other == "0/s" { 0 } else { u64::MAX });
+        face.advance(SECOND);
+        assert!(face.set_quota(original));
+        assert_eq!(face.available(), 40, "{kind} by way of {other}");
+    }
+    let mut face = full::<F>("0/s");
+    assert!(face.set_quota(quota("5/s")));
+    assert_eq!(face.available(), 5);
+}
