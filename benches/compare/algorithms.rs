@@ -1,15 +1,18 @@
-//! Each algorithm beside `rate-net`'s, and two limits beside two governor limiters.
+//! Each algorithm beside `rate-net`'s, and joined limits beside as many governor limiters.
 
 use std::convert::identity;
 use std::time::Duration;
 
-use governor::RateLimiter;
 use penstock::{KeyedLimiter, Quota};
 use rate_net::{Algorithm, Eviction};
 
 use crate::chart::Chart;
-use crate::harness::{race, row, table};
-use crate::work::{ROUNDS, Traffic, Verdict, grouped, nanos, nonzero, ratio};
+use crate::harness::{geometric_mean, race, row, selected, table};
+use crate::keyed::summary;
+use crate::work::{
+    COLUMNS, ROUNDS, Traffic, Verdict, each_hasher, governor, grouped, nanos, nonzero, ratio,
+    versus,
+};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -50,6 +53,9 @@ pub fn kinds(_: &mut Chart) {
         ("log", Algorithm::SlidingWindowLog),
     ];
     for (kind, algorithm) in kinds {
+        if !selected(&format!("algorithms-{kind}")) {
+            continue;
+        }
         each_shape(|traffic, shape, label| {
             // The period is long, so that no window ends and no key is forgotten during the run.
             let count = if shape.1 == Verdict::Admit { 30_000 } else { 1 };
@@ -80,30 +86,42 @@ pub fn kinds(_: &mut Chart) {
     }
 }
 
-pub fn joined(_: &mut Chart) {
-    table(
-        "Two limits",
-        &["Work", "penstock", "two of governor", "v. governor"],
-    );
+pub fn joined(chart: &mut Chart) {
+    table("Joined limits, beside as many governor limiters", &COLUMNS);
+    if selected("joined-two") {
+        join(chart, [1_000_000]);
+    }
+    if selected("joined-three") {
+        join(chart, [1_000_000, 2_000_000]);
+    }
+}
+
+/// Limits of these rates come first and always admit, so that every contender looks at every limit.
+fn join<const N: usize>(chart: &mut Chart, rates: [u32; N]) {
+    let mut ratios = Vec::new();
     each_shape(|traffic, shape, label| {
-        // The first limit always admits, so that both contenders always look at both.
-        let fast = Quota::per_second(1_000_000);
-        let ours = KeyedLimiter::<u64>::new(fast.and(shape.1.penstock::<u64>().quota())).unwrap();
-        let first = RateLimiter::keyed(governor::Quota::per_second(nonzero(1_000_000)));
-        let second = shape.1.governor();
-        let both = |key: &u64| first.check_key(key).is_ok() && second.check_key(key).is_ok();
-        let times = race(
-            ROUNDS,
-            &mut [
-                traffic.contender(shape, |key| ours.try_acquire(key, 1).is_ok()),
-                traffic.contender(shape, both),
-            ],
-        );
-        row(&[
-            label,
-            nanos(times[0]),
-            nanos(times[1]),
-            ratio(times[1] / times[0]),
-        ]);
+        let fast = rates.map(|rate| Quota::per_second(rate.into()));
+        let quota = fast
+            .into_iter()
+            .chain([shape.1.penstock::<u64>().quota()])
+            .reduce(Quota::and);
+        let ours = KeyedLimiter::<u64>::new(quota.unwrap()).unwrap();
+        ratios.push(versus(
+            format!("{} limits, {label}", N + 1),
+            traffic.contender(shape, |key| ours.try_acquire(key, 1).is_ok()),
+            each_hasher!(S => {
+                let fast = rates.map(|rate| governor::Quota::per_second(nonzero(rate)));
+                let fast = fast.map(governor::<u64, S>);
+                let last = governor::<u64, S>(shape.1.governor_quota());
+                traffic.contender(shape, move |key| {
+                    fast.iter().all(|limiter| limiter.check_key(key).is_ok())
+                        && last.check_key(key).is_ok()
+                })
+            }),
+        ));
     });
+    chart.add(
+        format!("{} limits, mean", N + 1),
+        summary(&ratios, geometric_mean),
+    );
 }

@@ -2,23 +2,17 @@
 
 use std::convert::identity;
 use std::hint::black_box;
+use std::sync::Arc;
 
 use penstock::Key;
 
 use crate::chart::Chart;
-use crate::harness::{geometric_mean, race, row, table};
-use crate::work::{ROUNDS, Traffic, Verdict, address, grouped, ipv6, nanos, ratio, text};
+use crate::harness::{geometric_mean, race, row, selected, table};
+use crate::work::{
+    COLUMNS, ROUNDS, Traffic, Verdict, address, grouped, ipv4, ipv6, print_row, ratio, text, zipf,
+};
 
-pub const COLUMNS: [&str; 6] = [
-    "Work",
-    "penstock",
-    "governor",
-    "with ahash",
-    "v. governor",
-    "v. ahash",
-];
-
-/// Prints one row, and gives the ratios to governor and to governor with ahash.
+/// Prints one row, and gives the ratios to governor with ahash and with its defaults.
 pub fn cell<K: Key>(label: &str, traffic: &Traffic<K>, shape: (usize, Verdict)) -> [f64; 2] {
     let (threads, verdict) = shape;
     let ours = verdict.penstock::<K>();
@@ -27,8 +21,8 @@ pub fn cell<K: Key>(label: &str, traffic: &Traffic<K>, shape: (usize, Verdict)) 
         ROUNDS,
         &mut [
             traffic.contender(shape, |key| ours.try_acquire(key, 1).is_ok()),
-            traffic.contender(shape, |key| theirs.check_key(key).is_ok()),
             traffic.contender(shape, |key| tuned.check_key(key).is_ok()),
+            traffic.contender(shape, |key| theirs.check_key(key).is_ok()),
         ],
     );
     let keys = grouped(traffic.keys.len());
@@ -36,15 +30,6 @@ pub fn cell<K: Key>(label: &str, traffic: &Traffic<K>, shape: (usize, Verdict)) 
         format!("{keys} {label}, {threads} thr., {}", verdict.name()),
         &times,
     )
-}
-
-pub fn print_row(label: String, times: &[f64]) -> [f64; 2] {
-    let ratios = [times[1] / times[0], times[2] / times[0]];
-    let mut cells = vec![label];
-    cells.extend(times.iter().copied().map(nanos));
-    cells.extend(ratios.map(ratio));
-    row(&cells);
-    ratios
 }
 
 pub fn grid(chart: &mut Chart) {
@@ -57,26 +42,100 @@ pub fn grid(chart: &mut Chart) {
                     .extend(Verdict::BOTH.map(|verdict| cell(label, &traffic, (threads, verdict))));
             }
         }
-        let mean = geometric_mean(&ratios.iter().map(|r| r[0]).collect::<Vec<_>>());
-        chart.add(format!("1,000 to 1,000,000 {label} keys, mean"), mean);
+        chart.add(
+            format!("1,000 to 1,000,000 {label} keys, mean"),
+            summary(&ratios, geometric_mean),
+        );
         ratios
     }
     table("The keyed grid", &COLUMNS);
-    let mut ratios = cells(chart, "u64", identity);
-    ratios.extend(cells(chart, "IpAddr", address));
-    ratios.extend(cells(chart, "32-byte String", |seed| text(seed, 32)));
-
-    let columns = [0, 1].map(|peer| ratios.iter().map(|r| r[peer]).collect::<Vec<_>>());
-    let means = columns.each_ref().map(|column| geometric_mean(column));
-    let worst = columns.map(|column| column.into_iter().fold(f64::MAX, f64::min));
-    for (label, [governor, ahash]) in [("**geometric mean**", means), ("**worst cell**", worst)] {
-        row(&[label, "", "", "", &ratio(governor), &ratio(ahash)]);
+    let mut ratios = Vec::new();
+    if selected("grid-u64") {
+        ratios.extend(cells(chart, "u64", identity));
     }
-    chart.add("the worst of those 36 keyed cases", worst[0]);
+    if selected("grid-address") {
+        ratios.extend(cells(chart, "IpAddr", address));
+    }
+    if selected("grid-string") {
+        ratios.extend(cells(chart, "32-byte String", |seed| text(seed, 32)));
+    }
+    let worst = summarise(&ratios);
+    chart.add(
+        format!("the worst of those {} keyed cases", ratios.len()),
+        worst,
+    );
+}
+
+pub fn summary(ratios: &[[f64; 2]], of: impl Fn(&[f64]) -> f64) -> [f64; 2] {
+    [0, 1].map(|peer| of(&ratios.iter().map(|r| r[peer]).collect::<Vec<_>>()))
+}
+
+/// Prints the mean and the worst of the cells above, and gives the worst.
+fn summarise(ratios: &[[f64; 2]]) -> [f64; 2] {
+    let means = summary(ratios, geometric_mean);
+    let worst = summary(ratios, |column| {
+        column.iter().copied().fold(f64::MAX, f64::min)
+    });
+    for (label, [ahash, defaults]) in [("**geometric mean**", means), ("**worst cell**", worst)] {
+        row(&[label, "", "", "", &ratio(ahash), &ratio(defaults)]);
+    }
+    worst
+}
+
+fn one_thread<K: Key>(label: &str, count: usize, key: impl Fn(u64) -> K) -> [[f64; 2]; 2] {
+    let traffic = Traffic::uniform(count, key);
+    Verdict::BOTH.map(|verdict| cell(label, &traffic, (1, verdict)))
+}
+
+/// The usual types of key, on one thread, in tables that stay in cache.
+pub fn types(_: &mut Chart) {
+    table("Each type of key, up to 100,000", &COLUMNS);
+    let mut ratios = Vec::new();
+    for count in [1_000, 100_000] {
+        if selected("types-plain") {
+            ratios.extend(one_thread("u32", count, |seed| seed as u32));
+            ratios.extend(one_thread("UUID as u128", count, |seed| {
+                u128::from(seed) << 64 | u128::from(!seed)
+            }));
+            ratios.extend(one_thread("IPv4 as IpAddr", count, ipv4));
+            ratios.extend(one_thread("IPv6 as IpAddr", count, ipv6));
+        }
+        if selected("types-string") {
+            for len in [8, 20, 36, 64] {
+                ratios.extend(one_thread(&format!("{len}-byte String"), count, |seed| {
+                    text(seed, len)
+                }));
+            }
+            // A request has its own copy of the text, and not a second pointer to the table's.
+            let mut shared = Traffic::uniform(count, |seed| Arc::<str>::from(text(seed, 24)));
+            shared
+                .requests
+                .iter_mut()
+                .for_each(|key| *key = Arc::from(&**key));
+            ratios.extend(
+                Verdict::BOTH.map(|verdict| cell("24-byte Arc<str>", &shared, (1, verdict))),
+            );
+        }
+    }
+    summarise(&ratios);
+}
+
+pub fn tuples(_: &mut Chart) {
+    table("Tuple keys", &COLUMNS);
+    let mut ratios = Vec::new();
+    for count in [50_000, 1_000_000] {
+        ratios.extend(one_thread("(u32, u16)", count, |seed| {
+            (seed as u32, (seed >> 32) as u16)
+        }));
+        ratios.extend(one_thread("(String, u16)", count, |seed| {
+            (text(seed, 16), seed as u16)
+        }));
+    }
+    summarise(&ratios);
 }
 
 pub fn batches(chart: &mut Chart) {
-    fn cells<K: Key>(label: &str, count: usize, key: impl Fn(u64) -> K) -> [f64; 2] {
+    fn cells<K: Key>(label: &str, count: usize, key: impl Fn(u64) -> K) -> [[f64; 2]; 2] {
         let traffic = Traffic::uniform(count, key);
         Verdict::BOTH.map(|verdict| {
             let ours = verdict.penstock::<K>();
@@ -97,14 +156,14 @@ pub fn batches(chart: &mut Chart) {
                 ROUNDS,
                 &mut [
                     in_batches,
-                    traffic.contender((1, verdict), |key| theirs.check_key(key).is_ok()),
                     traffic.contender((1, verdict), |key| tuned.check_key(key).is_ok()),
+                    traffic.contender((1, verdict), |key| theirs.check_key(key).is_ok()),
                 ],
             );
             print_row(
                 format!("{} {label}, {}", grouped(count), verdict.name()),
                 &times,
-            )[0]
+            )
         })
     }
     table(
@@ -132,10 +191,7 @@ pub fn shapes(_: &mut Chart) {
         &in_order,
         (1, Verdict::Admit),
     );
-    // Log-uniform ranks, which is Zipf's law with an exponent of 1.
-    let zipf = Traffic::new(sequence(), |random| {
-        (KEYS as f64).powf(random.f64()) as usize - 1
-    });
+    let zipf = Traffic::new(sequence(), |random| zipf(random, KEYS));
     for threads in [1, 2] {
         cell("u64, Zipf", &zipf, (threads, Verdict::Admit));
     }
@@ -144,15 +200,7 @@ pub fn shapes(_: &mut Chart) {
         &Traffic::uniform(KEYS, identity),
         (16, Verdict::Admit),
     );
-    uniform("IPv6", ipv6);
-    uniform("UUID as u128", |seed| {
-        u128::from(seed) << 64 | u128::from(!seed)
-    });
-    uniform("(u32, u16)", |seed| (seed as u32, (seed >> 32) as u16));
-    uniform("(String, u16)", |seed| (text(seed, 16), seed as u16));
-    for len in [8, 20, 36, 64, 200] {
-        uniform(&format!("{len}-byte String"), |seed| text(seed, len));
-    }
+    uniform("200-byte String", |seed| text(seed, 200));
     uniform("String of 8 to 200 bytes", |seed| {
         text(seed, 8 + seed as usize % 193)
     });
@@ -168,8 +216,8 @@ pub fn shapes(_: &mut Chart) {
             ROUNDS,
             &mut [
                 hot.contender(shape, |key| ours.try_acquire(key, 1).is_ok()),
-                hot.contender(shape, |key| theirs.check_key(key).is_ok()),
                 hot.contender(shape, |key| tuned.check_key(key).is_ok()),
+                hot.contender(shape, |key| theirs.check_key(key).is_ok()),
             ],
         );
         print_row(format!("one hot key, {threads} thr., admit"), &times);
@@ -192,8 +240,8 @@ pub fn shapes(_: &mut Chart) {
             mixed.contender(shape, |key| {
                 ours.try_acquire(key, 1).is_ok() == (key % 2 == 0)
             }),
-            mixed.contender(shape, |key| theirs.check_key(key).is_ok() == (key % 2 == 0)),
             mixed.contender(shape, |key| tuned.check_key(key).is_ok() == (key % 2 == 0)),
+            mixed.contender(shape, |key| theirs.check_key(key).is_ok() == (key % 2 == 0)),
         ],
     );
     print_row(

@@ -1,14 +1,18 @@
 //! penstock beside its peers, as Markdown tables of ratios from one interleaved run.
 //!
-//! `cargo bench --bench compare` runs it all and draws `docs/headline.svg`.
-//! `cargo bench --bench compare -- single grid` runs only the sections named.
+//! `cargo bench -p penstock-bench --bench compare` runs it all and draws `docs/headline.svg`.
+//! Add `-- single grid` to run only the sections named, or `-- grid-u64` for a part of one.
+//! `-- --list` names the sections.
 
 mod algorithms;
 mod chart;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod keyed;
+mod memory;
+mod operations;
 mod scale;
+mod server;
 mod single;
 mod work;
 
@@ -18,17 +22,28 @@ static HEAP: harness::heap::Counting = harness::heap::Counting;
 type Section = (&'static str, fn(&mut chart::Chart));
 
 fn main() {
-    let sections: [Section; 9] = [
+    let sections: &[Section] = &[
         ("single", single::exact),
         ("coarse", single::past_the_floor),
         ("grid", keyed::grid),
+        ("types", keyed::types),
+        ("tuples", keyed::tuples),
+        ("zipf", server::zipf_traffic),
+        ("latency", server::tail_latency),
+        ("operations", operations::beside_checks),
         ("batch", keyed::batches),
         ("shapes", keyed::shapes),
         ("huge", scale::ten_million),
+        ("growth", scale::growth),
         ("churn", scale::every_key_new),
+        ("cap", scale::at_the_cap),
+        ("memory", memory::sizes),
         ("algorithms", algorithms::kinds),
         ("joined", algorithms::joined),
     ];
+    if std::env::args().any(|argument| argument == "--list") {
+        return sections.iter().for_each(|(name, _)| println!("{name}"));
+    }
     let mut chart = chart::Chart::default();
     println!(
         "{}. Times are nanoseconds a decision, over all threads.",
@@ -36,10 +51,15 @@ fn main() {
     );
     for (name, run) in sections {
         if harness::selected(name) {
+            let start = std::time::Instant::now();
             run(&mut chart);
+            eprintln!("({name} took {:.0?})", start.elapsed());
         }
     }
-    if sections.iter().all(|(name, _)| harness::selected(name)) {
+    if std::env::args()
+        .skip(1)
+        .all(|argument| argument.starts_with('-'))
+    {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/headline.svg");
         std::fs::write(path, chart.svg()).expect("the docs folder is writable");
     }

@@ -1,48 +1,57 @@
-//! Tables that grow, and keys that never come back.
+//! Tables that grow, keys that never come back, and a table at its cap.
 
 use std::convert::identity;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use governor::RateLimiter;
 use penstock::{KeyedLimiter, Quota};
 
 use crate::chart::Chart;
 use crate::harness::heap::live_bytes;
 use crate::harness::{Round, quantile, race, row, table, time_threads};
-use crate::keyed::{COLUMNS, cell, print_row};
-use crate::work::{Traffic, Verdict, nonzero};
+use crate::keyed::cell;
+use crate::work::{
+    COLUMNS, Traffic, Verdict, each_hasher, governor, grouped, nanos, nonzero, print_row, ratio,
+};
 
 pub fn ten_million(chart: &mut Chart) {
     let traffic = Traffic::uniform(10_000_000, identity);
     table("Ten million keys", &COLUMNS);
     let [admit, _] = Verdict::BOTH.map(|verdict| cell("u64", &traffic, (1, verdict)));
-    chart.add("10,000,000 u64 keys", admit[0]);
+    chart.add("10,000,000 u64 keys", admit);
+}
 
+pub fn growth(_: &mut Chart) {
+    let mut random = fastrand::Rng::with_seed(1);
+    let keys: Vec<_> = (0..10_000_000).map(|_| random.u64(..)).collect();
     let columns = [
         "Limiter",
-        "longest call, ms",
+        "longest call, µs",
         "bytes a key at the end",
         "mean from 1,000,000",
     ];
     table("Growing to ten million keys (median of 3)", &columns);
     let runs = [(); 3].map(|()| {
         let ours = Verdict::Admit.penstock::<u64>();
-        let first = grow(&traffic.keys, move |key| ours.try_acquire(key, 1).is_ok());
-        let theirs = Verdict::Admit.governor();
-        [
-            first,
-            grow(&traffic.keys, move |key| theirs.check_key(key).is_ok()),
-        ]
+        let first = grow(&keys, move |key| ours.try_acquire(key, 1).is_ok());
+        let [tuned, plain] = each_hasher!(S => {
+            let theirs = governor::<u64, S>(Verdict::Admit.governor_quota());
+            grow(&keys, move |key| theirs.check_key(key).is_ok())
+        });
+        // With no limiter at all, the longest call is the machine's own longest pause.
+        let idle = grow(&keys, |key| {
+            (0..100).fold(*key, |x, _| black_box(x)) == *key
+        });
+        [first, tuned, plain, idle]
     });
-    for (index, name) in ["penstock", "governor"].into_iter().enumerate() {
+    for (index, name) in COLUMNS[1..4].iter().chain(&["an empty loop"]).enumerate() {
         let median = |figure: usize| quantile(runs.map(|run| run[index][figure]).to_vec(), 0.5);
         let [longest, last, mean] = [0, 1, 2].map(|figure| format!("{:.1}", median(figure)));
-        row(&[name, &longest, &last, &mean]);
+        row(&[*name, &longest, &last, &mean]);
     }
 }
 
-/// The longest call in milliseconds, and the heap bytes a key: at the end, and on average.
+/// The longest call in microseconds, and the heap bytes a key: at the end, and on average.
 fn grow(keys: &[u64], decide: impl Fn(&u64) -> bool) -> [f64; 3] {
     let mut sizes = Vec::with_capacity(keys.len() / 100_000);
     let (before, mut longest, mut last) = (live_bytes(), Duration::ZERO, Instant::now());
@@ -55,7 +64,7 @@ fn grow(keys: &[u64], decide: impl Fn(&u64) -> bool) -> [f64; 3] {
         }
     }
     let mean = sizes.iter().sum::<f64>() / sizes.len() as f64;
-    [longest.as_secs_f64() * 1e3, sizes[sizes.len() - 1], mean]
+    [longest.as_secs_f64() * 1e6, sizes[sizes.len() - 1], mean]
 }
 
 /// Each bucket is full again 10 ms after its only call. governor sweeps every million keys, which
@@ -80,18 +89,67 @@ pub fn every_key_new(chart: &mut Chart) {
     table("Every key new, 1 thread", &COLUMNS);
     let quota = governor::Quota::per_second(nonzero(100));
     let ours = KeyedLimiter::<u64>::new(Quota::per_second(100)).unwrap();
-    let theirs = RateLimiter::keyed(quota);
-    let tuned = RateLimiter::dashmap_with_hasher(quota, ahash::RandomState::new());
+    let tuned = governor::<u64, ahash::RandomState>(quota);
+    let plain = governor::RateLimiter::keyed(quota);
     let times = race(
         15,
         &mut [
             fresh(|key| ours.try_acquire(key, 1).is_ok(), || ()),
-            fresh(
-                |key| theirs.check_key(key).is_ok(),
-                || theirs.retain_recent(),
-            ),
             fresh(|key| tuned.check_key(key).is_ok(), || tuned.retain_recent()),
+            fresh(|key| plain.check_key(key).is_ok(), || plain.retain_recent()),
         ],
     );
-    chart.add("every key new", print_row("u64".into(), &times)[0]);
+    chart.add("every key new", print_row("u64".into(), &times));
+}
+
+/// New keys that stay spent. Below the cap, a table goes from half full to nine tenths; at the cap,
+/// one that has already had twice its keys takes as many more.
+pub fn at_the_cap(_: &mut Chart) {
+    table(
+        "A new key, 1 thread",
+        &["Quota, cap", "below the cap", "at the cap", "cost"],
+    );
+    for (quota, cap) in [
+        ("100/day", 100_000),
+        ("100/day", 1_000_000),
+        ("100/day and 10/s", 100_000),
+        ("1000/h log", 100_000),
+    ] {
+        let mut seeds = 0..;
+        let build = || {
+            KeyedLimiter::<u64>::builder(quota.parse().unwrap())
+                .max_keys(cap)
+                .build()
+                .unwrap()
+        };
+        let flood = |limiter: &KeyedLimiter<u64>, keys: usize, seed: u64| {
+            time_threads(1, |_| {
+                let mut random = fastrand::Rng::with_seed(seed);
+                assert!(
+                    (0..keys).all(|_| limiter.try_acquire(black_box(&random.u64(..)), 1).is_ok())
+                );
+                keys
+            })
+        };
+        let full = build();
+        flood(&full, 2 * cap, seeds.next().unwrap());
+        let below: Round<'_> = Box::new(|| {
+            let limiter = build();
+            flood(&limiter, cap / 2, 1);
+            flood(&limiter, cap * 4 / 10, 2)
+        });
+        let times = race(
+            7,
+            &mut [
+                below,
+                Box::new(|| flood(&full, cap * 4 / 10, seeds.next().unwrap())),
+            ],
+        );
+        row(&[
+            format!("`{quota}`, {}", grouped(cap)),
+            nanos(times[0]),
+            nanos(times[1]),
+            ratio(times[1] / times[0]),
+        ]);
+    }
 }

@@ -71,7 +71,7 @@ pub fn exact(chart: &mut Chart) {
             verdict.name()
         );
         let speedup = one_row(&label, (threads, verdict, CALLS), || ());
-        chart.add(format!("one bucket, {label}"), speedup);
+        chart.add(format!("one bucket, {label}"), [speedup; 2]);
     }
     let work = || compute((200.0 / step) as u64);
     one_row(
@@ -191,7 +191,7 @@ pub fn past_the_floor(chart: &mut Chart) {
         row(&cells);
         chart.add(
             format!("one bucket, coarse clock, {}", verdict.name()),
-            times[1] / times[0],
+            [times[1] / times[0]; 2],
         );
     }
     drop(upkeep);
@@ -242,7 +242,7 @@ fn leases(chart: &mut Chart, block: usize) {
                 "one bucket, leases, {threads} thread{}",
                 &"s"[..threads - 1]
             ),
-            speedup,
+            [speedup; 2],
         );
     }
 }

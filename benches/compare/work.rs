@@ -1,6 +1,6 @@
 //! The work that every contender is given: the same keys, in the same order, with the same verdict.
 
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 use std::hint::black_box;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
@@ -11,12 +11,72 @@ use governor::state::keyed::DashMapStateStore;
 use governor::{DefaultKeyedRateLimiter, RateLimiter};
 use penstock::{Key, KeyedLimiter, Quota};
 
-use crate::harness::{Round, time_threads};
+use crate::harness::{Round, race, row, time_threads};
 
 pub const ROUNDS: usize = 7;
-pub const CALLS: usize = 300_000;
+pub const CALLS: usize = 200_000;
 
-pub type WithAhash<K> = RateLimiter<K, DashMapStateStore<K, ahash::RandomState>, DefaultClock>;
+pub type Governor<K, S> = RateLimiter<K, DashMapStateStore<K, S>, DefaultClock>;
+pub type WithAhash<K> = Governor<K, ahash::RandomState>;
+
+/// A keyed governor limiter with any hasher. With std's, it is the one that `keyed` builds.
+pub fn governor<K, S>(quota: governor::Quota) -> Governor<K, S>
+where
+    K: Hash + Eq + Clone,
+    S: BuildHasher + Clone + Default,
+{
+    RateLimiter::dashmap_with_hasher(quota, S::default())
+}
+
+/// Evaluates an expression twice: with the type `S` as ahash, and as governor's default hasher.
+macro_rules! each_hasher {
+    ($hasher:ident => $body:expr) => {
+        [
+            {
+                type $hasher = ahash::RandomState;
+                $body
+            },
+            {
+                type $hasher = std::hash::RandomState;
+                $body
+            },
+        ]
+    };
+}
+pub(crate) use each_hasher;
+
+/// The head of a table of [`print_row`]s.
+pub const COLUMNS: [&str; 6] = [
+    "Work",
+    "penstock",
+    "governor with ahash",
+    "governor's defaults",
+    "v. ahash",
+    "v. defaults",
+];
+
+/// Prints the times of penstock, governor with ahash and governor's defaults, and gives the ratios.
+pub fn print_row(label: String, times: &[f64]) -> [f64; 2] {
+    let ratios = [times[1] / times[0], times[2] / times[0]];
+    let mut cells = vec![label];
+    cells.extend(times.iter().copied().map(nanos));
+    cells.extend(ratios.map(ratio));
+    row(&cells);
+    ratios
+}
+
+/// Races penstock against governor with each hasher, and prints the row.
+pub fn versus<'a>(
+    label: impl Into<String>,
+    ours: Round<'a>,
+    [tuned, plain]: [Round<'a>; 2],
+) -> [f64; 2] {
+    print_row(label.into(), &race(ROUNDS, &mut [ours, tuned, plain]))
+}
+
+pub fn keyed<K: Key>(quota: &str) -> KeyedLimiter<K> {
+    KeyedLimiter::new(quota.parse().unwrap()).unwrap()
+}
 
 /// What every timed call is to be answered. Each round checks that it was.
 #[derive(Clone, Copy, PartialEq)]
@@ -129,12 +189,21 @@ impl<K: Clone + Sync> Traffic<K> {
 pub fn address(seed: u64) -> IpAddr {
     match seed % 5 {
         0 => ipv6(seed),
-        _ => IpAddr::from(((seed >> 32) as u32).to_be_bytes()),
+        _ => ipv4(seed),
     }
+}
+
+pub fn ipv4(seed: u64) -> IpAddr {
+    IpAddr::from(((seed >> 32) as u32).to_be_bytes())
 }
 
 pub fn ipv6(seed: u64) -> IpAddr {
     IpAddr::from((0x2001_0db8 << 96 | u128::from(seed) << 24).to_be_bytes())
+}
+
+/// A rank below `count`, log-uniform, which is Zipf's law with an exponent of 1.
+pub fn zipf(random: &mut fastrand::Rng, count: usize) -> usize {
+    (count as f64).powf(random.f64()) as usize - 1
 }
 
 pub fn text(seed: u64, len: usize) -> String {

@@ -54,13 +54,16 @@ pub fn time_threads(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64
     (end - start).as_nanos() as f64 / runs.iter().map(|run| run.2).sum::<usize>() as f64
 }
 
-/// Whether the command line asks for a section: by its name, or by naming none.
+/// Whether the command line asks for a section: by its name, by one of its parts such as
+/// `grid-u64` for `grid`, by the section that it is a part of, or by naming none.
 pub fn selected(section: &str) -> bool {
     let names: Vec<_> = std::env::args()
         .skip(1)
         .filter(|a| !a.starts_with('-'))
         .collect();
-    names.is_empty() || names.iter().any(|name| name == section)
+    let is_part = |part: &str, whole: &str| part.split_once('-').is_some_and(|(of, _)| of == whole);
+    let asks = |name: &String| name == section || is_part(name, section) || is_part(section, name);
+    names.is_empty() || names.iter().any(asks)
 }
 
 /// Prints the title and head of a Markdown table.
