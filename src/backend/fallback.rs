@@ -32,13 +32,6 @@ pub enum WhenDown {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Standby(Arc<(Health, OnceLock<KeyedLimiter<ClientKey>>)>);
 
-impl Standby {
-    #[cfg(feature = "redis")]
-    pub(crate) fn new(_: Quota) -> Self {
-        Self::default()
-    }
-}
-
 #[derive(Clone, Debug)]
 pub(super) struct Fallback {
     backend: Arc<dyn Backend>,

@@ -14,8 +14,6 @@ mod health;
 mod key;
 mod key_bytes;
 mod local;
-#[cfg(feature = "redis")]
-mod redis;
 mod store;
 
 pub(crate) use address::Address;

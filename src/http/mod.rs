@@ -62,6 +62,4 @@ pub use proxy::TrustedProxies;
 pub use request::RequestHead;
 pub use tower::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 
-#[cfg(feature = "redis")]
-pub(crate) use crate::backend::Standby;
 pub use crate::backend::{ClientKey, Store, WhenDown};

@@ -2,29 +2,41 @@
 //!
 //! A call that finds nothing under way is sent by its own caller. The others join a *lane*, whose
 //! task sends all that has gathered each time its last batch is answered; a batch that fills up
-//! leaves at once. No call waits for a timer. One server has one lane. A cluster has one for each
-//! busy key, since a script's keys must share a slot; so a slow node delays only its own keys.
+//! leaves at once. No call waits for a timer. One server has one lane. A cluster or a proxy has one
+//! for each busy key, since a script's keys must be on one server; so a slow node delays only its
+//! own keys. Each runtime has its own lanes.
 
 use std::mem::take;
-use std::time::Duration;
 
 use ahash::AHashMap;
-use redis::{RedisError, ServerErrorKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::link::Link;
-use super::script::{self, Answer, By, MAX_BATCH, Op, Request};
+use super::exchange::Exchange;
+use super::net::{Endpoint, Link, PerRuntime};
+use super::request::{Answer, Op, Request};
+use super::script::{Batch, MAX_BATCH};
 use crate::model::error::{Error, ErrorKind};
-use crate::sync::{Arc, Mutex};
+use crate::sync::{Arc, AtomicU64, Mutex, Relaxed};
 
 type Lane = Box<[u8]>;
 
 pub(super) struct Batcher {
-    link: Link,
-    timeout: Duration,
+    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) exchange: Exchange,
     max_pending: usize,
+    ports: PerRuntime<Port>,
+    /// Requests that nobody waits for. Whichever runtime calls next sends them, since the one that
+    /// left them may never run again.
+    outbox: Mutex<Vec<Request>>,
+    /// Not 0 while the outbox has any. It is written under the outbox's lock.
+    has_mail: AtomicU64,
+}
+
+/// One runtime's connection and lanes.
+struct Port {
+    link: Arc<Link>,
     traffic: Mutex<Traffic>,
 }
 
@@ -34,8 +46,6 @@ struct Traffic {
     lanes: AHashMap<Lane, Vec<Call>>,
     /// The calls in lanes or in flight.
     pending: usize,
-    /// Whether the server has refused keys of different slots in one script.
-    clustered: bool,
 }
 
 struct Call {
@@ -51,7 +61,7 @@ pub(super) struct Reply {
 }
 
 /// A booked place in line. Dropping it gives it back.
-pub(super) struct Place(Option<(Arc<Batcher>, Request, Handle)>);
+pub(super) struct Place(Option<Box<(Arc<Batcher>, Request, Handle)>>);
 
 impl Place {
     pub(super) fn keep(mut self) {
@@ -61,20 +71,14 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        if let Some((batcher, request, runtime)) = self.0.take() {
-            let caller = None;
-            let give_back = move || batcher.enqueue(Call { request, caller });
-            // At once if it can be, so that it is ahead of this caller's next call.
-            match Handle::try_current() {
-                Ok(_) => give_back(),
-                Err(_) => drop(runtime.spawn(async { give_back() })),
-            }
+        if let Some((batcher, cancel, booked_on)) = self.0.take().map(|place| *place) {
+            batcher.post(cancel, Some(booked_on));
         }
     }
 }
 
 /// Counts calls as pending until it is dropped.
-struct InFlight(Arc<Batcher>, usize);
+struct InFlight(Arc<Port>, usize);
 
 impl Drop for InFlight {
     fn drop(&mut self) {
@@ -83,9 +87,9 @@ impl Drop for InFlight {
 }
 
 /// A task's hold on its lane. If its runtime shuts down, the lane's calls fail and it is free again.
-struct Tenancy(Arc<Batcher>, Option<Lane>);
+struct LaneGuard(Arc<Port>, Option<Lane>);
 
-impl Tenancy {
+impl LaneGuard {
     fn next_batch(&mut self) -> Option<Vec<Call>> {
         let mut traffic = self.0.traffic.lock();
         let calls = take(traffic.lanes.get_mut(self.1.as_ref()?)?);
@@ -97,7 +101,7 @@ impl Tenancy {
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for LaneGuard {
     fn drop(&mut self) {
         if let Some(lane) = &self.1 {
             let calls = self.0.traffic.lock().lanes.remove(lane).unwrap_or_default();
@@ -106,163 +110,185 @@ impl Drop for Tenancy {
     }
 }
 
-enum Failure {
-    CrossSlot,
-    Other(Error),
-}
-
 impl Batcher {
-    pub(super) fn new(link: Link, timeout: Duration, max_pending: usize) -> Self {
+    pub(super) fn new(endpoint: Arc<Endpoint>, exchange: Exchange, max_pending: usize) -> Self {
         Self {
-            link,
-            timeout,
+            endpoint,
+            exchange,
             max_pending,
-            traffic: Mutex::default(),
+            ports: PerRuntime::new(),
+            outbox: Mutex::default(),
+            has_mail: AtomicU64::new(0),
         }
     }
 
     pub(super) async fn call(self: &Arc<Self>, request: Request) -> Result<Reply, Error> {
+        let port = self.port();
         // A booking needs a task, which can give it back if the caller has gone.
-        if !matches!(request.op, Op::Book(..))
-            && let Some(_alone) = self.alone()
+        if request.op.booked_cost().is_none()
+            && let Some(_alone) = port.admit(1)
         {
-            // Boxed, to keep every other call's future small.
-            let answer = match Box::pin(self.exchange(&[request])).await {
-                Ok(mut answers) => answers.swap_remove(0)?,
-                Err(failure) => return Err(failure.into()),
+            let (requests, all_or_nothing) = (&[request], false);
+            let batch = Batch {
+                requests,
+                all_or_nothing,
             };
-            let place = None;
-            return Ok(Reply { answer, place });
+            // Boxed, to keep every other call's future small.
+            let answers = Box::pin(self.exchange.run(&port.link, batch)).await?;
+            let answer = answers.and_then(|mut answers| answers.pop());
+            let answer = answer.expect("one key always has a script to itself");
+            return Ok(Reply {
+                answer,
+                place: None,
+            });
         }
         let (caller, reply) = oneshot::channel();
         let caller = Some(caller);
-        self.enqueue(Call { request, caller });
-        match timeout(self.timeout, reply).await {
+        self.enqueue(&port, Call { request, caller });
+        match timeout(self.exchange.timeout, reply).await {
             Ok(Ok(reply)) => reply,
             Ok(Err(_)) => {
                 let message = "the runtime that was sending this call to Redis shut down";
                 Err(Error::new(ErrorKind::Unavailable, message))
             }
-            Err(_) => Err(self.late()),
+            Err(_) => Err(self.exchange.late()),
         }
     }
 
-    fn alone(self: &Arc<Self>) -> Option<InFlight> {
-        let mut traffic = self.traffic.lock();
-        (traffic.pending == 0).then(|| {
-            traffic.pending = 1;
-            InFlight(self.clone(), 1)
-        })
+    /// Decides `requests` all or nothing, in a script of their own. `None` if they may not share one.
+    #[cfg(feature = "http")]
+    pub(super) async fn call_together(
+        self: &Arc<Self>,
+        requests: &[Request],
+    ) -> Result<Option<Vec<Answer>>, Error> {
+        let (port, all_or_nothing) = (self.port(), true);
+        let _pending = port
+            .admit(self.max_pending)
+            .ok_or_else(|| self.overloaded())?;
+        self.exchange
+            .run(
+                &port.link,
+                Batch {
+                    requests,
+                    all_or_nothing,
+                },
+            )
+            .await
     }
 
-    fn enqueue(self: &Arc<Self>, call: Call) {
-        let mut traffic = self.traffic.lock();
-        // Places are always given back: there are no more of those than there were waiters.
+    /// Has a request sent that nobody waits for, ahead of this caller's next call. Outside any
+    /// runtime, `otherwise` is the one to send it from.
+    pub(super) fn post(self: &Arc<Self>, request: Request, otherwise: Option<Handle>) {
+        let mut outbox = self.outbox.lock();
+        outbox.push(request);
+        self.has_mail.store(1, Relaxed);
+        drop(outbox);
+        if let Some(runtime) = Handle::try_current().ok().or(otherwise) {
+            let batcher = self.clone();
+            runtime.spawn(async move { drop(batcher.port()) });
+        }
+    }
+
+    /// The current runtime's port, with whatever was in the outbox put in its lanes.
+    fn port(self: &Arc<Self>) -> Arc<Port> {
+        let port = self.ports.get(|| Port {
+            link: self.endpoint.link(),
+            traffic: Mutex::default(),
+        });
+        if self.has_mail.load(Relaxed) != 0 {
+            // Held throughout, so that no later call gets ahead of these.
+            let mut outbox = self.outbox.lock();
+            for request in take(&mut *outbox) {
+                self.enqueue(
+                    &port,
+                    Call {
+                        request,
+                        caller: None,
+                    },
+                );
+            }
+            self.has_mail.store(0, Relaxed);
+        }
+        port
+    }
+
+    /// How many calls a long job makes at once, which leaves room for decisions.
+    pub(super) fn background_calls(&self) -> usize {
+        (self.max_pending / 2).clamp(1, 2 * MAX_BATCH)
+    }
+
+    fn overloaded(&self) -> Error {
+        let message = format!("{} calls to Redis are pending already", self.max_pending);
+        Error::new(ErrorKind::Overloaded, message)
+    }
+
+    fn enqueue(self: &Arc<Self>, port: &Arc<Port>, call: Call) {
+        let is_split = port.link.is_split();
+        let mut traffic = port.traffic.lock();
+        // What is given back always goes: there is no more of that than there were grants.
         if traffic.pending >= self.max_pending && call.caller.is_some() {
             drop(traffic);
-            let message = format!("{} calls to Redis are pending already", self.max_pending);
-            return call.fail(Error::new(ErrorKind::Overloaded, message));
+            return call.fail(self.overloaded());
         }
         traffic.pending += 1;
-        let lane = if traffic.clustered {
-            &*call.request.key
-        } else {
-            &[]
-        };
+        let lane = if is_split { &*call.request.name } else { &[] };
         // Tasks are spawned outside the lock, since a runtime that is shutting down drops them.
         if let Some(calls) = traffic.lanes.get_mut(lane) {
             calls.push(call);
             if calls.len() == MAX_BATCH {
                 let calls = std::mem::replace(calls, Vec::with_capacity(MAX_BATCH));
                 drop(traffic);
-                tokio::spawn(Self::send(InFlight(self.clone(), MAX_BATCH), calls));
+                tokio::spawn(self.clone().send(InFlight(port.clone(), MAX_BATCH), calls));
             }
         } else {
             let lane = Lane::from(lane);
             traffic.lanes.insert(lane.clone(), vec![call]);
             drop(traffic);
-            let mut tenancy = Tenancy(self.clone(), Some(lane));
+            let (batcher, mut guard) = (self.clone(), LaneGuard(port.clone(), Some(lane)));
             tokio::spawn(async move {
-                while let Some(calls) = tenancy.next_batch() {
-                    Self::send(InFlight(tenancy.0.clone(), calls.len()), calls).await;
+                while let Some(calls) = guard.next_batch() {
+                    let in_flight = InFlight(guard.0.clone(), calls.len());
+                    batcher.clone().send(in_flight, calls).await;
                 }
             });
         }
     }
 
-    async fn send(in_flight: InFlight, mut calls: Vec<Call>) {
+    async fn send(self: Arc<Self>, in_flight: InFlight, mut calls: Vec<Call>) {
         calls.retain(|call| !call.caller.as_ref().is_some_and(|c| c.is_closed()));
         if calls.is_empty() {
             return;
         }
         // Stable, so that each key's calls keep their order.
-        calls.sort_by(|a, b| a.request.key.cmp(&b.request.key));
+        calls.sort_by(|a, b| a.request.name.cmp(&b.request.name));
         let (requests, callers): (Vec<_>, Vec<_>) =
             calls.into_iter().map(|c| (c.request, c.caller)).unzip();
-        let batcher = in_flight.0.clone();
-        let result = batcher.exchange(&requests).await;
+        let port = in_flight.0.clone();
+        let batch = Batch {
+            requests: &requests,
+            all_or_nothing: false,
+        };
+        let result = self.exchange.run(&port.link, batch).await;
         drop(in_flight);
 
         let calls = requests.into_iter().zip(callers);
         let calls = calls.map(|(request, caller)| Call { request, caller });
         match result {
-            Ok(answers) => calls.zip(answers).for_each(|(c, a)| c.answer(&batcher, a)),
-            Err(Failure::CrossSlot) => {
-                batcher.traffic.lock().clustered = true;
-                calls.for_each(|call| batcher.enqueue(call));
-            }
-            Err(Failure::Other(error)) => calls.for_each(|call| call.fail(error.clone())),
+            Ok(Some(answers)) => calls.zip(answers).for_each(|(c, a)| c.answer(&self, a)),
+            Ok(None) => calls.for_each(|call| self.enqueue(&port, call)),
+            Err(error) => calls.for_each(|call| call.fail(error.clone())),
         }
-    }
-
-    async fn exchange(&self, requests: &[Request]) -> Result<Vec<Result<Answer, Error>>, Failure> {
-        let is = |error: &RedisError, kind: ServerErrorKind| error.kind() == kind.into();
-        let sending = async {
-            match self.link.send(&script::command(requests, By::Hash)).await {
-                // Nothing ran. The text goes to the one node that lacks it.
-                Err(error) if is(&error, ServerErrorKind::NoScript) => {
-                    self.link.send(&script::command(requests, By::Text)).await
-                }
-                result => result,
-            }
-        };
-        let several_keys = || requests.iter().any(|r| r.key != requests[0].key);
-        match timeout(self.timeout, sending).await {
-            Ok(Ok(reply)) => script::answers(requests, &reply).ok_or_else(|| {
-                let message = "Redis gave a reply that is not the script's";
-                Failure::Other(Error::new(ErrorKind::Unavailable, message))
-            }),
-            Ok(Err(error)) if is(&error, ServerErrorKind::CrossSlot) && several_keys() => {
-                Err(Failure::CrossSlot)
-            }
-            Ok(Err(error)) => {
-                let kind = match error.is_timeout() {
-                    true => ErrorKind::Timeout,
-                    false => ErrorKind::Unavailable,
-                };
-                let message = format!("the call to Redis failed: {error}");
-                Err(Failure::Other(Error::new(kind, message)))
-            }
-            Err(_) => {
-                // A server that has vanished closes nothing, and a failover goes unannounced.
-                self.link.redial();
-                Err(Failure::Other(self.late()))
-            }
-        }
-    }
-
-    fn late(&self) -> Error {
-        let message = format!("Redis did not answer within {:?}", self.timeout);
-        Error::new(ErrorKind::Timeout, message)
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Other(error) => error,
-            Failure::CrossSlot => unreachable!("one key is in one slot"),
-        }
+impl Port {
+    /// Counts one more call as pending, unless that would make more than `most`.
+    fn admit(self: &Arc<Self>, most: usize) -> Option<InFlight> {
+        let mut traffic = self.traffic.lock();
+        (traffic.pending < most).then(|| {
+            traffic.pending += 1;
+            InFlight(self.clone(), 1)
+        })
     }
 }
 
@@ -273,21 +299,15 @@ impl Call {
         }
     }
 
-    fn answer(self, batcher: &Arc<Batcher>, answer: Result<Answer, Error>) {
+    fn answer(self, batcher: &Arc<Batcher>, answer: Answer) {
         let Self { request, caller } = self;
-        let reply = answer.map(|answer| {
-            let place = match request.op {
-                Op::Book(cost, _) if answer.is_booking() => {
-                    let op = Op::Cancel(cost, answer.detail);
-                    let cancel = Request { op, ..request };
-                    Some(Place(Some((batcher.clone(), cancel, Handle::current()))))
-                }
-                _ => None,
-            };
-            Reply { answer, place }
+        let booked = request.op.booked_cost().filter(|_| answer.is_booking());
+        let place = booked.map(|cost| {
+            let cancel = Request::new(request.name, request.plan, Op::Cancel(cost, answer.detail));
+            Place(Some(Box::new((batcher.clone(), cancel, Handle::current()))))
         });
         if let Some(caller) = caller {
-            let _ = caller.send(reply);
+            let _ = caller.send(Ok(Reply { answer, place }));
         }
     }
 }

@@ -2,22 +2,28 @@
 
 use std::time::Duration;
 
+use redis::RedisResult;
 use redis::aio::ConnectionLike;
-use redis::{IntoConnectionInfo, RedisResult};
 
-use super::RedisLimiter;
 use super::batch::Batcher;
+use super::client::Client;
 use super::denials::{Denials, MAX_MEMORY};
-use super::link::{Connection, Dial, Link};
+use super::exchange::Exchange;
+use super::lease::Leases;
+use super::limiter::RedisLimiter;
+use super::names::Names;
+use super::net::Endpoint;
 use super::plan::Plan;
-use crate::model::error::{Error, ErrorKind};
+use super::plans::Plans;
+use crate::clock::Clock;
+use crate::model::error::Error;
 use crate::model::quota::Quota;
 use crate::sync::Arc;
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(3_600);
 
-/// Settings for a [`RedisLimiter`]. Finish with [`url`](Self::url),
-/// [`connection`](Self::connection) or [`connector`](Self::connector).
+/// Settings for a [`RedisLimiter`]. Finish with [`url`](Self::url), [`connector`](Self::connector),
+/// [`connection`](Self::connection) or [`connection_of`](Self::connection_of).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RedisLimiterBuilder {
@@ -26,19 +32,35 @@ pub struct RedisLimiterBuilder {
     timeout: Duration,
     max_pending: usize,
     denial_memory: Duration,
+    leased: bool,
+    lease_clock: Option<Clock>,
+    hash_tags: bool,
 }
 
-impl RedisLimiterBuilder {
-    pub(super) fn new(prefix: &str, quota: Quota) -> Self {
-        Self {
+impl RedisLimiter {
+    /// A limiter on the server, cluster or proxy at `url`. It connects at the first call.
+    ///
+    /// `prefix` names the limit, and starts each of its Redis keys. Give each limit its own.
+    pub fn new(url: &str, prefix: &str, quota: Quota) -> Result<Self, Error> {
+        Self::builder(prefix, quota).url(url)
+    }
+
+    /// Starts to build a limiter with other settings, or on a connection of yours.
+    pub fn builder(prefix: &str, quota: Quota) -> RedisLimiterBuilder {
+        RedisLimiterBuilder {
             prefix: prefix.to_owned(),
             quota,
             timeout: Duration::from_millis(500),
             max_pending: 65_536,
             denial_memory: MAX_MEMORY,
+            leased: false,
+            lease_clock: None,
+            hash_tags: false,
         }
     }
+}
 
+impl RedisLimiterBuilder {
     /// Sets how long a call may take, connecting included: 1 ms to 1 h, and 500 ms by default.
     /// Time spent waiting for tokens does not count.
     pub fn timeout(mut self, timeout: Duration) -> Self {
@@ -46,7 +68,7 @@ impl RedisLimiterBuilder {
         self
     }
 
-    /// Sets how many calls may await Redis at once: at least 1, and 65,536 by default.
+    /// Sets how many calls on one runtime may await Redis at once: at least 1, and 65,536 by default.
     /// Further calls fail at once with [`ErrorKind::Overloaded`].
     pub fn max_pending(mut self, calls: usize) -> Self {
         self.max_pending = calls;
@@ -60,21 +82,47 @@ impl RedisLimiterBuilder {
         self
     }
 
-    /// Builds the limiter on a server, or on the cluster that the server is part of.
+    /// Decides the keys that are busy on this server in memory, on tokens that it draws from Redis
+    /// ahead of time. Quiet keys, logs and quotas with a burst under 64 still go call by call.
     ///
-    /// It connects at the first call, and again whenever the connection fails. For `rediss://`,
-    /// turn on a TLS feature of the `redis` crate.
+    /// Every token is paid for before it is granted, so the fleet's total never passes the quota's
+    /// bound. A short interval can pass it by the tokens held: at most an eighth of the burst on
+    /// each server, for under a second. A block or a reset from another server takes up to a second
+    /// to show. `docs/redis-leases.md` has the rest.
+    pub fn leased(mut self) -> Self {
+        self.leased = true;
+        self
+    }
+
+    /// Sets the clock on which [leased](Self::leased) tokens expire, for tests and simulations.
+    /// Buckets always follow the clock of Redis.
+    pub fn lease_clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.lease_clock = Some(clock.into());
+        self
+    }
+
+    /// Ends each key's name in a hash tag made from the key, such as `{3fa9}`.
+    ///
+    /// A service that picks a key's shard by what its last braces hold, even if that is nothing,
+    /// would otherwise put all keys on one shard. Redis Cloud's standard hashing policy is one. The
+    /// names change, so all servers of a limit must agree on this, and its buckets start full.
+    pub fn hash_tags(mut self) -> Self {
+        self.hash_tags = true;
+        self
+    }
+
+    /// Builds the limiter on a server, on the cluster that the server is part of, or on a proxy.
+    ///
+    /// It connects at the first call, and again whenever the connection fails. Limiters that are
+    /// built on the same URL share their connection. For `rediss://`, turn on a TLS feature of the
+    /// `redis` crate.
     pub fn url(self, url: &str) -> Result<RedisLimiter, Error> {
-        // The message leaves the URL out, since it may hold a password.
-        let server = url.trim().into_connection_info().map_err(|error| {
-            let message = format!("{error}; expected redis://[USER:PASSWORD@]HOST[:PORT][/DB]");
-            Error::new(ErrorKind::Syntax, message)
-        })?;
-        self.build(super::url::dial(server))
+        self.build(Endpoint::at(url)?)
     }
 
     /// Builds the limiter on a connection of yours. It recovers from failures only if the
-    /// connection does, as a `ConnectionManager` or a `ClusterConnection` does.
+    /// connection does, as a `ConnectionManager` or a `ClusterConnection` does, and works only
+    /// while the runtime on which you made the connection runs.
     ///
     /// A `ClusterConnection` sends a call again if a node's connection breaks, so a cost can be
     /// taken twice and a refund given twice. A cluster reached by [`url`](Self::url) does not.
@@ -85,8 +133,8 @@ impl RedisLimiterBuilder {
         self.connector(move || std::future::ready(Ok(connection.clone())))
     }
 
-    /// Builds the limiter on connections that `connect` makes: one at the first call, and another
-    /// after a broken connection, a time-out or a `READONLY` reply. This can follow Sentinel.
+    /// Builds the limiter on connections that `connect` makes: one at each runtime's first call, and
+    /// another after a broken connection, a time-out or a `READONLY` reply. This can follow Sentinel.
     pub fn connector<C, F>(
         self,
         connect: impl Fn() -> F + Send + Sync + 'static,
@@ -95,21 +143,17 @@ impl RedisLimiterBuilder {
         C: ConnectionLike + Clone + Send + Sync + 'static,
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
-        self.build(Box::new(move || {
-            let connecting = connect();
-            Box::pin(async { Ok(Arc::new(connecting.await?) as Arc<dyn Connection>) })
-        }))
+        self.build(Endpoint::through(connect))
     }
 
-    fn build(self, dial: Dial) -> Result<RedisLimiter, Error> {
-        if self.prefix.is_empty() || self.prefix.contains(['{', '}']) {
-            let message = format!(
-                "the prefix is {:?}, but it must not be empty or hold a brace, \
-                 which would steer keys to one cluster slot",
-                self.prefix
-            );
-            return Err(Error::new(ErrorKind::Syntax, message));
-        }
+    /// Builds the limiter on the connection of another, however that one connects. The HTTP gate
+    /// can then charge both in one round trip.
+    pub fn connection_of(self, other: &RedisLimiter) -> Result<RedisLimiter, Error> {
+        self.build(other.client.batcher.endpoint.clone())
+    }
+
+    fn build(self, endpoint: Arc<Endpoint>) -> Result<RedisLimiter, Error> {
+        let names = Names::new(&self.prefix, self.hash_tags)?;
         if !(Duration::from_millis(1)..=MAX_TIMEOUT).contains(&self.timeout) {
             let timeout = format!("{:?}", self.timeout);
             return Err(Error::out_of_range("the timeout", timeout, "1ms to 1h"));
@@ -122,11 +166,21 @@ impl RedisLimiterBuilder {
             let memory = format!("{:?}", self.denial_memory);
             return Err(Error::out_of_range("remember_denials", memory, "0s to 1s"));
         }
-        Ok(RedisLimiter::assemble(
-            &self.prefix,
-            Plan::new(self.quota)?,
-            Batcher::new(Link::new(dial), self.timeout, self.max_pending),
-            Denials::new(self.denial_memory),
-        ))
+        let exchange = Exchange {
+            names,
+            timeout: self.timeout,
+        };
+        let client = Arc::new(Client {
+            plans: Plans::new(Plan::new(self.quota)?),
+            batcher: Arc::new(Batcher::new(endpoint, exchange, self.max_pending)),
+            denials: Denials::new(self.denial_memory),
+        });
+        let leases = || Leases::new(client.clone(), self.lease_clock.unwrap_or_default());
+        Ok(RedisLimiter {
+            leases: self.leased.then(leases).transpose()?.map(Arc::new),
+            client,
+            #[cfg(feature = "http")]
+            standby: Default::default(),
+        })
     }
 }

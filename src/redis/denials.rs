@@ -1,4 +1,7 @@
 //! Recent denials, repeated without asking Redis, so that a flood stays on its own server.
+//!
+//! A denial is repeated for a second at most. It is kept until its retry time all the same, if
+//! there is room, so that an outage does not give its key a fresh start.
 
 use std::time::Duration;
 
@@ -7,9 +10,10 @@ use crossbeam_utils::CachePadded;
 use tokio::time::Instant;
 
 use super::plan::Plan;
-use super::script::Level;
+use super::request::{TEN_YEARS, aged};
 use crate::model::decision::{Denied, Reason, Span};
 use crate::model::quota::Kind;
+use crate::model::standing::{LimitStanding, Standing};
 use crate::sync::{Arc, Mutex};
 
 /// The longest that a denial is repeated, so that other servers' refunds show.
@@ -19,6 +23,18 @@ const SHARDS: usize = 16;
 const SHARD_BYTES: usize = 1 << 20;
 /// A full shard is searched for stale entries no more often than this.
 const SWEEP_PAUSE: Duration = Duration::from_millis(100);
+
+/// A request for tokens.
+#[derive(Clone, Copy)]
+pub(super) struct Query<'a> {
+    pub(super) key: &'a [u8],
+    pub(super) plan: &'a Arc<Plan>,
+    pub(super) cost: u64,
+    /// `None` if the caller does not wait.
+    pub(super) max_wait: Option<Duration>,
+    /// Whether the caller needs to know how each limit stands.
+    pub(super) levels: bool,
+}
 
 pub(super) struct Denials {
     memory: Duration,
@@ -39,18 +55,22 @@ struct Entry {
     plan: Arc<Plan>,
     cost: u64,
     denied: Denied,
-    levels: Box<[Level]>,
+    standing: Option<Box<Standing>>,
     /// The server decided before this, so a wait counted from it is never too short.
     received: Instant,
-    /// Counted from before the call was sent, so that nothing due is denied.
+    /// The retry time, counted from before the call was sent, so that nothing due is denied.
+    due: Instant,
+    /// The time until which it is repeated while Redis answers.
     until: Instant,
 }
 
-/// A look that found nothing, with which the answer from Redis can be remembered.
+/// A look that found nothing to repeat, with which the answer from Redis can be remembered.
 pub(super) struct Miss {
     shard: usize,
     epoch: u64,
     asked: Instant,
+    /// Whether there is an entry that a grant would prove wrong.
+    has_stale: bool,
 }
 
 impl Denials {
@@ -66,57 +86,67 @@ impl Denials {
         self.hasher.hash_one(key) as usize % SHARDS
     }
 
-    /// Repeats a denial for `reason`, if there was one for this cost or less.
-    /// With `levels`, it has to be one that has them, and they are filled in.
-    pub(super) fn check(
-        &self,
-        key: &[u8],
-        cost: u64,
-        reason: Reason,
-        levels: Option<&mut Vec<Level>>,
-    ) -> Result<Miss, Denied> {
-        let (index, now) = (self.shard_of(key), Instant::now());
+    /// Repeats a recent denial, if there was one for this cost or less.
+    #[allow(
+        clippy::result_large_err,
+        reason = "a flood takes this way, so it is not boxed"
+    )]
+    pub(super) fn check(&self, query: Query<'_>) -> Result<Miss, (Denied, Standing)> {
+        let (index, now) = (self.shard_of(query.key), Instant::now());
         let shard = self.shards[index].lock();
-        let entry = shard.entries.get(key);
-        let live = entry.filter(|entry| now < entry.until && cost >= entry.cost);
-        match live.and_then(|entry| entry.repeat(cost, reason, now, levels)) {
-            Some(denied) => Err(denied),
+        let entry = shard
+            .entries
+            .get(query.key)
+            .filter(|entry| query.cost >= entry.cost);
+        let fresh = entry.filter(|entry| now < entry.until && entry.answers(query, now));
+        match fresh {
+            Some(entry) => Err(entry.repeat(query, now)),
             None => Ok(Miss {
                 shard: index,
                 epoch: shard.epoch,
                 asked: now,
+                has_stale: entry.is_some(),
             }),
         }
     }
 
-    pub(super) fn remember(
+    /// Repeats a denial of any age whose retry time has not come, for when Redis cannot be asked.
+    #[cfg(feature = "http")]
+    pub(super) fn check_offline(&self, query: Query<'_>) -> Option<(Denied, Standing)> {
+        let (shard, now) = (self.shards[self.shard_of(query.key)].lock(), Instant::now());
+        let entry = shard.entries.get(query.key)?;
+        let holds = query.cost >= entry.cost && now < entry.due && entry.answers(query, now);
+        holds.then(|| entry.repeat(query, now))
+    }
+
+    /// Takes note of what Redis decided after a miss.
+    pub(super) fn note(
         &self,
+        query: Query<'_>,
         miss: Miss,
-        key: &[u8],
-        plan: Arc<Plan>,
-        (cost, denied): (u64, Denied),
-        levels: &[Level],
+        denied: Option<Denied>,
+        standing: &Standing,
     ) {
-        let received = Instant::now();
-        let until = miss.asked
-            + denied
-                .retry_after()
-                .map_or(self.memory, |w| w.min(self.memory));
-        let mut shard = self.shards[miss.shard].lock();
-        if until <= received || shard.epoch != miss.epoch || denied.reason == Reason::WaitTooLong {
+        if denied.is_none() && !miss.has_stale {
             return;
         }
-        let entry = Entry {
-            plan,
-            cost,
-            denied,
-            levels: levels.into(),
-            received,
-            until,
+        let mut shard = self.shards[miss.shard].lock();
+        shard.remove(query.key);
+        let Some(denied) = denied.filter(|_| shard.epoch == miss.epoch) else {
+            return;
         };
-        shard.remove(key);
-        if shard.make_room(entry.bytes(key), received) {
-            shard.entries.insert(key.into(), entry);
+        let wait = denied.retry_after().unwrap_or(self.memory).min(TEN_YEARS);
+        let entry = Entry {
+            plan: query.plan.clone(),
+            cost: query.cost,
+            denied,
+            standing: query.levels.then(|| Box::new(standing.clone())),
+            received: Instant::now(),
+            due: miss.asked + wait,
+            until: miss.asked + wait.min(self.memory),
+        };
+        if entry.received < entry.due && shard.make_room(entry.bytes(query.key), entry.received) {
+            shard.entries.insert(query.key.into(), entry);
         }
     }
 
@@ -144,13 +174,17 @@ impl Shard {
 
     fn make_room(&mut self, bytes: usize, now: Instant) -> bool {
         if self.bytes + bytes > SHARD_BYTES && self.swept.is_none_or(|at| now >= at + SWEEP_PAUSE) {
-            self.entries.retain(|_, entry| now < entry.until);
-            self.bytes = self
-                .entries
-                .iter()
-                .map(|(key, entry)| entry.bytes(key))
-                .sum();
-            self.swept = Some(now);
+            // Those kept only for an outage may have half of the room.
+            let (mut spare, mut kept) = (SHARD_BYTES / 2, 0);
+            self.entries.retain(|key, entry| {
+                let bytes = entry.bytes(key);
+                let is_spared = entry.until <= now && now < entry.due && bytes <= spare;
+                spare -= if is_spared { bytes } else { 0 };
+                let stays = is_spared || now < entry.until;
+                kept += if stays { bytes } else { 0 };
+                stays
+            });
+            (self.bytes, self.swept) = (kept, Some(now));
         }
         let fits = self.bytes + bytes <= SHARD_BYTES;
         self.bytes += if fits { bytes } else { 0 };
@@ -161,58 +195,53 @@ impl Shard {
 impl Entry {
     /// The memory that it takes, with the map's spare room.
     fn bytes(&self, key: &[u8]) -> usize {
-        2 * size_of::<(Box<[u8]>, Self)>() + key.len() + size_of_val(&*self.levels)
+        let levels = |it: &Standing| {
+            size_of_val(it) + (it.iter().len().max(1) - 1) * 2 * size_of::<LimitStanding>()
+        };
+        2 * size_of::<(Box<[u8]>, Self)>() + key.len() + self.standing.as_deref().map_or(0, levels)
     }
 
-    fn repeat(
-        &self,
-        cost: u64,
-        reason: Reason,
-        now: Instant,
-        levels: Option<&mut Vec<Level>>,
-    ) -> Option<Denied> {
-        let too_small = self.plan.too_small_for(cost);
-        if too_small.is_none() && self.denied.reason != reason
-            || levels.is_some() && self.levels.is_empty()
-        {
-            return None;
+    /// Whether Redis would deny `query`, whose cost is no less, for the same reason.
+    fn answers(&self, query: Query<'_>, now: Instant) -> bool {
+        if !Arc::ptr_eq(&self.plan, query.plan) || query.levels && self.standing.is_none() {
+            return false;
         }
-        let waited = now.saturating_duration_since(self.received);
-        if let Some(levels) = levels {
-            levels.extend(self.levels.iter().map(|&level| Level {
-                next: level.next.saturating_sub(waited),
-                full: level.full.saturating_sub(waited),
-                ..level
-            }));
+        match (self.denied.reason, query.max_wait) {
+            _ if self.plan.too_small_for(query.cost).is_some() => true,
+            // A larger cost may be denied by another limit, which starts a block.
+            (Reason::Exhausted, None) => query.cost == self.cost || !self.plan.blocks(),
+            (Reason::Blocked, None) | (Reason::QueueFull, Some(_)) => true,
+            (Reason::Blocked | Reason::WaitTooLong, Some(max_wait)) => self.due - now > max_wait,
+            _ => false,
         }
-        if let Some(limit) = too_small {
-            return Some(never_fits(limit, self.denied.remaining));
+    }
+
+    fn repeat(&self, query: Query<'_>, now: Instant) -> (Denied, Standing) {
+        let waited = now.saturating_duration_since(self.received).as_nanos() as u64;
+        let standing = self.standing.as_deref().filter(|_| query.levels);
+        let standing = standing.map(|it| aged(it, waited)).unwrap_or_default();
+        if let Some(limit) = self.plan.too_small_for(query.cost) {
+            return (never_fits(limit, self.denied.remaining), standing);
         }
-        let mut wait = self
-            .denied
-            .wait
-            .duration()
-            .saturating_sub(waited)
-            .as_nanos();
+        let mut wait = u128::from(self.denied.wait.nanos().saturating_sub(waited));
         // For a larger cost, only a token bucket's wait can be worked out from here.
-        let limit = &self.plan.quota.limits()[self.denied.limit_index()];
-        if cost > self.cost && reason == Reason::Exhausted && limit.family() == Kind::Bucket {
-            let more = u128::from(cost - self.cost) * limit.period().as_micros();
-            wait += 1_000 * more.div_ceil(limit.count().into());
+        if query.cost > self.cost && self.denied.reason == Reason::Exhausted {
+            let limit = &self.plan.quota.limits()[self.denied.limit_index()];
+            if limit.kind() == Kind::Bucket {
+                let more = u128::from(query.cost - self.cost) * limit.period().as_micros();
+                wait += 1_000 * more.div_ceil(limit.count().into());
+            }
         }
-        let wait = Span::from_nanos(wait);
-        Some(Denied {
-            wait,
-            ..self.denied
-        })
+        let mut denied = self.denied;
+        denied.wait = Span::from_nanos(wait);
+        (denied, standing)
     }
 }
 
 pub(super) fn never_fits(limit: usize, remaining: u64) -> Denied {
-    Denied {
-        limit: limit as u8,
-        ..Denied::new(None, remaining)
-    }
+    let mut denied = Denied::new(None, remaining);
+    denied.limit = limit as u8;
+    denied
 }
 
 #[cfg(test)]
@@ -220,30 +249,35 @@ mod tests {
     use super::*;
     use crate::Quota;
 
-    fn deny(denials: &Denials, miss: Miss, key: &[u8]) {
-        let plan = Arc::new(Plan::new(Quota::per_hour(1)).unwrap());
+    /// Whether a denial is repeated, after `meanwhile` ran while it was on its way.
+    fn remembers(denials: &Denials, key: &[u8], meanwhile: impl FnOnce()) -> bool {
+        let plan = &Arc::new(Plan::new(Quota::per_hour(1)).unwrap());
+        let query = Query {
+            key,
+            plan,
+            cost: 1,
+            max_wait: None,
+            levels: false,
+        };
+        let miss = denials.check(query).ok().unwrap();
+        meanwhile();
         let denied = Denied::new(Some(Span::from_nanos(u64::MAX)), 0);
-        denials.remember(miss, key, plan, (1, denied), &[]);
+        denials.note(query, miss, Some(denied), &Standing::default());
+        denials.check(query).is_err()
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_denial_that_a_refund_overtook_is_not_remembered() {
         let denials = Denials::new(MAX_MEMORY);
-        let miss = denials.check(b"a", 1, Reason::Exhausted, None).unwrap();
-        denials.forget(b"a");
-        deny(&denials, miss, b"a");
-        assert!(denials.check(b"a", 1, Reason::Exhausted, None).is_ok());
+        assert!(!remembers(&denials, b"a", || denials.forget(b"a")));
+        assert!(remembers(&denials, b"a", || ()));
     }
 
     #[tokio::test(start_paused = true)]
     async fn memory_is_bounded_and_reused() {
         let denials = Denials::new(MAX_MEMORY);
-        let remembers = |number: u32| {
-            let key = number.to_le_bytes().repeat(1_000);
-            let check = || denials.check(&key, 1, Reason::Exhausted, None);
-            deny(&denials, check().unwrap(), &key);
-            check().is_err()
-        };
+        let remembers =
+            |number: u32| remembers(&denials, &number.to_le_bytes().repeat(1_000), || ());
         let held = (0..8_000).filter(|&number| remembers(number)).count();
         assert!(
             (3_000..=SHARDS * SHARD_BYTES / 4_000).contains(&held),

@@ -1,30 +1,34 @@
 //! The limiter whose buckets are in Redis.
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::Duration;
 
-use ahash::AHashMap;
+use futures_util::future::join_all;
+use tokio::task::coop::consume_budget;
 
-use super::batch::{Batcher, Reply};
-use super::denials::Denials;
-use super::plan::{MAX_TOKENS, Plan};
-use super::script::{Answer, Op, Request, Verdict};
-use super::{RedisLimiterBuilder, Refusal};
-use crate::model::decision::Granted;
-use crate::model::error::{Error, ErrorKind};
-use crate::model::quota::Quota;
-use crate::sync::{Arc, RwLock};
+use super::client::Client;
+use super::decide::Outcome;
+use super::denials::Query;
+use super::lease::Leases;
+use super::plan::Plan;
+use super::refusal::Refusal;
+use super::request::{Op, Request, TEN_YEARS, receipt};
 #[cfg(feature = "http")]
-use crate::{http::Standby, sync::OnceLock};
-
-pub(crate) const MAX_KEY_BYTES: usize = 4_096;
+use crate::backend::Standby;
+use crate::model::decision::Granted;
+use crate::model::error::Error;
+use crate::model::quota::Quota;
+use crate::model::standing::{Receipt, Standing};
+use crate::sync::Arc;
 
 /// A rate limiter with a bucket for each key, shared by every process that uses the same Redis
-/// and the same prefix. Clones share one connection.
+/// and the same prefix. Clones are handles on one limiter.
 ///
-/// Its methods are those of [`KeyedLimiter`](crate::KeyedLimiter), but async and fallible; they
-/// need a tokio runtime with its I/O and timers on. A key is any bytes, up to 4,096 of them. Steps
-/// and windows always follow the server's wall clock. `docs/redis.md` has the guarantees.
+/// Its methods are those of [`KeyedLimiter`](crate::KeyedLimiter), but async and fallible. They
+/// need a tokio runtime with its I/O and timers on, and work from any number of those. A key is any
+/// bytes, up to 4,096 of them. Steps and windows always follow the server's wall clock.
+/// `docs/redis.md` has the guarantees.
 ///
 /// ```no_run
 /// use penstock::{RedisLimiter, Refusal};
@@ -39,61 +43,71 @@ pub(crate) const MAX_KEY_BYTES: usize = 4_096;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct RedisLimiter(Arc<Shared>);
-
-struct Shared {
-    /// The prefix and `{}`. An empty hash tag makes a cluster hash the whole key, whatever braces
-    /// follow; and since no prefix holds a brace, it also keeps all prefixes apart.
-    prefix: String,
-    plans: RwLock<Plans>,
-    batcher: Arc<Batcher>,
-    denials: Denials,
+pub struct RedisLimiter {
+    pub(super) client: Arc<Client>,
+    pub(super) leases: Option<Arc<Leases>>,
+    /// What the HTTP gate falls back on.
     #[cfg(feature = "http")]
-    standby: OnceLock<Standby>,
+    pub(super) standby: Standby,
 }
 
-struct Plans {
-    common: Arc<Plan>,
-    own: AHashMap<Box<[u8]>, Arc<Plan>>,
-}
+// No user's code runs while the limiter's own state is half changed.
+impl UnwindSafe for RedisLimiter {}
+impl RefUnwindSafe for RedisLimiter {}
 
 impl RedisLimiter {
-    /// A limiter on the server or cluster at `url`. It connects at the first call.
-    ///
-    /// `prefix` names the limit, and starts each of its Redis keys. Give each limit its own.
-    pub fn new(url: &str, prefix: &str, quota: Quota) -> Result<Self, Error> {
-        Self::builder(prefix, quota).url(url)
-    }
-
-    /// Starts to build a limiter with other settings, or on a connection of yours.
-    pub fn builder(prefix: &str, quota: Quota) -> RedisLimiterBuilder {
-        RedisLimiterBuilder::new(prefix, quota)
-    }
-
-    pub(super) fn assemble(prefix: &str, plan: Plan, batcher: Batcher, denials: Denials) -> Self {
-        let (common, own) = (Arc::new(plan), AHashMap::new());
-        Self(Arc::new(Shared {
-            prefix: format!("{prefix}{{}}"),
-            plans: RwLock::new(Plans { common, own }),
-            batcher: Arc::new(batcher),
-            denials,
-            #[cfg(feature = "http")]
-            standby: OnceLock::new(),
-        }))
-    }
-
     /// Takes `cost` tokens from a key's bucket if they are there now.
     ///
     /// # Cancel safety
     /// If the future is dropped after its call was sent, the tokens may be spent.
+    #[inline]
     pub async fn try_acquire(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Granted, Refusal> {
-        self.decide(key.as_ref(), cost, None, None, || ()).await
+        self.grant(key.as_ref(), cost, None, None).await
+    }
+
+    /// Like [`try_acquire`](Self::try_acquire), under a quota that comes with the call, such as a
+    /// customer's plan from your database.
+    ///
+    /// If the key's last call had another quota, what it spent carries over. Calls that read or
+    /// adjust the key then use this quota, on every server, until the bucket is full again or a
+    /// call brings another. A quota from [`set_key_quota`](Self::set_key_quota) wins over it.
+    pub async fn try_acquire_with(
+        &self,
+        key: impl AsRef<[u8]>,
+        cost: u64,
+        quota: &Quota,
+    ) -> Result<Granted, Refusal> {
+        self.grant(key.as_ref(), cost, Some(quota), None).await
+    }
+
+    /// Like [`try_acquire`](Self::try_acquire), with a receipt for
+    /// [`refund_grant`](Self::refund_grant).
+    pub async fn try_acquire_refundable(
+        &self,
+        key: impl AsRef<[u8]>,
+        cost: u64,
+    ) -> Result<Receipt, Refusal> {
+        consume_budget().await;
+        let (key, max_wait, levels) = (key.as_ref(), None, true);
+        let plan = &self.client.plans.usual(key);
+        let outcome = self
+            .decide(Query {
+                key,
+                plan,
+                cost,
+                max_wait,
+                levels,
+            })
+            .await?;
+        outcome.decision?;
+        Ok(Receipt::new(cost, outcome.standing))
     }
 
     /// Waits for `cost` tokens, first come, first served across all processes.
     ///
-    /// One call to Redis books the tokens for the time when they are due. It fails at once if the
-    /// cost is above the burst, or if the quota's `queue`, which all processes share, has no room.
+    /// One call to Redis books the tokens for the time when they are due, and another checks then
+    /// that the key is not blocked. It fails at once if the cost can never fit, or if the quota's
+    /// `queue`, which all processes share, has no room.
     ///
     /// # Cancel safety
     /// Nothing is taken before its time, so dropping the future gives its place up. Those behind
@@ -109,52 +123,95 @@ impl RedisLimiter {
         cost: u64,
         max_wait: Duration,
     ) -> Result<Granted, Refusal> {
-        self.decide(key.as_ref(), cost, Some(max_wait), None, || ())
-            .await
+        self.grant(key.as_ref(), cost, None, Some(max_wait)).await
     }
 
     /// The whole tokens that a key could take now. Looking does not add the key.
     pub async fn available(&self, key: impl AsRef<[u8]>) -> Result<u64, Error> {
-        Ok(self.run(key.as_ref(), Op::Take(0)).await?.balance)
+        Ok(self.standing(key).await?.remaining())
+    }
+
+    /// How each of a key's limits stands. It spends nothing, and does not add the key.
+    pub async fn standing(&self, key: impl AsRef<[u8]>) -> Result<Standing, Error> {
+        let levels = self.client.levels(key.as_ref(), false).await?;
+        Ok(self.with_held(key.as_ref(), levels.standing))
+    }
+
+    /// How a key would stand for a call that brought `quota`. It changes nothing.
+    pub async fn standing_with(
+        &self,
+        key: impl AsRef<[u8]>,
+        quota: &Quota,
+    ) -> Result<Standing, Error> {
+        consume_budget().await;
+        let key = key.as_ref();
+        let plan = self.client.plans.for_call(key, Some(quota))?;
+        let look = self
+            .client
+            .request(key, &plan, Op::Take(0))?
+            .with_levels(true);
+        let mut reply = self
+            .client
+            .call(Request {
+                peeks: true,
+                ..look
+            })
+            .await?;
+        let mut standing = reply.answer.take_standing();
+        standing.has_own_quota = !plan.comes_with_calls();
+        Ok(self.with_held(key, standing))
     }
 
     /// Takes as many tokens as a key has, up to `tokens`, and says how many.
     pub async fn take_up_to(&self, key: impl AsRef<[u8]>, tokens: u64) -> Result<u64, Error> {
-        let answer = self.run(key.as_ref(), Op::TakeUpTo(tokens)).await?;
-        Ok(answer.balance.min(tokens))
+        self.end_lease(key.as_ref());
+        self.client.take_up_to(key.as_ref(), tokens).await
     }
 
     /// Gives tokens back to a key. Debt is paid first, and the balance never passes the burst.
     pub async fn refund(&self, key: impl AsRef<[u8]>, tokens: u64) -> Result<(), Error> {
-        self.credit(key.as_ref(), Op::Refund(tokens)).await
+        self.client.adjust(key.as_ref(), Op::Refund(tokens)).await
+    }
+
+    /// Gives back up to `tokens` of the grant that `receipt` is for. Each limit gets only what that
+    /// grant still costs it: nothing once its window has passed or its tokens have refilled.
+    pub async fn refund_grant(
+        &self,
+        key: impl AsRef<[u8]>,
+        receipt: Receipt,
+        tokens: u64,
+    ) -> Result<(), Error> {
+        self.client
+            .adjust(key.as_ref(), refund_of(&receipt, tokens))
+            .await
     }
 
     /// Takes tokens after the fact, into debt if need be. It fails, and takes nothing, if the debt
     /// would pass [`Limit::max_debt`](crate::Limit::max_debt) or 10^15.
     pub async fn charge(&self, key: impl AsRef<[u8]>, tokens: u64) -> Result<(), Error> {
-        let (key, plan) = (key.as_ref(), self.plan(key.as_ref()));
-        let answer = self
-            .call(key, &plan, Op::Charge(tokens), false)
-            .await?
-            .answer;
-        if answer.verdict == Verdict::DebtLimit {
-            let limit = &plan.quota.limits()[answer.detail as usize];
-            let (most, room) = (limit.max_debt().min(MAX_TOKENS), answer.balance);
-            return Err(crate::account::debt_limit(limit, most, tokens, room));
-        }
-        // A remembered retry time is too early now.
-        self.0.denials.forget(key);
-        Ok(())
+        self.client.charge(key.as_ref(), tokens).await
     }
 
-    /// Fills a key's bucket and forgives its debt. It keeps a quota of its own.
+    /// Fills a key's bucket, forgives its debt and lifts its block. It keeps a quota of its own.
     pub async fn reset(&self, key: impl AsRef<[u8]>) -> Result<(), Error> {
-        self.credit(key.as_ref(), Op::Reset).await
+        self.end_lease(key.as_ref());
+        self.client.adjust(key.as_ref(), Op::Reset).await
+    }
+
+    /// Denies a key on every server for `duration`, up to 10 years, and holds its waiters back.
+    /// Blocks do not add up: the one that ends last counts.
+    pub async fn block(&self, key: impl AsRef<[u8]>, duration: Duration) -> Result<(), Error> {
+        if duration > TEN_YEARS {
+            let duration = format!("{duration:?}");
+            return Err(Error::out_of_range("the block", duration, "0s to 10 years"));
+        }
+        self.end_lease(key.as_ref());
+        self.client.adjust(key.as_ref(), Op::Block(duration)).await
     }
 
     /// The quota of the keys that have none of their own.
     pub fn quota(&self) -> Quota {
-        self.0.plans.read().common.quota.clone()
+        self.client.plans.common().quota.clone()
     }
 
     /// Changes the quota that this process applies to the keys that have none of their own.
@@ -162,128 +219,128 @@ impl RedisLimiter {
     /// Each balance carries over as in [`Limiter::set_quota`](crate::Limiter::set_quota), as of
     /// now, when its key is next used. A key that expires before then is full.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
-        let mut plans = self.0.plans.write();
-        plans.common = Arc::new(plans.common.successor(quota)?);
-        self.0.denials.forget_all();
+        self.client.plans.set_common(Plan::new(quota)?);
+        self.client.denials.forget_all();
+        for request in self.leases.iter().flat_map(|leases| leases.end_all()) {
+            self.client.batcher.post(request, None);
+        }
         Ok(())
     }
 
     /// The quota that this process applies to a key: its own, or the limiter's.
     pub fn key_quota(&self, key: impl AsRef<[u8]>) -> Quota {
-        self.plan(key.as_ref()).quota.clone()
+        self.client.plans.usual(key.as_ref()).quota.clone()
     }
 
-    /// Gives one key a quota of its own, of the same kinds as the limiter's, until it is removed.
-    /// The balance carries over. Quotas are settings of this process: set it in each one.
+    /// Gives one key a quota of its own, of any shape, until it is removed. The balance carries
+    /// over. Quotas are settings of this process: set it in each one.
     pub async fn set_key_quota(&self, key: impl AsRef<[u8]>, quota: Quota) -> Result<(), Error> {
-        let key = key.as_ref();
-        let plan = self.adopt(key, quota).await?;
-        self.0.plans.write().own.insert(key.into(), plan);
-        self.0.denials.forget(key);
-        Ok(())
+        self.change_quota(key.as_ref(), quota, true).await.map(drop)
     }
 
     /// Returns a key to the limiter's quota, with its balance carried over. Says whether it had one
-    /// of its own. It fails, and changes nothing, if the limiter's quota could not hold its debt.
+    /// of its own.
     pub async fn remove_key_quota(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
-        let key = key.as_ref();
-        if !self.0.plans.read().own.contains_key(key) {
-            return Ok(false);
+        match self.client.plans.own(key.as_ref()) {
+            Some(_) => self.change_quota(key.as_ref(), self.quota(), false).await,
+            None => Ok(false),
         }
-        self.adopt(key, self.quota()).await?;
-        let had_own = self.0.plans.write().own.remove(key).is_some();
-        self.0.denials.forget(key);
+    }
+
+    /// Gives back all the tokens that a [leased](crate::RedisLimiterBuilder::leased) limiter holds,
+    /// and waits until Redis has them. Dropping the last clone does the same, so call this only
+    /// before an exit that drops nothing, such as [`std::process::exit`].
+    pub async fn return_leases(&self) -> Result<(), Error> {
+        let returns = self.leases.iter().flat_map(|leases| leases.end_all());
+        let replies = join_all(returns.map(|request| self.client.call(request))).await;
+        self.client.denials.forget_all();
+        replies.into_iter().try_for_each(|reply| reply.map(drop))
+    }
+
+    #[inline]
+    async fn grant(
+        &self,
+        key: &[u8],
+        cost: u64,
+        quota: Option<&Quota>,
+        max_wait: Option<Duration>,
+    ) -> Result<Granted, Refusal> {
+        // A caller that is answered from memory in a loop must not keep the runtime to itself.
+        consume_budget().await;
+        let brought = quota
+            .map(|_| self.client.plans.for_call(key, quota))
+            .transpose()?;
+        if let Some(leases) = &self.leases
+            && let Some(granted) = leases.take(key, cost, brought.as_ref())
+        {
+            return Ok(granted);
+        }
+        let plan = &brought.unwrap_or_else(|| self.client.plans.usual(key));
+        let query = Query {
+            key,
+            plan,
+            cost,
+            max_wait,
+            levels: false,
+        };
+        Ok(self.decide(query).await?.decision?)
+    }
+
+    async fn decide(&self, query: Query<'_>) -> Result<Outcome, Error> {
+        match self
+            .leases
+            .as_ref()
+            .and_then(|leases| leases.decide(query, true))
+        {
+            Some(outcome) => Ok(outcome),
+            None => self.client.decide(query).await,
+        }
+    }
+
+    /// Moves a key's stored state to `quota`, and says whether the key had a quota of its own.
+    async fn change_quota(&self, key: &[u8], quota: Quota, is_own: bool) -> Result<bool, Error> {
+        consume_budget().await;
+        let plan = Arc::new(Plan::new(quota)?);
+        self.end_lease(key);
+        self.client
+            .call(self.client.request(key, &plan, Op::Take(0))?)
+            .await?;
+        let had_own = self.client.plans.set_own(key, is_own.then_some(plan));
+        // Again, for a lease or a denial that came meanwhile.
+        self.end_lease(key);
+        self.client.denials.forget(key);
         Ok(had_own)
     }
 
-    /// Whether the key's quota asks for calls to be delayed rather than denied.
-    #[cfg(feature = "http")]
-    pub(crate) fn has_queue(&self, key: &[u8]) -> bool {
-        self.plan(key).quota.queue_size().is_some()
-    }
-
-    /// What the HTTP layer falls back on, which all clones share.
-    #[cfg(feature = "http")]
-    pub(crate) fn standby(&self) -> &Standby {
-        self.0.standby.get_or_init(|| Standby::new(self.quota()))
-    }
-
-    pub(super) fn denials(&self) -> &Denials {
-        &self.0.denials
-    }
-
-    pub(super) fn plan(&self, key: &[u8]) -> Arc<Plan> {
-        let plans = self.0.plans.read();
-        plans.own.get(key).unwrap_or(&plans.common).clone()
-    }
-
-    pub(super) async fn call(
-        &self,
-        key: &[u8],
-        plan: &Arc<Plan>,
-        op: Op,
-        levels: bool,
-    ) -> Result<Reply, Error> {
-        if key.len() > MAX_KEY_BYTES {
-            let valid = format!("0 to {MAX_KEY_BYTES}");
-            return Err(Error::out_of_range(
-                "the key's length in bytes",
-                key.len(),
-                valid,
-            ));
+    fn end_lease(&self, key: &[u8]) {
+        if let Some(leases) = &self.leases {
+            leases.end(key);
         }
-        let (key, plan) = (
-            [self.0.prefix.as_bytes(), key].concat().into(),
-            plan.clone(),
-        );
-        self.0
-            .batcher
-            .call(Request {
-                key,
-                plan,
-                op,
-                levels,
-            })
-            .await
     }
 
-    async fn run(&self, key: &[u8], op: Op) -> Result<Answer, Error> {
-        Ok(self.call(key, &self.plan(key), op, false).await?.answer)
-    }
-
-    async fn credit(&self, key: &[u8], op: Op) -> Result<(), Error> {
-        // Before, in case this future is dropped; after, for denials that were on their way.
-        self.0.denials.forget(key);
-        let result = self.run(key, op).await;
-        self.0.denials.forget(key);
-        result.map(drop)
-    }
-
-    /// Moves a key's stored state to `quota`.
-    async fn adopt(&self, key: &[u8], quota: Quota) -> Result<Arc<Plan>, Error> {
-        let plan = Arc::new(self.plan(key).successor(quota)?);
-        if self
-            .call(key, &plan, Op::Adopt, false)
-            .await?
-            .answer
-            .verdict
-            == Verdict::DebtLimit
-        {
-            let message = format!(
-                "cannot change to `{}`: it cannot hold the key's debt",
-                plan.quota
-            );
-            return Err(Error::new(ErrorKind::DebtLimit, message));
+    /// Counts the tokens that this server holds for a key as still there.
+    pub(super) fn with_held(&self, key: &[u8], mut standing: Standing) -> Standing {
+        let held = self.leases.as_ref().map_or(0, |leases| leases.held(key));
+        for level in &mut standing.limits {
+            level.remaining = (level.remaining + held).min(level.limit.burst());
         }
-        Ok(plan)
+        standing
     }
+}
+
+pub(super) fn refund_of(grant: &Receipt, tokens: u64) -> Op {
+    Op::RefundGrant(
+        tokens.min(grant.cost()),
+        receipt(grant.cost(), grant.standing(), &[]),
+    )
 }
 
 impl fmt::Debug for RedisLimiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisLimiter")
-            .field("prefix", &self.0.prefix.trim_end_matches("{}"))
+            .field("prefix", &self.client.names().prefix())
             .field("quota", &self.quota())
+            .field("leased", &self.leases.is_some())
             .finish_non_exhaustive()
     }
 }

@@ -1,21 +1,29 @@
 //! One limit across many servers, kept in Redis or Valkey.
 //!
-//! A call travels one way: `limiter` → `decide` → `denials` → `batch` → `script` → `link` → the Lua in `lua/`.
+//! A call travels one way: `limiter` → `lease` → `decide` → `denials` → `client` → `batch` →
+//! `script` → `net` → the Lua in `lua/`.
 
+#[cfg(feature = "http")]
+mod backend;
 mod batch;
 mod builder;
+mod client;
 mod decide;
 mod denials;
+mod exchange;
+mod lease;
 mod limiter;
-mod link;
-mod node;
+#[cfg(feature = "http")]
+mod migrate;
+mod names;
+mod net;
 mod plan;
+mod plans;
 mod refusal;
+mod request;
+mod scan;
 mod script;
-mod url;
 
 pub use builder::RedisLimiterBuilder;
-#[cfg(feature = "http")]
-pub(crate) use limiter::MAX_KEY_BYTES;
 pub use limiter::RedisLimiter;
 pub use refusal::Refusal;

@@ -35,4 +35,12 @@ impl fmt::Display for Refusal {
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for Refusal {
+    /// Its message is that of the denial or the error, so its source is theirs too.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Denied(denied) => denied.source(),
+            Self::Failed(error) => error.source(),
+        }
+    }
+}

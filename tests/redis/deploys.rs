@@ -1,6 +1,6 @@
 //! Changes of quota, and servers that disagree about it.
 
-use penstock::{ErrorKind, Reason};
+use penstock::Reason;
 
 use crate::injected::{advance, paused};
 use crate::suite::quota;
@@ -25,8 +25,6 @@ async fn a_new_quota_counts_from_the_change_not_from_the_next_call() {
         assert_eq!(limiter.available("a").await, Ok(tokens), "{from} to {to}");
         assert_eq!(limiter.quota(), quota(to));
     }
-    let refused = redis.limiter("1/s").set_quota(quota("1/s log"));
-    assert_eq!(refused.unwrap_err().kind(), ErrorKind::KindChange);
 }
 
 #[tokio::test(start_paused = true)]

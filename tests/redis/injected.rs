@@ -3,21 +3,25 @@
 //! It puts a stand-in for `redis.call` in front of the script, so the crate needs no hook. Its
 //! calls block, which lets tokio's paused clock stand still while one is under way.
 
-use std::sync::{Arc, Mutex};
+// The benchmark uses its own part of this.
+#![allow(dead_code)]
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use penstock::{Clock, RedisLimiter, RedisLimiterBuilder};
 use redis::aio::ConnectionLike;
-use redis::{Arg, Cmd, Pipeline, RedisFuture, RedisResult, Value, cmd};
+use redis::{Arg, Cmd, Pipeline, RedisFuture, RedisResult, Script, Value, cmd};
 use tokio::time::Instant;
 
-use crate::builder;
 use crate::server::Server;
-use crate::suite::DAY;
-use penstock::RedisLimiter;
 
-/// Early in 2027.
-pub const START: u64 = 20_820 * DAY;
+/// Saturday, 2 January 2027, at midnight UTC, in nanoseconds.
+pub const START: u64 = 20_820 * 86_400 * 1_000_000_000;
 
 /// Takes the time from the last argument. Keys expire by that time, as early as Redis could.
+/// It also counts the bytes of long strings.
 const PRELUDE: &str = "
 local ARGV, real = { unpack(ARGV) }, redis.call
 local micros = tonumber(table.remove(ARGV))
@@ -25,14 +29,23 @@ for _, key in ipairs(KEYS) do
   local expiry = real('HGET', 'expiries', key)
   if expiry and expiry * 1000 <= micros then real('DEL', key) end
 end
-local redis = { call = function(name, ...)
+local function counted(value)
+  for _, text in ipairs(type(value) == 'table' and value or { value }) do
+    if type(text) == 'string' and #text > 200 then real('HINCRBY', 'expiries', 'bytes', #text) end
+  end
+  return value
+end
+local function stand_in(real) return function(name, ...)
+  counted({ ... })
   if name == 'TIME' then return { (micros - micros % 1e6) / 1e6, micros % 1e6 } end
-  if name ~= 'SET' then return real(name, ...) end
+  if name == 'PEXPIREAT' then return real('HSET', 'expiries', ...) end
+  if name ~= 'SET' then return counted(real(name, ...)) end
   local key, value, unit, expiry = ...
   assert(unit == 'PXAT')
   real('HSET', 'expiries', key, expiry)
   return real('SET', key, value, select(5, ...))
-end }
+end end
+local redis = { call = stand_in(real), pcall = stand_in(redis.pcall) }
 ";
 
 #[derive(Clone)]
@@ -40,9 +53,12 @@ pub struct Injected(Arc<Mutex<State>>);
 
 struct State {
     connection: redis::Connection,
-    hash: Option<String>,
+    /// For each script's hash, that of the script with the prelude.
+    hashes: HashMap<Vec<u8>, String>,
     started: Instant,
     lead_micros: i64,
+    delay: Duration,
+    is_down: bool,
 }
 
 impl Injected {
@@ -50,15 +66,51 @@ impl Injected {
     pub fn new(server: &Server) -> Self {
         Self(Arc::new(Mutex::new(State {
             connection: server.connect(),
-            hash: None,
+            hashes: HashMap::new(),
             started: Instant::now(),
             lead_micros: (START / 1_000) as i64,
+            delay: Duration::ZERO,
+            is_down: false,
         })))
     }
 
     /// As if in a process of its own.
     pub fn limiter(&self, quota: &str) -> RedisLimiter {
-        builder(quota).connection(self.clone()).unwrap()
+        self.build(RedisLimiter::builder("test", quota.parse().unwrap()))
+    }
+
+    pub fn leased(&self, quota: &str) -> RedisLimiter {
+        let builder = RedisLimiter::builder("test", quota.parse().unwrap());
+        self.build(builder.leased().lease_clock(Clock::tokio()))
+    }
+
+    fn build(&self, builder: RedisLimiterBuilder) -> RedisLimiter {
+        builder
+            .timeout(Duration::from_secs(60))
+            .connection(self.clone())
+            .unwrap()
+    }
+
+    /// Makes each answer take this long on tokio's clock.
+    pub fn delay(&self, millis: u64) {
+        self.0.lock().unwrap().delay = Duration::from_millis(millis);
+    }
+
+    /// Makes every command fail, or work again.
+    pub fn set_down(&self, is_down: bool) {
+        self.0.lock().unwrap().is_down = is_down;
+    }
+
+    /// The bytes of strings that scripts have read from the server and written to it, if long.
+    pub fn bytes_moved(&self) -> u64 {
+        let moved = self
+            .0
+            .lock()
+            .unwrap()
+            .send(cmd("HGET").arg("expiries").arg("bytes"));
+        redis::from_redis_value::<Option<u64>>(moved.unwrap())
+            .unwrap()
+            .unwrap_or(0)
     }
 
     /// Moves the server's clock alone.
@@ -69,6 +121,9 @@ impl Injected {
 
 impl State {
     fn send(&mut self, command: &Cmd) -> RedisResult<Value> {
+        if self.is_down {
+            return Err((redis::ErrorKind::Client, "the test has cut Redis off").into());
+        }
         let bytes = |arg| {
             if let Arg::Simple(bytes) = arg {
                 bytes
@@ -77,14 +132,20 @@ impl State {
             }
         };
         let args: Vec<&[u8]> = command.args_iter().map(bytes).collect();
-        if args[0] == b"EVAL" {
-            let script = [PRELUDE.as_bytes(), args[1]].concat();
-            self.hash = cmd("SCRIPT")
-                .arg("LOAD")
-                .arg(script)
-                .query(&mut self.connection)?;
-        }
-        let hash = self.hash.clone().unwrap_or("0".repeat(40));
+        let hash = match args[0] {
+            b"EVALSHA" => self.hashes.get(args[1]).cloned().unwrap_or("0".repeat(40)),
+            b"EVAL" if args[1].windows(6).any(|word| word == b"'TIME'") => {
+                let script = [PRELUDE.as_bytes(), args[1]].concat();
+                let hash: String = cmd("SCRIPT")
+                    .arg("LOAD")
+                    .arg(script)
+                    .query(&mut self.connection)?;
+                let plain = Script::new(str::from_utf8(args[1]).unwrap());
+                self.hashes.insert(plain.get_hash().into(), hash.clone());
+                hash
+            }
+            _ => return command.query(&mut self.connection),
+        };
         let now = self.lead_micros + self.started.elapsed().as_micros() as i64;
         cmd("EVALSHA")
             .arg(hash)
@@ -96,10 +157,14 @@ impl State {
 
 impl ConnectionLike for Injected {
     fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
-        let result = self.0.lock().unwrap().send(command);
-        Box::pin(async {
+        let mut state = self.0.lock().unwrap();
+        let (result, delay) = (state.send(command), state.delay);
+        Box::pin(async move {
             // Lets other calls gather, as they would during a round trip.
-            tokio::task::yield_now().await;
+            match delay {
+                Duration::ZERO => tokio::task::yield_now().await,
+                _ => tokio::time::sleep(delay).await,
+            }
             result
         })
     }
@@ -126,5 +191,5 @@ pub fn paused() -> (Server, Injected) {
 }
 
 pub async fn advance(millis: u64) {
-    tokio::time::advance(std::time::Duration::from_millis(millis)).await;
+    tokio::time::advance(Duration::from_millis(millis)).await;
 }

@@ -25,13 +25,13 @@ use crate::{builder, eventually};
 use process::{Process, example};
 
 /// The response to a request that comes by no socket, so that the clock can be paused.
-async fn call(layer: &RateLimitLayer) -> Response<()> {
+async fn call<L: Clone>(layer: &RateLimitLayer<L>) -> Response<()> {
     let inner = service_fn(|_| async { Ok::<_, Infallible>(Response::new(())) });
     let response = layer.layer(inner).oneshot(Request::new(())).await;
     response.unwrap().map(drop)
 }
 
-async fn status(layer: &RateLimitLayer) -> u16 {
+async fn status<L: Clone>(layer: &RateLimitLayer<L>) -> u16 {
     call(layer).await.status().as_u16()
 }
 
@@ -42,8 +42,8 @@ async fn replies_are_those_of_a_local_limiter() {
         server.run("FLUSHALL");
         let ((local, clock), limiter) = (web::timed(text), redis.limiter(text));
         limiter.available("connect").await.unwrap();
-        let [local, shared] =
-            [local, RateLimitLayer::with_limiter(limiter)].map(RateLimitLayer::global);
+        let [local, shared] = [local.erase(), RateLimitLayer::with_limiter(limiter).erase()]
+            .map(RateLimitLayer::global);
         for _ in 0..100 {
             let [ours, theirs] =
                 [&shared, &local].map(|layer| join_all([(); 2].map(|()| call(layer))));
@@ -179,8 +179,8 @@ async fn tiers_and_layers_on_one_limiter_share_its_fallback() {
     let mut server = Server::start();
     server.kill();
     let tier = builder("2/day").url(&server.url()).unwrap();
-    let direct = RateLimitLayer::with_limiter(tier.clone()).global();
-    let tiered = web::layer("100/s").global();
+    let direct = RateLimitLayer::with_limiter(tier.clone()).global().erase();
+    let tiered = web::layer("100/s").global().erase();
     let tiered = tiered.per_request(move |_| Charge::cost(1).limiter(tier.clone()));
     for (layer, expected) in [
         (&tiered, 200),
@@ -193,15 +193,15 @@ async fn tiers_and_layers_on_one_limiter_share_its_fallback() {
 }
 
 #[tokio::test]
-async fn a_name_too_long_for_redis_is_refused_and_not_taken_for_an_outage() {
+async fn a_name_of_any_length_is_limited() {
     let server = Server::start();
     let limiter = builder("1/day").url(&server.url()).unwrap();
     let layer = RateLimitLayer::with_limiter(Store::redis(limiter, WhenDown::Allow));
     let layer = layer.key_by_header("key").unwrap().max_key_bytes(8_192);
     let web = web::Server::start(layer.unwrap()).await;
-    let names = [4_091, 4_091, 4_092].map(|bytes| "k".repeat(bytes));
+    let names = [8_000, 8_000, 8_001].map(|bytes| "k".repeat(bytes));
     let names = names.each_ref().map(String::as_str);
-    assert_eq!(web.statuses_by("key", names).await, [200, 429, 400]);
+    assert_eq!(web.statuses_by("key", names).await, [200, 429, 200]);
 }
 
 #[tokio::test]
@@ -211,7 +211,7 @@ async fn an_answer_ends_an_outage_even_if_its_request_has_to_wait() {
     let limiter = limiter.url(&server.url()).unwrap();
     let layer = RateLimitLayer::with_limiter(Store::redis(limiter.clone(), WhenDown::Deny));
     let stalled = layer.clone().per_request(|_| Charge::cost(1).key("other"));
-    let layer = layer.global();
+    let layer = layer.global().max_wait(Duration::MAX);
     eventually("it is drained", async || {
         limiter.charge("global", 1).await.is_ok()
     })

@@ -207,12 +207,15 @@ fn bad_settings_are_named() {
     let with_prefix = |prefix| RedisLimiter::builder(prefix, Quota::per_day(1));
     for (builder, cause) in [
         (builder("1/1500ns"), "whole microseconds"),
-        (builder("1/s and 100001/h log"), "1 to 100000"),
+        (builder("1/s and 100001/h log"), "0 to 100000"),
         (
             builder("1000000000/s burst 1000000000000001"),
             "burst is 1000000000000001",
         ),
-        (RedisLimiter::builder("p", Quota::per_day(0)), "count is 0"),
+        (
+            RedisLimiter::builder("p", Quota::per_day(1).burst(0)),
+            "burst is 0",
+        ),
         (with_prefix(""), "prefix"),
         (with_prefix("{a}"), "brace"),
         (builder("1/s").timeout(Duration::ZERO), "timeout"),

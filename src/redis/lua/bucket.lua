@@ -1,7 +1,24 @@
--- The token bucket, and with `stepped` the stepped bucket and the fixed window.
--- It lacks `spent - rest / period` tokens.
-local function bucket(count, period, burst, stepped)
-  local spent, rest, time
+-- A meter is one limit's algorithm with one key's state:
+--   clear(time)             becomes full
+--   load(pos, time)         reads what `save` gave at `time`, and gives the next position
+--   save()                  gives its bytes, and the list that follows them if it has one
+--   state(), restore(...)   copy it to a meter of the same limit; the first result is its time
+--   advance(time)           moves forward, and gives the balance: whole tokens, negative in debt
+--   wait(tokens)            the time until the balance is `tokens`, which is at most the burst
+--   debit(tokens), credit(tokens)
+--   forgive(tokens, time, lack, to_fill)
+--                           credits up to `tokens` of what a grant still costs, which was made at
+--                           `time` and left it lacking `lack` tokens and `to_fill` from full
+--   carry(old, time)        takes over from a meter of the same kind
+
+-- The token bucket. With a grid it is the stepped bucket and the fixed window.
+local function bucket(count, period, burst, locate, start_of)
+  local spent, rest, time, window, ends
+
+  local function restore(at, new_spent, new_rest)
+    time, spent, rest = at, new_spent, new_rest
+    if locate then window, at, ends = locate(at) end
+  end
 
   local function credit(tokens)
     spent = spent - tokens
@@ -9,25 +26,25 @@ local function bucket(count, period, burst, stepped)
   end
 
   return {
-    clear = function(at) spent, rest, time = 0, 0, at end,
-
-    load = function(value, pos, at)
-      spent, rest, pos = read_pair(value, pos)
-      time = at
-      return pos
-    end,
-
+    restore = restore,
+    credit = credit,
+    clear = function(at) restore(at, 0, 0) end,
+    state = function() return time, spent, rest end,
     save = function() return encode('<dd', spent, rest) end,
+
+    load = function(pos, at)
+      restore(at, read_pair(pos))
+      return pos + 16
+    end,
 
     advance = function(to)
       if to > time then
-        if stepped then
-          credit(((to - to % period) - (time - time % period)) / period * count)
-        else
-          local gained, more = muldiv(to - time, count, period)
-          rest = rest + more
-          if rest >= period then gained, rest = gained + 1, rest - period end
-          credit(gained)
+        if not locate then
+          spent, rest = refill(spent, rest, to - time, count, period)
+        elseif to >= ends then
+          local before = window
+          restore(to, spent, 0)
+          credit(max(window - before, 0) * count)
         end
         time = to
       end
@@ -37,9 +54,9 @@ local function bucket(count, period, burst, stepped)
     wait = function(tokens)
       local missing = tokens - burst + spent
       if missing <= 0 then return 0 end
-      if stepped then return (missing + -missing % count) / count * period - time % period end
-      local whole, part = muldiv(missing, period, count)
-      return whole + (part - rest + (rest - part) % count) / count
+      if not locate then return time_to_gain(missing, rest, count, period) end
+      if missing <= count then return ends - time end
+      return start_of(window + (missing + -missing % count) / count) - time
     end,
 
     debit = function(tokens, and_fraction)
@@ -47,12 +64,25 @@ local function bucket(count, period, burst, stepped)
       if and_fraction then rest = 0 end
     end,
 
-    credit = credit,
+    forgive = function(tokens, at, lack, to_fill)
+      if locate then return credit(max(min(tokens, lack - (window - locate(at)) * count), 0)) end
+      -- `lack` is rounded up to a token and `to_fill` to a microsecond, so the smaller one is nearer.
+      local whole, part = refill(lack, 0, max(time - at, 0), count, period)
+      if part > 0 then whole, part = whole - 1, period - part end
+      if to_fill then
+        local other, other_part = muldiv(max(at + to_fill - time, 0), count, period)
+        if other < whole or other == whole and other_part < part then whole, part = other, other_part end
+      end
+      if whole >= tokens then return credit(tokens) end
+      rest = rest + part
+      if rest >= period then whole, rest = whole + 1, rest - period end
+      credit(whole)
+    end,
 
     carry = function(old, at)
-      local old_spent, old_rest = read_pair(old.save(), 1)
-      local debt = math.max(old_spent - old.burst, 0)
-      spent, rest, time = math.min(old_spent - debt, burst) + debt, 0, at
+      local _, old_spent, old_rest = old.state()
+      local debt = max(old_spent - old.burst, 0)
+      restore(at, min(old_spent - debt, burst) + debt, 0)
       if debt > 0 or spent == old_spent then rest = muldiv(old_rest, period, old.period) end
     end,
   }

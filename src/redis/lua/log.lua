@@ -1,81 +1,157 @@
--- The sliding window log. Its entries are dated by their expiry and never hold more than the
--- count. Debt takes over each entry's tokens for another period as they expire.
+-- The sliding window log. Its entries are pairs of an expiry and a running total, oldest first, and
+-- never hold more than the count. Debt takes over each entry's tokens for another period as they
+-- expire.
+
+-- No call rewrites more entries than this. Beyond it, neighbours are joined under the later expiry.
+local MAX_REWRITTEN = 256
+
 local function log(count, period)
-  local entries, debt, time = ledger()
-  local min, max, floor = math.min, math.max, math.floor
+  -- `base` is the running total before the first entry, and `top` the one after the last.
+  local entries, base, top, debt, time
+
+  local function total_at(index)
+    if index == 0 then return base end
+    local _, total = pair_at(entries, index)
+    return total
+  end
+
+  local function clear(at) entries, base, top, debt, time = new_list(0, 0), 0, 0, 0, at end
+
+  local function append(expiry, tokens)
+    if tokens > 0 then
+      top = top + tokens
+      push(entries, expiry, top)
+    end
+  end
+
+  -- The expiries and tokens of the entries after `from`, up to `to`, in one flat table.
+  local function listed(from, to)
+    local list, stride, before = {}, math.ceil((to - from) / MAX_REWRITTEN), total_at(from)
+    while from < to do
+      from = min(from + stride, to)
+      local expiry, total = pair_at(entries, from)
+      list[#list + 1] = expiry
+      list[#list + 1], before = total - before, total
+    end
+    return list
+  end
+
+  local function drop_entries(number)
+    base = total_at(number)
+    drop_first(entries, number)
+  end
+
+  local function drop_oldest(tokens)
+    drop_first(entries, rank(entries, base + tokens, true))
+    base = base + tokens
+  end
+
+  local function drop_newest(tokens)
+    if tokens == 0 then return end
+    top = max(top - tokens, base)
+    local whole = rank(entries, top - 1, true)
+    local expiry = top > base and pair_at(entries, whole + 1)
+    keep_first(entries, whole)
+    if expiry then push(entries, expiry, top) end
+  end
 
   local function debit(tokens)
-    local logged = min(tokens, count - entries.held())
-    entries.append({ time + period, logged })
+    local logged = min(tokens, count - top + base)
+    append(time + period, logged)
     debt = debt + tokens - logged
   end
 
+  local function restore(at, ...)
+    time, entries, base, top, debt = at, ...
+  end
+
   return {
-    entries = entries,
+    clear = clear,
+    debit = debit,
+    restore = restore,
+    state = function() return time, copy_list(entries), base, top, debt end,
+    save = function() return encode('<ddd', debt, base, entries.size), entries end,
 
-    clear = function(at)
-      entries.clear()
-      debt, time = 0, at
+    load = function(pos, at)
+      local size
+      debt, pos = read_number(pos)
+      base, size, pos = read_pair(pos)
+      time, entries = at, new_list(pos, size)
+      top = total_at(size)
+      assert(top < EXACT and top - base >= size and (debt == 0 or top - base == count))
+      return pos + size * 16
     end,
-
-    load = function(value, pos, at)
-      debt, pos = decode('<d', value, pos)
-      time, pos = at, entries.load(value, pos)
-      assert(debt == 0 or debt > 0 and debt < EXACT and entries.held() == count)
-      return pos
-    end,
-
-    save = function() return encode('<d', debt) .. entries.save() end,
 
     advance = function(to)
-      while debt > 0 and entries.time_of(1) <= to do
-        -- Whole periods in which debt renews every entry are skipped in one step.
-        local rounds = max(min(floor(debt / count), floor((to - entries.time_of(1)) / period)), 1)
-        local renewed = entries.expire(to, {})
-        debt = debt - (rounds - 1) * count
-        for index = 1, #renewed, 2 do
-          local paid = min(debt, renewed[index + 1])
-          renewed[index], renewed[index + 1] = renewed[index] + rounds * period, paid
-          debt = debt - paid
+      if to > time then
+        while debt > 0 do
+          local oldest = pair_at(entries, 1)
+          if not (oldest <= to) then break end
+          -- Whole periods in which debt renews every entry are skipped in one step.
+          local rounds = max(min(floor(debt / count), floor((to - oldest) / period)), 1)
+          local expired = min(rank(entries, to), rank(entries, base + debt - 1, true) + 1)
+          local renewed = listed(0, expired)
+          drop_entries(expired)
+          debt = debt - (rounds - 1) * count
+          for index = 1, #renewed, 2 do
+            local paid = min(debt, renewed[index + 1])
+            append(renewed[index] + rounds * period, paid)
+            debt = debt - paid
+          end
         end
-        entries.append(renewed)
+        local expired = rank(entries, to)
+        if expired > 0 then drop_entries(expired) end
+        time = to
       end
-      entries.expire(to)
-      time = to
-      return count - entries.held() - debt
+      return count - top + base - debt
     end,
 
     wait = function(tokens)
-      local missing = tokens - count + entries.held() + debt
+      local missing = tokens - count + top - base + debt
       if missing <= 0 then return 0 end
       local rounds = floor((missing - 1) / count)
-      return rounds * period + entries.time_of(missing - rounds * count) - time
+      local total = base + missing - rounds * count
+      local index = total >= top and entries.size or rank(entries, total - 1, true) + 1
+      return rounds * period + pair_at(entries, index) - time
     end,
-
-    debit = debit,
 
     credit = function(tokens)
       local from_debt = min(tokens, debt)
       debt = debt - from_debt
-      entries.trim(tokens - from_debt)
+      drop_newest(tokens - from_debt)
+    end,
+
+    forgive = function(tokens, at)
+      local last, owed = rank(entries, at + period), debt
+      tokens = min(tokens, total_at(last) - total_at(rank(entries, at + period - 1)))
+      if entries.size - last > MAX_REWRITTEN then
+        -- The oldest tokens expire no later than the grant's, so this frees no more than is due.
+        drop_oldest(tokens)
+      else
+        local later = listed(last, entries.size)
+        drop_newest(top - total_at(last) + tokens)
+        for index = 1, #later, 2 do append(later[index], later[index + 1]) end
+      end
+      debt = 0
+      debit(owed)
     end,
 
     carry = function(old, at)
-      local old_debt, copy = max(-old.advance(at), 0), ledger()
-      copy.load(old.entries.save(), 1)
+      restore(old.state())
+      local owed = debt
       -- The oldest tokens, beyond the new count, are no longer counted.
-      local excess = max(copy.held() - count, 0)
-      local list = copy.expire(math.huge, {})
-      for index = 1, #list, 2 do
-        local dropped = min(excess, list[index + 1])
-        -- A longer period holds each call for longer. A shorter one is not backdated.
-        list[index] = min(list[index] + max(period - old.period, 0), at + period)
-        list[index + 1], excess = list[index + 1] - dropped, excess - dropped
+      if top - base > count then drop_oldest(top - base - count) end
+      if period ~= old.period then
+        local list = listed(0, entries.size)
+        clear(at)
+        for index = 1, #list, 2 do
+          -- Each call keeps its date, and counts for the new period.
+          local expiry = list[index] + period - old.period
+          if expiry > at then append(expiry, list[index + 1]) end
+        end
       end
-      entries.clear()
-      entries.append(list)
       debt, time = 0, at
-      debit(old_debt)
+      debit(owed)
     end,
   }
 end

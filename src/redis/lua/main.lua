@@ -1,200 +1,121 @@
--- Decides the runs that the shortcut left.
+-- Decides the groups of runs that the shortcut left.
 
-local BOOK, TAKE_UP_TO, CHARGE, REFUND, CANCEL, RESET, ADOPT = 1, 2, 3, 4, 5, 6, 7
-local QUEUE_FULL, TOO_LONG, DEBT_LIMIT, FOREIGN = -1, -2, -3, -4
+local FOREIGN, OFF_CALENDAR, OTHER_PLAN = -4, -5, -6
 
 -- Each quota's meters, which every key uses in turn.
 local quotas = {}
-for index = 2, #ARGV do
-  local age, queue, _, _, _, pos = decode(QUOTA, ARGV[index])
-  local own = { head = sub(ARGV[index], pos), age = age, queue = queue }
-  for _, text, kind, count, period, burst in string.gmatch(own.head, LIMIT) do
-    own[#own + 1] = new_meter(text, kind, count, period, burst)
-  end
-  quotas[index - 1] = own
-end
 
--- The open key, as `value.lua` describes it, and whether it has to be stored.
-local own, at, extras, changed
-
--- Moves meters to `time`, and gives the smallest balance.
-local function advance(meters, time)
-  local least = meters[1].advance(time)
-  for index = 2, #meters do least = math.min(least, meters[index].advance(time)) end
-  return least
-end
-
--- The longest wait for `tokens`, or without them for a full bucket, and whose it is.
-local function longest(meters, tokens)
-  local most, whose = 0, 0
-  for index = 1, #meters do
-    local meter = meters[index]
-    local wait = meter.wait(tokens or meter.burst)
-    if wait > most then most, whose = wait, index - 1 end
-  end
-  return most, whose
-end
-
-local function debit(tokens, owed)
-  if tokens == 0 then return end
-  changed = true
-  for index = 1, #own do own[index].debit(tokens) end
-  for index = 1, extras and #extras or 0 do debit_kept(extras[index], at, tokens, owed) end
-end
-
-local function extend_forecast(time, cost)
-  local forecast = extras.forecast
-  forecast.time = time
-  advance(forecast, time)
-  for _, meter in ipairs(forecast) do meter.debit(cost) end
-end
-
--- The meters that a newcomer meets, and their time: behind a line, those at its end.
-local function outlook()
-  if not (extras and extras.line) then return own, at end
-  if not extras.forecast then
-    extras.forecast = spare_meters(own)
-    extras.forecast.time = at
-    for index, meter in ipairs(extras.forecast) do meter.load(own[index].save(), 1, at) end
-    extras.line.play(extend_forecast)
-  end
-  return extras.forecast, extras.forecast.time
-end
-
--- Books tokens that are `wait` away, for a caller that will wait at most `patience`. Every limit
--- sees the grant at its time, so a wait for one limit never bunches calls under another.
-local function book(tokens, patience, balance, wait, limit)
-  local line = extras and extras.line
-  local excess = (line and line.queued or 0) + tokens - own.queue
-  if own.queue >= 0 and excess > 0 then
-    if tokens <= own.queue then wait = line.time_to_serve(excess) - now end
-    return QUEUE_FULL, balance, wait, limit
-  end
-  local due = line and line.fill_gap(tokens, now + patience)
-  if due then
-    changed = true
-    return 1, tokens, due - now, due
-  end
-  if wait > patience then return TOO_LONG, balance, wait, limit end
-  if not line then
-    extras = extras or {}
-    extras.line, extras.forecast = new_line(), nil
-  end
-  due, changed = now + wait, true
-  balance = advance(outlook(), due)
-  extend_forecast(due, tokens)
-  extras.line.push(due, tokens)
-  return 1, balance, wait, due
-end
-
--- Gives a run's verdict, balance, wait and detail.
-local function decide(op, times, tokens, argument)
-  local balance, line = advance(own, at), extras and extras.line
-  -- What is there is meant for the waiters.
-  if line or balance < 0 then balance = 0 end
-
-  if op <= TAKE_UP_TO then
-    if op == TAKE_UP_TO and tokens > balance then tokens = balance end
-    local granted = tokens * times <= balance and times or (balance - balance % tokens) / tokens
-    debit(granted * tokens)
-    if granted == times then return granted, balance, 0, 0 end
-    local meters, time = outlook()
-    local wait, limit = longest(meters, tokens)
-    if op == TAKE then return granted, balance, wait + time - now, limit end
-    return book(tokens, argument, balance, wait + time - now, limit)
-  elseif op == CHARGE then
-    local least, whose = EXACT, 0
-    for index, meter in ipairs(own) do
-      local room = math.max(max_debt(meter) + meter.advance(at), 0)
-      if room < least then least, whose = room, index - 1 end
+-- After its head, a quota with a block or a calendar has a few numbers for each limit.
+local function quota_at(index)
+  local argument = ARGV[index]
+  local age, queue, _, _, _, pos = decode(QUOTA, argument)
+  local last = find(argument, '\n', pos, true)
+  local head = sub(argument, pos, last)
+  local plan = string.match(head, ' q%x+') or ''
+  local meters = { head = head, limits = sub(head, 4, -2 - #plan), plan = plan }
+  meters.age, meters.queue, meters.least_burst, pos = age, queue, EXACT, last + 1
+  for _, limit, kind, count, period, burst, grid in string.gmatch(head, LIMIT) do
+    local block, first, size, final, calendar = 0, 0, 0, 0, nil
+    if pos <= #argument then block, first, size, final, pos = decode('<dddd', argument, pos) end
+    if size > 0 then
+      calendar = { first = first, starts = sub(argument, pos, pos + 8 * size - 1), final = final == 1 }
+      pos = pos + 8 * size
     end
-    if tokens > least then return DEBT_LIMIT, least, 0, whose end
-    debit(tokens, true)
-    if line then line.close_gaps() end
-  elseif op == REFUND then
-    for _, meter in ipairs(own) do meter.credit(tokens) end
-    for _, meter in ipairs(extras or {}) do
-      meter.advance(at)
-      meter.credit(tokens)
+    local meter = new_meter(limit, kind, count, period, burst, grid, calendar)
+    meter.block, meters[#meters + 1] = block, meter
+    meters.blocks, meters.least_burst = meters.blocks or block > 0, min(meters.least_burst, meter.burst)
+  end
+  quotas[index] = meters
+  return meters
+end
+
+-- Whether every run so far was granted, and the last run of the open group.
+local all_granted, last_run = true, 0
+
+local function group_end(run)
+  while string.byte(runs, (run - 1) * RUN_BYTES + 6) == 0 do run = run + 1 end
+  return run
+end
+
+-- Opens the key and answers the group's runs. If it is to be stored, gives what `close` does.
+local function answer_group(run, dry, _, _, op, times, last, levels, _, tokens, argument)
+  at, extras = now, nil
+  if text then
+    at, extras = open(own)
+  else
+    for index = 1, #own do own[index].clear(now) end
+  end
+  changed = extras and extras.changed
+  while true do
+    local verdict, balance, wait, detail = decide(op, times, tokens, argument)
+    all_granted = all_granted and verdict == times
+    local seen = (op == BOOK or op == REBOOK) and verdict == 1 and now + wait or now
+    local blocked = extras and extras.block and max(extras.block - seen, 0) or 0
+    -- Nobody reads the time to fill of an adjustment, and behind a line it takes work.
+    if op < CHARGE or last == 1 or levels == 1 then
+      local meters, time = outlook()
+      local to_fill = longest(meters, EXACT)
+      local expires = (to_fill > 0 or meters ~= own) and time + to_fill or now
+      reply[run] = encode(ANSWER, verdict, balance, expires - seen, wait, detail, blocked)
+      if levels == 1 then reply[run] = reply[run] .. list_levels(meters, time, seen) end
+      if last == 1 then
+        last_run = run
+        if changed and not dry then return close(own, at, extras, expires) end
+        return
+      end
+    else
+      reply[run] = encode(ANSWER, verdict, balance, 0, wait, detail, blocked)
     end
-    changed = true
-  elseif op == CANCEL then
-    changed = changed or line
-    if not (line and line.cancel(argument, tokens)) then return 0, 0, 0, 0 end
-    if line.queued == 0 then extras.line = nil end
-  elseif op == RESET then
-    for _, meter in ipairs(own) do meter.clear(now) end
-    at, extras, changed = now, { line = line }, true
-  elseif op == ADOPT and extras and extras.overdrawn then
-    changed = false
-    return DEBT_LIMIT, 0, 0, 0
+    run = run + 1
+    _, _, op, times, last, levels, _, tokens, argument = decode(RUN, runs, (run - 1) * RUN_BYTES + 2)
   end
-  if extras then extras.forecast = nil end
-  return 0, 0, 0, 0
 end
 
--- How each limit stands for a caller who gets the answer at `seen`.
-local function list_levels(meters, time, seen)
-  local text, behind_line = '', meters ~= own and seen < time
-  local function time_until(meter, tokens)
-    local wait = meter.wait(math.min(tokens, meter.burst))
-    return (wait > 0 or behind_line) and wait + time - seen or 0
-  end
-  for _, meter in ipairs(meters) do
-    local left = behind_line and 0 or math.max(meter.advance(time), 0)
-    text = text .. encode(LEVEL, left, time_until(meter, left + 1), time_until(meter, meter.burst))
-  end
-  return text
-end
-
--- Stores the open key, which its own limits need until `expires`. Says whether it is ours.
-local function finish(key, expires)
-  if changed then
-    local value, needed = close(own, at, extras, expires)
+-- Stores what `close` gave, if anything. Says whether the key is ours.
+local function finish(key, value, expires)
+  if value and expires > now then
     -- A debt from a faster quota can last longer than any time that Redis or a double can hold.
-    if needed > now then return store(key, value, math.min(needed, now + 10 * TEN_YEARS)) end
+    expires = min(expires, now + 10 * TEN_YEARS)
+    if type(value) == 'table' then return store_long(key, value, own, at, expires) end
+    return store(key, value, expires)
   end
-  if not values[key] then return call('EXISTS', KEYS[key]) == 0 end
-  if changed then
-    call('DEL', KEYS[key])
+  if not text then return call('EXISTS', name) == 0 end
+  if value then
+    call('DEL', name)
     values[key] = false
   end
   return true
 end
 
-local first, ours
-for run = 1, #runs / RUN_BYTES do
-  if not reply[run] then
-    local key, quota, op, times, last, levels, tokens, argument =
-      decode(RUN, runs, (run - 1) * RUN_BYTES + 1)
-    if not first then
-      first, own, ours, at, extras = run, quotas[quota], true, now, nil
-      if values[key] then
-        ours, at, extras = pcall(open, own, values[key], now)
-      else
-        for index = 1, #own do own[index].clear(now) end
-      end
-      changed = extras and extras.changed
-    end
+-- A group's mode: 1 if it must store nothing, plus 2 if it acts on the plan that was last used.
+local function decide_group(run, dry, key, quota, op, times, last, levels, mode, tokens, argument)
+  own = quotas[quota] or quota_at(quota)
+  local plan = start_reading(key) and mode >= 2 and string.match(text, '^pk[12][^\n]- q(%x+)')
+  local refusal = plan and encode(ANSWER, OTHER_PLAN, 0, 0, 0, #plan, 0) .. plan
+  if not refusal then
+    local ok, value, expires =
+      pcall(answer_group, run, dry or mode % 2 == 1, key, quota, op, times, last, levels, mode, tokens, argument)
+    if ok and finish(key, value, expires) then return end
+    refusal = encode(ANSWER, off_calendar and OFF_CALENDAR or FOREIGN, 0, 0, now, off_calendar or 0, 0)
+  end
+  all_granted, off_calendar, last_run = false, nil, group_end(run)
+  for failed = run, last_run do reply[failed] = refusal end
+end
 
-    if ours then
-      local verdict, balance, wait, detail = decide(op, times, tokens, argument)
-      local meters, time = outlook()
-      local to_fill = longest(meters)
-      local expires = to_fill > 0 and time + to_fill or now
-      local seen = op == BOOK and verdict == 1 and now + wait or now
-      reply[run] = encode(ANSWER, verdict, balance, expires - seen, wait, detail)
-      if levels == 1 then reply[run] = reply[run] .. list_levels(meters, time, seen) end
-      ours = last == 0 or finish(key, expires)
-    end
-
-    if last == 1 then
-      if not ours then
-        for failed = first, run do reply[failed] = encode(ANSWER, FOREIGN, 0, 0, 0, 0) end
-      end
-      first = nil
-    end
+local function decide_all(dry)
+  local run = 1
+  while run <= run_count do
+    last_run = run
+    if not reply[run] then decide_group(run, dry, decode(RUN, runs, (run - 1) * RUN_BYTES + 2)) end
+    run = last_run + 1
   end
 end
 
-return table.concat(reply)
+-- A batch that is all or nothing is first tried without storing.
+if batch_kind == 'a' then
+  decide_all(true)
+  if not all_granted then return concat(reply) end
+  reply, values = {}, {}
+end
+decide_all(false)
+return concat(reply)

@@ -1,16 +1,8 @@
 -- The files of this folder are joined into one script, in the order that `script.rs` gives.
 --
 -- Every number is whole and under 2^52, where a double's sums, floors and remainders are exact.
--- Times are microseconds since 1970. All of the script runs on every call, so whatever only some
--- calls need sits inside a function.
---
--- A meter is one limit's algorithm with one key's state, as in `src/algorithm`:
---   clear(time)             becomes full
---   load(value, pos, time)  reads what `save` wrote at `time`, and gives the next position
---   advance(time)           moves forward, and gives the balance: whole tokens, negative in debt
---   wait(tokens)            the time until the balance is `tokens`, which is at most the burst
---   debit(tokens), credit(tokens), save()
---   carry(old, time)        takes over from a meter of the same kind
+-- Times are microseconds since 1970. A script defines its functions anew on every run, so those
+-- that the usual call needs come first, and it ends early.
 
 local encode, decode, sub = struct.pack, struct.unpack, string.sub
 local EXACT, MAX_TOKENS, TEN_YEARS = 2 ^ 52, 1e15, 3653 * 86400e6
@@ -35,9 +27,19 @@ local function muldiv(a, b, c)
   return whole, rest
 end
 
--- Reads two stored numbers, and raises an error if they cannot be ours.
-local function read_pair(value, pos)
-  local a, b, next = decode('<dd', value, pos)
-  if a >= 0 and b >= 0 and a + b < EXACT and (a + b) % 1 == 0 then return a, b, next end
-  error('out of range')
+-- The token bucket's arithmetic. A bucket lacks `spent - rest / period` tokens.
+
+-- `spent` and `rest` once `elapsed` has passed.
+local function refill(spent, rest, elapsed, count, period)
+  local gained, more = muldiv(elapsed, count, period)
+  spent, rest = spent - gained, rest + more
+  if rest >= period then spent, rest = spent - 1, rest - period end
+  if spent <= 0 then return 0, 0 end
+  return spent, rest
+end
+
+-- The time in which it gains `missing` whole tokens.
+local function time_to_gain(missing, rest, count, period)
+  local whole, part = muldiv(missing, period, count)
+  return whole + (part - rest + (rest - part) % count) / count
 end

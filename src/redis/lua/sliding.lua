@@ -1,61 +1,81 @@
 -- The sliding window counter. Debt is a current count above the limit.
-local function sliding(count, period)
-  local previous, current, time
-  local min, max = math.min, math.max
+local function sliding(count, period, locate, start_of, grid_name)
+  local previous, current, time, window, starts, ends
+
+  local function restore(at, new_previous, new_current)
+    time, previous, current = at, new_previous, new_current
+    window, starts, ends = locate(at)
+  end
+
+  local function credit(tokens)
+    local from_current = min(tokens, current)
+    previous, current = max(previous - (tokens - from_current), 0), current - from_current
+  end
 
   return {
-    clear = function(at) previous, current, time = 0, 0, at end,
+    restore = restore,
+    credit = credit,
+    clear = function(at) restore(at, 0, 0) end,
+    state = function() return time, previous, current end,
+    save = function() return encode('<dd', previous, current) end,
+    debit = function(tokens) current = current + tokens end,
 
-    load = function(value, pos, at)
-      previous, current, pos = read_pair(value, pos)
-      time = at
-      return pos
+    load = function(pos, at)
+      restore(at, read_pair(pos))
+      return pos + 16
     end,
 
-    save = function() return encode('<dd', previous, current) end,
-
     advance = function(to)
-      local windows = ((to - to % period) - (time - time % period)) / period
-      if windows > 0 then
-        local carried = max(current - (windows - 1) * count, 0)
-        previous = min(carried, count)
-        current = carried - previous
+      if to >= ends then
+        local before = window
+        restore(to, previous, current)
+        if window > before then
+          local carried = max(current - (window - before - 1) * count, 0)
+          previous = min(carried, count)
+          current = carried - previous
+        end
+      elseif to > time then
+        time = to
       end
-      time = to
-      local share, part = muldiv(previous, period - to % period, period)
+      local share, part = muldiv(previous, ends - time, ends - starts)
       return count - current - share - (part > 0 and 1 or 0)
     end,
 
     -- In the window where the total stops overflowing, `fading` tokens of the window before must
     -- fade until only `room` of them count.
     wait = function(tokens)
-      local total, to_its_end = tokens + current, period - time % period
+      local total, from, to = tokens + current, starts, ends
       local fading, room = previous, count - total
       if total > count then
-        local later = math.floor((total - 1) / count)
+        local later = floor((total - 1) / count)
         local before = (later - 1) * count
         fading = min(current - before, count)
-        room, to_its_end = room + before + fading, to_its_end + later * period
+        room, from = room + before + fading, start_of(window + later)
+        -- So far ahead, a double no longer tells a window's two ends apart.
+        to = from < EXACT and start_of(window + later + 1) or from
       elseif fading <= room then
         return 0
       end
-      return max(to_its_end - muldiv(room, period, fading), 0)
+      return max(to - time - muldiv(room, to - from, fading), 0)
     end,
 
-    debit = function(tokens) current = current + tokens end,
-
-    credit = function(tokens)
-      local from_current = min(tokens, current)
-      previous, current = max(previous - (tokens - from_current), 0), current - from_current
+    forgive = function(tokens, at)
+      local age = window - locate(at)
+      if age <= 0 then current = max(current - tokens, 0) end
+      if age == 1 then
+        -- Debt that had to wait for this window moves back into the room.
+        local debt = previous == count and min(max(current - count, 0), tokens) or 0
+        previous, current = max(previous - tokens + debt, 0), current - debt
+      end
     end,
 
     carry = function(old, at)
       local used = old.burst - old.advance(at)
       local spent = min(used, old.burst)
-      previous, current, time = 0, min(spent, count) + used - spent, at
-      if period == old.period and spent <= count then
-        previous, current = read_pair(old.save(), 1)
+      if period == old.period and grid_name == old.grid_name and spent <= count then
+        return restore(old.state())
       end
+      restore(at, 0, min(spent, count) + used - spent)
     end,
   }
 end

@@ -1,0 +1,265 @@
+//! The Redis limiter as a back end of the HTTP gate.
+
+use std::any::Any;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sha2::{Digest, Sha256};
+use tokio::runtime::Handle;
+
+use super::decide::Outcome;
+use super::denials::Query;
+use super::limiter::{RedisLimiter, refund_of};
+use super::names::hex;
+use super::plan::Plan;
+use super::request::Request;
+use super::script::MAX_BATCH;
+use crate::backend::{
+    Answer, Ask, Backend, ClientKey, Failure, Identity, KeyRef, Pending, Store, WhenDown,
+};
+use crate::model::error::Error;
+use crate::model::quota::Quota;
+use crate::model::standing::Receipt;
+use crate::sync::Arc;
+
+/// A longer scope is hashed, so that every client's key is short enough for Redis.
+const MAX_SCOPE_BYTES: usize = 128;
+
+impl Store {
+    /// A store on Redis, with a choice other than the default for when that is down.
+    ///
+    /// All stores on one limiter, or on its clones, share one local fallback.
+    pub fn redis(limiter: RedisLimiter, when_down: WhenDown) -> Self {
+        Self::from(limiter).when_down(when_down)
+    }
+}
+
+impl From<RedisLimiter> for Store {
+    fn from(limiter: RedisLimiter) -> Self {
+        let standby = limiter.standby.clone();
+        Self::with_standby(Arc::new(limiter), standby)
+    }
+}
+
+impl ClientKey {
+    /// The key under which the gate counts this client in a [`RedisLimiter`]: `ip:` and an address,
+    /// `sha256:` and the digest of a name in hex, or `global`. A name may be a secret, so it never
+    /// leaves the process. A scope goes in front, as `in:LENGTH:SCOPE:`.
+    pub fn redis_key(&self) -> Vec<u8> {
+        redis_key(self.borrowed())
+    }
+}
+
+pub(super) fn hashed_name(name: &[u8]) -> String {
+    ["sha256:", &hex(&Sha256::digest(name))].concat()
+}
+
+fn redis_key(KeyRef { scope, client }: KeyRef<'_>) -> Vec<u8> {
+    let client = match client {
+        Identity::Address(address) => format!("ip:{}", address.to_ip()),
+        Identity::Name(name) => hashed_name(name),
+        Identity::Global => "global".into(),
+    };
+    match scope {
+        None => client,
+        Some(scope) if scope.len() <= MAX_SCOPE_BYTES => {
+            format!("in:{}:{scope}:{client}", scope.len())
+        }
+        Some(scope) => format!("in:{}:{client}", hashed_name(scope.as_bytes())),
+    }
+    .into_bytes()
+}
+
+/// What the gate asks for, in the limiter's terms.
+struct Charge<'a> {
+    limiter: &'a RedisLimiter,
+    ask: Ask<'a>,
+    key: Vec<u8>,
+    plan: Arc<Plan>,
+}
+
+impl<'a> Charge<'a> {
+    fn new(limiter: &'a RedisLimiter, ask: Ask<'a>) -> Result<Self, Error> {
+        let key = redis_key(ask.key);
+        let plan = limiter.client.plans.for_call(&key, ask.quota)?;
+        Ok(Self {
+            limiter,
+            ask,
+            key,
+            plan,
+        })
+    }
+
+    fn query(&self) -> Query<'_> {
+        Query {
+            key: &self.key,
+            plan: &self.plan,
+            cost: self.ask.cost,
+            max_wait: self.plan.quota.queue_size().map(|_| self.ask.max_wait),
+            // A denial always needs its standing, and nobody knows beforehand which it will be.
+            levels: true,
+        }
+    }
+
+    fn on_lease(&self, may_draw: bool) -> Option<Outcome> {
+        self.limiter.leases.as_ref()?.decide(self.query(), may_draw)
+    }
+}
+
+fn answer(outcome: Outcome) -> Answer {
+    Answer::of(outcome.decision, outcome.standing).after_waiting(outcome.waited)
+}
+
+impl Backend for RedisLimiter {
+    fn decide_now(&self, ask: Ask<'_>) -> Option<Answer> {
+        let charge = Charge::new(self, ask).ok()?;
+        charge.on_lease(true).map(answer).or_else(|| {
+            let (denied, standing) = self.client.denials.check(charge.query()).err()?;
+            Some(Answer::of::<()>(Err(denied), standing))
+        })
+    }
+
+    fn decide<'a>(&'a self, ask: Ask<'a>) -> Pending<'a> {
+        Box::pin(async move {
+            let charge = Charge::new(self, ask)?;
+            Ok(answer(self.client.decide(charge.query()).await?))
+        })
+    }
+
+    fn decide_together<'a>(
+        &'a self,
+        charges: &'a [(&'a dyn Backend, Ask<'a>)],
+    ) -> Option<Pending<'a, Vec<Answer>>> {
+        let endpoint = &self.client.batcher.endpoint;
+        let charge = |&(backend, ask): &(&'a dyn Backend, Ask<'a>)| {
+            let limiter = (backend as &dyn Any).downcast_ref::<Self>()?;
+            let charge = Charge::new(limiter, ask.within(Duration::ZERO)).ok()?;
+            // A script that stores nothing could not start a block. And one that grants the rest
+            // does not know of a cost that never fits.
+            let is_plain = !charge.plan.blocks() && charge.plan.too_small_for(ask.cost).is_none();
+            (is_plain && Arc::ptr_eq(endpoint, &limiter.client.batcher.endpoint)).then_some(charge)
+        };
+        let charges: Vec<_> = charges.iter().map(charge).collect::<Option<_>>()?;
+        if charges.len() > MAX_BATCH || Handle::try_current().is_err() || endpoint.link().is_split()
+        {
+            return None;
+        }
+        Some(Box::pin(
+            async move { Ok(self.all_or_nothing(&charges).await?) },
+        ))
+    }
+
+    fn decide_offline(&self, ask: Ask<'_>) -> Option<Answer> {
+        let charge = Charge::new(self, ask).ok()?;
+        charge.on_lease(false).map(answer).or_else(|| {
+            let (denied, standing) = self.client.denials.check_offline(charge.query())?;
+            Some(Answer::of::<()>(Err(denied), standing))
+        })
+    }
+
+    fn refund(&self, ask: Ask<'_>, receipt: Receipt) {
+        if let Ok(charge) = Charge::new(self, ask) {
+            charge.give_back(&receipt);
+        }
+    }
+
+    fn charge(&self, ask: Ask<'_>) -> Result<(), Failure> {
+        let (client, key, tokens) = (self.client.clone(), redis_key(ask.key), ask.cost);
+        let runtime = Handle::try_current().map_err(Failure::unavailable)?;
+        runtime.spawn(async move {
+            if let Err(error) = client.charge(&key, tokens).await {
+                tracing::debug!(target: "penstock::http", kind = ?error.kind(), "a charge failed");
+            }
+        });
+        Ok(())
+    }
+
+    fn quota(&self, key: &ClientKey, plan: Option<&Quota>) -> Quota {
+        let own = self
+            .client
+            .plans
+            .own(&key.redis_key())
+            .map(|own| own.quota.clone());
+        own.or_else(|| plan.cloned())
+            .unwrap_or_else(|| self.quota())
+    }
+}
+
+impl Charge<'_> {
+    /// Has up to its cost of a grant given back, ahead of the limiter's next call.
+    fn give_back(&self, receipt: &Receipt) {
+        let client = &self.limiter.client;
+        if let Ok(request) =
+            client.request(&self.key, &self.plan, refund_of(receipt, self.ask.cost))
+        {
+            client.batcher.post(request, None);
+            client.denials.forget(&self.key);
+        }
+    }
+}
+
+impl RedisLimiter {
+    /// Decides charges on limiters that share this one's connection: in one script if they may
+    /// share one, and otherwise each by itself.
+    async fn all_or_nothing(&self, charges: &[Charge<'_>]) -> Result<Vec<Answer>, Error> {
+        let outcomes = match self.in_one_script(charges).await? {
+            Some(outcomes) => outcomes,
+            None => with_rollback(charges).await?,
+        };
+        Ok(outcomes.into_iter().map(answer).collect())
+    }
+
+    async fn in_one_script(&self, charges: &[Charge<'_>]) -> Result<Option<Vec<Outcome>>, Error> {
+        let (mut requests, mut misses) = (Vec::new(), Vec::new());
+        for charge in charges {
+            let client = &charge.limiter.client;
+            let request = client.request_for(charge.query())?;
+            // A trial that stores nothing would not show two charges on one key to each other.
+            let is_repeated = requests.iter().any(|it: &Request| it.name == request.name);
+            match client.denials.check(charge.query()) {
+                Ok(miss) if !is_repeated => misses.push(miss),
+                _ => return Ok(None),
+            }
+            requests.push(request);
+        }
+        let Some(answers) = self.client.batcher.call_together(&requests).await? else {
+            return Ok(None);
+        };
+        let conclude = |((charge, miss), answer): ((&Charge<'_>, _), _)| {
+            charge.limiter.client.check(&answer)?;
+            Ok(charge.limiter.client.conclude(charge.query(), miss, answer))
+        };
+        let outcomes = charges.iter().zip(misses).zip(answers).map(conclude);
+        outcomes.collect::<Result<_, _>>().map(Some)
+    }
+}
+
+/// Grants that are given back when this is dropped, as they are if the request is.
+struct Rollback<'a>(Option<(&'a Charge<'a>, Receipt)>);
+
+impl Drop for Rollback<'_> {
+    fn drop(&mut self) {
+        if let Some((charge, receipt)) = &self.0 {
+            charge.give_back(receipt);
+        }
+    }
+}
+
+async fn with_rollback(charges: &[Charge<'_>]) -> Result<Vec<Outcome>, Error> {
+    let calls = charges.iter().map(|charge| async move {
+        let outcome = charge.limiter.client.decide(charge.query()).await?;
+        let receipt = || {
+            (
+                charge,
+                Receipt::new(charge.ask.cost, outcome.standing.clone()),
+            )
+        };
+        Ok::<_, Error>((Rollback(outcome.decision.is_ok().then(receipt)), outcome))
+    });
+    let decided: Result<Vec<_>, _> = join_all(calls).await.into_iter().collect();
+    let (mut rollbacks, outcomes): (Vec<_>, Vec<Outcome>) = decided?.into_iter().unzip();
+    if outcomes.iter().all(|outcome| outcome.decision.is_ok()) {
+        rollbacks.iter_mut().for_each(|rollback| rollback.0 = None);
+    }
+    Ok(outcomes)
+}

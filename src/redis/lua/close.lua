@@ -1,0 +1,157 @@
+-- Storing an open key.
+--
+-- A value is usually written whole. One with a long list would then cost each call time in
+-- proportion to its length. So it gets padding before each part, which shrinks and grows as the
+-- parts do. A long list then stays where it is, and only what is around it is written.
+
+local LONG_LIST, LEAST_PADDING = 256, 48
+
+-- A value's parts, in order. Each is its `bytes`, and perhaps a `list` after them; `name` is its
+-- text in the head. Also gives the time until which they matter: at least `expires`.
+local function parts_of(own, at, extras, expires)
+  local parts = {}
+  local function add(name, before, bytes, list)
+    parts[#parts + 1] = { name = name, bytes = before .. bytes, list = list }
+    parts.long = parts.long or list and list.size > LONG_LIST
+  end
+  for _, meter in ipairs(own) do add(' ' .. meter.text, '', meter.save()) end
+  parts.plan_after = #parts
+  if extras.block then
+    add(' +' .. BLOCK, '', encode('<ddd', extras.block, 4 * MAX_TOKENS, 0))
+    expires = max(expires, extras.block)
+  end
+  for _, meter in ipairs(extras) do
+    meter.advance(at)
+    local to_fill = meter.wait(meter.burst)
+    if to_fill > 0 then
+      add(' +' .. meter.text, encode('<d', meter.keep), meter.save())
+      expires = max(expires, min(meter.keep, at + to_fill))
+    end
+  end
+  parts.named = #parts
+  if extras.line then
+    add('', '', extras.line.save(0))
+    parts.line = extras.line
+    for _, meter in ipairs(extras.forecast) do add('', '', meter.save()) end
+  end
+  return parts, expires
+end
+
+local function head_of(parts, own, padding)
+  local head = parts.plan_after == 0 and own.plan or ''
+  for index = 1, parts.named do
+    head = head .. padding .. parts[index].name .. (index == parts.plan_after and own.plan or '')
+  end
+  -- Padded, the head is as long without a line as with one.
+  local ending = parts.line and '!\n' or padding == '' and '\n' or ' \n'
+  return (find(head, ',z', 1, true) and 'pk2' or 'pk1') .. head .. padding .. ending
+end
+
+local function whole_value(parts, own, at)
+  local pieces = { head_of(parts, own, ''), encode('<d', at) }
+  for _, part in ipairs(parts) do
+    pieces[#pieces + 1] = part.bytes
+    if part.list then pieces[#pieces + 1] = list_bytes(part.list) end
+  end
+  return concat(pieces)
+end
+
+-- The padded value, as a flat list of positions and the bytes to write there; and its length.
+-- Unless `afresh`, each long list that has room stays where it is. If none does, `.whole` is set.
+local function padded_value(parts, own, at, afresh)
+  local writes, pos, pending, growing = { whole = true }, 1, {}, 0
+  local function write(bytes) pending[#pending + 1] = bytes end
+  local function skip(count)
+    local bytes = concat(pending)
+    writes[#writes + 1] = pos
+    writes[#writes + 1] = bytes
+    pos, pending = pos + #bytes + count, {}
+  end
+  local function cursor()
+    local next = pos
+    for _, bytes in ipairs(pending) do next = next + #bytes end
+    return next
+  end
+  -- Padding reads as a log that is no longer kept. Only its last entry is ever checked.
+  local function pad(size)
+    write(encode('<dddd', 0, 0, 0, size / 16 - 2))
+    if size > LEAST_PADDING then skip(size - LEAST_PADDING) end
+    write(encode('<dd', 0, size))
+  end
+
+  write(head_of(parts, own, ' +' .. PADDING) .. encode('<d', at))
+  for index, part in ipairs(parts) do
+    local bytes, list, is_line = part.bytes, part.list, index == parts.named + 1
+    local long = list and list.size > LONG_LIST
+    local room = long and not afresh and list.stored > 0 and list.pos - cursor() - #bytes or 0
+    if is_line then
+      local spacers = room % 16
+      growing = growing + list.size / 16 + 128
+      if room - 17 * spacers >= LEAST_PADDING then bytes = parts.line.save(spacers) end
+      room = room - 17 * spacers
+    end
+    local stays = room >= LEAST_PADDING and room % 16 == 0
+    pad(stays and room or LEAST_PADDING + (long and 16 * floor(growing / 4) or 0))
+    write(bytes)
+    if stays then
+      skip(16 * list.stored)
+      write(added_bytes(list))
+      writes.whole = false
+    elseif list then
+      write(list_bytes(list))
+    end
+    if list then growing = growing + list.size + 128 end
+    if is_line then
+      -- A short line's forecast is cheaper to work out again than to move.
+      write(encode('<d', parts.line.is_long() and 1 or 0))
+      if not parts.line.is_long() then break end
+    end
+  end
+  if not parts.line then
+    local left = writes.whole and 0 or length + 1 - cursor()
+    pad(max(left + -left % 16, LEAST_PADDING))
+  end
+  skip(0)
+  return writes, pos - 1
+end
+
+-- Gives the value to store, or its parts if it is long; and the time until which it matters.
+local function close(own, at, extras, expires)
+  if not extras then
+    local body, long = '', false
+    for index = 1, #own do
+      local bytes, list = own[index].save()
+      long = long or list and list.size > LONG_LIST
+      if not long then body = body .. (list and bytes .. list_bytes(list) or bytes) end
+    end
+    if not long then return encode('<c0dc0', own.head, at, body), expires end
+  end
+  local parts, needed = parts_of(own, at, extras or {}, expires)
+  return parts.long and parts or whole_value(parts, own, at), needed
+end
+
+-- Stores the parts of a long value, and says whether the key is ours.
+local function store_long(key, parts, own, at, expires)
+  local millis = digits((expires + -expires % 1000) / 1000)
+  -- The first of these changes nothing. An access list may forbid either.
+  local patchable = values[key] and type(redis.pcall('SETRANGE', name, '0', '')) == 'number'
+    and type(redis.pcall('PEXPIREAT', name, millis)) == 'number'
+  if not patchable then
+    local ours = store(key, whole_value(parts, own, at), expires)
+    values[key] = nil
+    return ours
+  end
+
+  local used = 16384
+  for _, part in ipairs(parts) do used = used + #part.bytes + (part.list and 16 * part.list.size or 0) end
+  local writes, size = padded_value(parts, own, at, length > 2 * used)
+  if writes.whole then
+    -- Made to size first, so that Redis reserves no room beyond it.
+    call('DEL', name)
+    call('SETRANGE', name, digits(size - 1), '\0')
+  end
+  for index = 1, #writes, 2 do call('SETRANGE', name, digits(writes[index] - 1), writes[index + 1]) end
+  if writes.whole then call('PEXPIREAT', name, millis) end
+  values[key] = nil
+  return true
+end

@@ -1,0 +1,119 @@
+-- Making meters from the limits in a value's head, and starting new ones from old ones.
+
+-- A `+` if the limit is kept for another quota; its text; and in that its kind, count, period, burst
+-- and grid. The grid is empty, or a comma and then a phase or `z` and the name of a calendar.
+local LIMIT = ' (%+?)((%l)(%d+),(%d+),(%d+)(,?%w*))'
+
+local function new_meter(limit, kind, count, period, burst, grid, calendar)
+  count, period, burst = count + 0, period + 0, burst + 0
+  assert(count > 0 and period > 0 and count + period + burst < EXACT)
+  local locate, start_of, recall
+  if sub(grid, 2, 2) == 'z' then
+    locate, start_of, recall = calendar_grid(period, calendar)
+  elseif kind ~= 'b' and kind ~= 'l' then
+    locate, start_of = even_grid(period, grid == '' and 0 or sub(grid, 2) + 0)
+  end
+  local meter = (kind == 'b' or kind == 's' or kind == 'f') and bucket(count, period, burst, locate, start_of)
+    or kind == 'c' and sliding(count, period, locate, start_of, grid)
+    or kind == 'l' and log(count, period)
+  meter.text, meter.kind, meter.count, meter.period, meter.burst = limit, kind, count, period, burst
+  meter.grid_name, meter.locate, meter.calendar = grid, locate, calendar
+
+  -- On a calendar, a state is stored after its window, for callers who do not have that calendar.
+  if recall then
+    local load, save = meter.load, meter.save
+    function meter.save() return encode('<ddd', locate((meter.state()))) .. save() end
+    function meter.load(pos, at)
+      local start, finish = read_pair(pos + 8)
+      assert(start < finish)
+      recall(read_number(pos), start, finish)
+      return load(pos + 24, at)
+    end
+  end
+  return meter
+end
+
+-- A second set of a quota's meters, for forecasts.
+local function spare_meters(own)
+  if not own.spare then
+    own.spare = {}
+    for index, m in ipairs(own) do
+      own.spare[index] = new_meter(m.text, m.kind, m.count, m.period, m.burst, m.grid_name, m.calendar)
+    end
+  end
+  return own.spare
+end
+
+local function max_debt(meter)
+  return min(muldiv(meter.count, TEN_YEARS, meter.period), MAX_TOKENS)
+end
+
+-- Charges the meter of a quota that did not grant the tokens. Unless they are `owed` it stops at
+-- empty, for a generous quota must not run up a debt under a strict one.
+local function debit_kept(meter, at, tokens, owed)
+  local room = meter.advance(at) + (owed and max_debt(meter) or 0)
+  if room >= 0 then meter.debit(min(tokens, room), tokens > room) end
+end
+
+-- Sorts meters by the numbers that `key` lists for each, and leaves equals in their order.
+local function sort_by(meters, key)
+  local keys = {}
+  for index, meter in ipairs(meters) do
+    keys[meter] = key(meter)
+    table.insert(keys[meter], index)
+  end
+  table.sort(meters, function(a, b)
+    for index, number in ipairs(keys[a]) do
+      if number ~= keys[b][index] then return number < keys[b][index] end
+    end
+    return false
+  end)
+  return meters
+end
+
+-- Maps each of the `changed` meters to the one that it continues, as `Quota::predecessors` does.
+-- `old` are all the meters of the quota before, and `gone` those of them that the new one lacks.
+local function predecessors(changed, gone, old)
+  local sources = {}
+  if #changed ~= #gone then
+    for _, new in ipairs(changed) do
+      sources[new] = sort_by({ unpack(old) }, function(m)
+        local ratio = max(m.period, new.period) / min(m.period, new.period)
+        local same, alike = m.text == new.text and 0 or 1, m.kind == new.kind and 0 or 1
+        return { ratio, same, alike, -m.period, -m.burst, -m.count }
+      end)[1]
+    end
+    return sources
+  end
+  local function by_kind(m) return { (find('bsfcl', m.kind)), m.period, m.count, m.burst } end
+  local function by_period(m) return { m.period } end
+  local alike = true
+  sort_by(changed, by_kind)
+  sort_by(gone, by_kind)
+  for index, new in ipairs(changed) do alike = alike and new.kind == gone[index].kind end
+  if not alike then
+    sort_by(changed, by_period)
+    sort_by(gone, by_period)
+  end
+  for index, new in ipairs(changed) do sources[new] = gone[index] end
+  return sources
+end
+
+-- Starts a meter at `at` with as much spent and as much owed as its `source`, if it has one.
+--
+-- A cut forgets what was spent beyond its burst, but the quota before the cut is still among those
+-- `kept`. So a raise gives no more than any of them has left, or would have with the new burst.
+local function carry_over(meter, source, kept, at)
+  local before = source and source.advance(at)
+  if source and source.kind == meter.kind then
+    meter.carry(source, at)
+  else
+    meter.clear(at)
+    if source then meter.debit(min(source.burst - max(before, 0), meter.burst) + max(-before, 0)) end
+  end
+  for _, other in ipairs(kept) do
+    local most = other.advance(at) + max(meter.burst - other.burst, 0)
+    local excess = meter.advance(at) - max(most, before or most)
+    if excess > 0 then meter.debit(excess, true) end
+  end
+end

@@ -1,0 +1,136 @@
+//! Listing a limiter's keys, on every server that holds some.
+
+use ahash::AHashSet;
+use futures_util::future::join_all;
+use redis::{Cmd, FromRedisValue, cmd, from_redis_value};
+
+use super::client::Client;
+use super::limiter::RedisLimiter;
+use super::net::{Command, shard_keys};
+use crate::model::error::{Error, ErrorKind};
+use crate::model::standing::Standing;
+
+/// How many of the server's keys one step looks at.
+const STEP: usize = 512;
+/// In a script, because that is routed by a key, through any cluster client or proxy.
+const SCAN: &str = "return redis.call('SCAN', unpack(ARGV))";
+
+/// A scan under way. It gives each key once.
+pub(super) struct Scan<'a> {
+    client: &'a Client,
+    pattern: String,
+    /// For each server that is still to be scanned, a key that leads to it if one is needed.
+    servers: Vec<Option<Box<[u8]>>>,
+    cursor: u64,
+    seen: AHashSet<Box<[u8]>>,
+}
+
+impl Client {
+    /// Starts to list the keys that begin with `beginning`.
+    pub(super) async fn scan(&self, beginning: &str) -> Result<Scan<'_>, Error> {
+        let link = self.batcher.endpoint.link();
+        let finding = shard_keys(&link, self.names());
+        let keys = self.batcher.exchange.in_time(&link, b"", finding).await?;
+        Ok(Scan {
+            client: self,
+            pattern: self.names().pattern(beginning),
+            servers: keys.map_or(vec![None], |keys| keys.into_iter().map(Some).collect()),
+            cursor: 0,
+            seen: AHashSet::new(),
+        })
+    }
+
+    /// Sends a command other than the script to the server that has the key called `name`.
+    pub(super) async fn send<T: FromRedisValue>(
+        &self,
+        command: &Cmd,
+        name: &[u8],
+    ) -> Result<T, Error> {
+        let link = self.batcher.endpoint.link();
+        let sending = async {
+            Ok(from_redis_value(
+                link.send(Command::new(command, name)).await?,
+            )?)
+        };
+        self.batcher.exchange.in_time(&link, name, sending).await
+    }
+}
+
+impl Scan<'_> {
+    /// The next keys, which may be none; or `None` at the end.
+    pub(super) async fn next(&mut self) -> Result<Option<Vec<Box<[u8]>>>, Error> {
+        let Some(server) = self.servers.last() else {
+            return Ok(None);
+        };
+        let mut command = cmd(if server.is_some() { "EVAL" } else { "SCAN" });
+        if let Some(key) = server {
+            command.arg(SCAN).arg(1).arg(&**key);
+        }
+        command
+            .arg(self.cursor)
+            .arg("MATCH")
+            .arg(&self.pattern)
+            .arg("COUNT")
+            .arg(STEP);
+        let sending = self
+            .client
+            .send(&command, server.as_deref().unwrap_or_default());
+        let (cursor, names): (u64, Vec<Vec<u8>>) = sending.await?;
+        self.cursor = cursor;
+        if cursor == 0 {
+            self.servers.pop();
+        }
+        let keys = names
+            .iter()
+            .filter_map(|name| self.client.names().key(name));
+        let new = keys.filter(|&key| self.seen.insert(key.into()));
+        Ok(Some(new.map(Box::from).collect()))
+    }
+}
+
+impl RedisLimiter {
+    /// Calls `visit` with each key that has spent something, is blocked or has a quota of its own
+    /// in this process, and with how it stands. It changes nothing, and decisions go on meanwhile.
+    ///
+    /// It scans every server, so its time follows the number of all keys there, and it keeps the
+    /// keys that it has seen in memory. A key that is there throughout is visited once. Keys under
+    /// the prefix that hold foreign data are passed over.
+    ///
+    /// ```no_run
+    /// # async fn run(clients: penstock::RedisLimiter) -> Result<(), penstock::Error> {
+    /// let mut limited = Vec::new();
+    /// clients.for_each(|key, standing| {
+    ///     if standing.is_limited() {
+    ///         limited.push(key.to_vec());
+    ///     }
+    /// }).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn for_each(&self, mut visit: impl FnMut(&[u8], &Standing)) -> Result<(), Error> {
+        let mut scan = self.client.scan("").await?;
+        while let Some(keys) = scan.next().await? {
+            self.visit_all(&keys, &mut visit).await?;
+        }
+        let mut unstored = self.client.plans.keys_with_their_own();
+        unstored.retain(|key| !scan.seen.contains(key));
+        self.visit_all(&unstored, &mut visit).await
+    }
+
+    async fn visit_all(
+        &self,
+        keys: &[Box<[u8]>],
+        visit: &mut impl FnMut(&[u8], &Standing),
+    ) -> Result<(), Error> {
+        for keys in keys.chunks(self.client.batcher.background_calls()) {
+            let looks = join_all(keys.iter().map(|key| self.client.levels(key, true))).await;
+            for (key, look) in keys.iter().zip(looks) {
+                match look {
+                    Ok(levels) => visit(key, &self.with_held(key, levels.standing)),
+                    Err(error) if error.kind() == ErrorKind::ForeignData => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+}
