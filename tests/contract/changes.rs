@@ -135,6 +135,19 @@ pub fn alternating_quotas_starve_nobody<F: Face>() {
     }
 }
 
+pub fn alternating_quotas_do_not_add_their_rates<F: Face>() {
+    for (slow, fast) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
+        let quotas = [format!("100/10s {slow}"), format!("10/s {fast}")];
+        let (mut face, mut total) = (full::<F>(&quotas[0]), 0);
+        for second in 0..200 {
+            assert!(face.set_quota(quota(&quotas[usize::from(second % 10 > 0)])));
+            total += face.take_up_to(u64::MAX);
+            face.advance(SECOND);
+        }
+        assert!(total <= 2_000 + 200, "{quotas:?}: {total}");
+    }
+}
+
 pub fn any_kind_carries_over_to_any_other<F: Face>() {
     for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
         for (charged, count, left) in [(4, 25, 21), (4, 3, 0), (17, 25, 8), (17, 12, 0)] {

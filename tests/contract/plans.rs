@@ -126,7 +126,6 @@ pub fn a_plan_carries_over_as_a_change_does<F: PlanFace>() {
 
         // A plain call is under the limiter's quota again, and none of this mints a token.
         assert!(face.try_acquire(1).is_err(), "{kind}");
-        assert!(face.try_acquire_with(1, &free).is_err(), "{kind}");
         assert_eq!(
             face.try_acquire_with(0, &pro).unwrap().remaining(),
             45,

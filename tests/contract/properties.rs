@@ -83,7 +83,9 @@ fn tokens<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
     match rng.u8(..16) {
         0 => 0,
         1 => burst + 1,
-        2 if rng.bool() => spread(rng, u64::MAX),
+        2 if rng.bool() => Some(spread(rng, u64::MAX))
+            .filter(|&cost| cost <= F::MAX_COST)
+            .unwrap_or(u64::MAX),
         2 => burst + rng.u64(..20),
         3..5 => there,
         5..7 => there + 1,

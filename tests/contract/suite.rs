@@ -42,6 +42,8 @@ pub trait Face: Sized {
     const START: u64 = 0;
     /// How far the clock can be moved.
     const LIFETIME: u64 = 500 * YEAR;
+    /// The largest cost that a leaky bucket takes, if its own debt limit is no lower.
+    const MAX_COST: u64 = u64::MAX;
     /// How many seeded sequences each property runs.
     const SEQUENCES: u64 = 150;
 
@@ -112,6 +114,7 @@ macro_rules! contract {
                 a_cut_and_a_raise_forget_nothing,
                 an_unchanged_limit_keeps_its_state,
                 alternating_quotas_starve_nobody,
+                alternating_quotas_do_not_add_their_rates,
                 any_kind_carries_over_to_any_other,
                 limits_can_be_added_and_dropped,
                 a_debt_is_carried_whole,

@@ -2,15 +2,19 @@
 
 use std::time::Duration;
 
-use penstock::{Denied, ErrorKind, Granted, Kind, Limit, Quota, RedisLimiter};
+use penstock::{
+    Denied, ErrorKind, Granted, Kind, Limit, Quota, Receipt, RedisLimiter, Refusal, Standing,
+};
 use tokio::runtime::Runtime;
 
 use crate::decision;
 use crate::injected::{Injected, START};
 use crate::server::Server;
-use crate::suite::{self, Face, US, YEAR};
+use crate::suite::{self, Face, PlanFace, US, YEAR};
 
 contract!(lua, Shared);
+plan_contract!(lua_plans, Shared);
+calendar_contract!(lua_calendar, Shared);
 
 thread_local! {
     static SERVER: Server = Server::start();
@@ -22,10 +26,10 @@ struct Shared {
 }
 
 fn accepted(result: Result<(), penstock::Error>) -> bool {
-    use ErrorKind::{DebtLimit, KindChange, OutOfRange};
+    use ErrorKind::{Conflict, DebtLimit, OutOfRange};
     let refused = |error: &penstock::Error| {
         assert!(
-            matches!(error.kind(), DebtLimit | KindChange | OutOfRange),
+            matches!(error.kind(), Conflict | DebtLimit | OutOfRange),
             "{error}"
         );
     };
@@ -37,6 +41,7 @@ impl Face for Shared {
     const EARLY: u64 = 0;
     const START: u64 = START;
     const LIFETIME: u64 = 60 * YEAR;
+    const MAX_COST: u64 = 10_u64.pow(15) / 4;
 
     /// The sequences run up a debt of four bursts, which has to stay under 10^15.
     fn holds(quota: &Quota) -> bool {
@@ -101,6 +106,48 @@ impl Face for Shared {
         accepted(
             self.runtime
                 .block_on(self.limiter.set_key_quota("key", quota)),
+        )
+    }
+
+    fn visit_quota(&mut self, quota: Quota, _: Quota) {
+        assert!(self.set_quota(quota));
+        let removed = self.runtime.block_on(self.limiter.remove_key_quota("key"));
+        assert!(removed.unwrap());
+    }
+}
+
+impl PlanFace for Shared {
+    fn standing(&mut self) -> Standing {
+        self.runtime.block_on(self.limiter.standing("key")).unwrap()
+    }
+
+    fn try_acquire_refundable(&mut self, cost: u64) -> Result<Receipt, Denied> {
+        let taken = self
+            .runtime
+            .block_on(self.limiter.try_acquire_refundable("key", cost));
+        taken.map_err(|refusal| match refusal {
+            Refusal::Denied(denied) => denied,
+            Refusal::Failed(error) => panic!("no decision: {error}"),
+        })
+    }
+
+    fn refund_grant(&mut self, receipt: Receipt, tokens: u64) {
+        self.runtime
+            .block_on(self.limiter.refund_grant("key", receipt, tokens))
+            .unwrap();
+    }
+
+    fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied> {
+        decision(
+            self.runtime
+                .block_on(self.limiter.try_acquire_with("key", cost, quota)),
+        )
+    }
+
+    fn block(&mut self, nanos: u64) -> bool {
+        accepted(
+            self.runtime
+                .block_on(self.limiter.block("key", Duration::from_nanos(nanos))),
         )
     }
 }
