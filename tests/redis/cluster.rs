@@ -2,6 +2,7 @@
 
 use futures_util::future::join_all;
 
+use crate::deployments::as_documented_user;
 use crate::failures::Load;
 use crate::server::{Server, cluster};
 use crate::{builder, decision, eventually};
@@ -33,6 +34,11 @@ async fn braces_neither_join_keys_nor_steer_them() {
                 .into_iter()
                 .all(|call| decision(call).is_ok() == passes)
         );
+        let mut listed = Vec::new();
+        let listing =
+            limiter.for_each(|key, _| listed.push(String::from_utf8(key.into()).unwrap()));
+        listing.await.unwrap();
+        assert!(listed.len() == keys.len() && keys.iter().all(|key| listed.contains(key)));
     }
     assert!(
         nodes[..3]
@@ -42,9 +48,9 @@ async fn braces_neither_join_keys_nor_steer_them() {
 }
 
 #[tokio::test]
-async fn resharding_loses_no_count() {
+async fn resharding_loses_no_count_under_the_documented_access_list() {
     let nodes = cluster(3, 3);
-    let (mut load, limiter) = Load::start(&nodes[0].url());
+    let (mut load, limiter) = Load::start(&as_documented_user(&nodes));
     load.all_succeed().await;
     let (from, to) = (&nodes[0], &nodes[1]);
     let [from_id, to_id] = [from, to].map(|node| node.query::<String>("CLUSTER MYID"));

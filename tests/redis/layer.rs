@@ -5,7 +5,7 @@
 mod process;
 #[allow(dead_code)]
 #[path = "../http/server.rs"]
-mod web;
+pub mod web;
 
 use std::convert::Infallible;
 use std::io::Read;
@@ -25,13 +25,13 @@ use crate::{builder, eventually};
 use process::{Process, example};
 
 /// The response to a request that comes by no socket, so that the clock can be paused.
-async fn call<L: Clone>(layer: &RateLimitLayer<L>) -> Response<()> {
+pub async fn call<L: Clone>(layer: &RateLimitLayer<L>) -> Response<()> {
     let inner = service_fn(|_| async { Ok::<_, Infallible>(Response::new(())) });
     let response = layer.layer(inner).oneshot(Request::new(())).await;
     response.unwrap().map(drop)
 }
 
-async fn status<L: Clone>(layer: &RateLimitLayer<L>) -> u16 {
+pub async fn status<L: Clone>(layer: &RateLimitLayer<L>) -> u16 {
     call(layer).await.status().as_u16()
 }
 

@@ -15,12 +15,12 @@ use redis::{FromRedisValue, RedisResult};
 pub struct Server {
     pub port: u16,
     options: String,
-    folder: PathBuf,
+    pub folder: PathBuf,
     child: Option<Child>,
 }
 
 /// Below the ports that the system hands out, so that it stays free during a restart.
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     static TRIED: AtomicU32 = AtomicU32::new(0);
     let next = || process::id() % 40 * 500 + TRIED.fetch_add(1, Ordering::Relaxed);
     let mut ports = (0..1_000).map(|_| (10_000 + next() % 20_000) as u16);
@@ -45,9 +45,15 @@ impl Server {
     }
 
     pub fn with(options: &str) -> Self {
+        Self::configured("", options)
+    }
+
+    /// With a configuration file too, which a Sentinel must have.
+    pub fn configured(file: &str, options: &str) -> Self {
         let port = free_port();
         let folder = env::temp_dir().join(format!("penstock-{}-{port}", process::id()));
         fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("redis.conf"), file).unwrap();
         let (options, child) = (options.to_owned(), None);
         let mut server = Self {
             port,
@@ -65,7 +71,7 @@ impl Server {
         let program = env::var("PENSTOCK_REDIS_SERVER").unwrap_or("redis-server".into());
         let log = self.folder.join("log");
         let child = Command::new(&program)
-            .args(["--bind", "127.0.0.1", "--save", "", "--port"])
+            .args(["redis.conf", "--bind", "127.0.0.1", "--save", "", "--port"])
             .arg(self.port.to_string())
             .args(self.options.split_whitespace())
             .current_dir(&self.folder)
@@ -81,7 +87,7 @@ impl Server {
                 child.try_wait().unwrap().is_none(),
                 "the server ended:\n{log}"
             );
-            log.contains("Ready to accept connections")
+            log.contains("Ready to accept connections") || log.contains("+monitor")
         });
     }
 
@@ -152,11 +158,21 @@ impl Drop for Server {
 
 /// `primaries` servers that share the slots evenly, then `replicas`, which follow them in order.
 pub fn cluster(primaries: usize, replicas: usize) -> Vec<Server> {
+    cluster_with(primaries, replicas, String::new)
+}
+
+/// Likewise, with more `options` for each node.
+pub fn cluster_with(
+    primaries: usize,
+    replicas: usize,
+    options: impl Fn() -> String,
+) -> Vec<Server> {
     let buses: Vec<_> = (0..primaries + replicas).map(|_| free_port()).collect();
     let start = |bus| {
         Server::with(&format!(
             "--cluster-enabled yes --cluster-port {bus} --cluster-node-timeout 2000 \
-             --repl-diskless-sync-delay 0 --cluster-replica-validity-factor 0"
+             --repl-diskless-sync-delay 0 --cluster-replica-validity-factor 0 {}",
+            options()
         ))
     };
     let nodes: Vec<_> = buses.iter().map(start).collect();

@@ -6,17 +6,30 @@
 #[path = "../contract/suite.rs"]
 mod suite;
 
+mod blocks;
+mod calendar;
+mod charges;
 mod cluster;
 mod contract;
+mod deployments;
 mod deploys;
 mod failures;
 mod fleet;
 mod injected;
 mod layer;
+mod leased_fleet;
+mod leases;
+mod long_values;
+mod plans;
+mod proxy;
+mod receipts;
 mod resends;
+mod runtimes;
 mod server;
+mod simulation;
 mod storage;
 mod traffic;
+mod upgrade;
 mod waiting;
 
 use std::time::{Duration, Instant};
@@ -31,7 +44,7 @@ fn builder(quota: &str) -> RedisLimiterBuilder {
 }
 
 #[track_caller]
-fn decision(result: Result<Granted, Refusal>) -> Result<Granted, Denied> {
+fn decision<T>(result: Result<T, Refusal>) -> Result<T, Denied> {
     result.map_err(|refusal| match refusal {
         Refusal::Denied(denied) => denied,
         Refusal::Failed(error) => panic!("no decision: {error}"),
@@ -58,6 +71,17 @@ async fn passes(limiter: &RedisLimiter, key: &str, calls: usize) -> usize {
         passed += usize::from(decision(limiter.try_acquire(key, 1).await).is_ok());
     }
     passed
+}
+
+/// Runs one test of this program again, in a process of its own.
+fn again(test: &str) -> std::process::Command {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args([test, "--exact", "--nocapture"]);
+    command
+}
+
+fn seconds(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
 }
 
 async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {

@@ -32,6 +32,8 @@ local function debit(tokens, owed)
   if tokens == 0 then return end
   changed = true
   for index = 1, #own do own[index].debit(tokens) end
+  -- What `unlimited` grants is above any ceiling.
+  if #own == 0 and extras and extras[1] and is_ceiling(extras[#extras]) then extras[#extras] = nil end
   for index = 1, extras and #extras or 0 do debit_kept(extras[index], at, tokens, owed) end
 end
 
@@ -144,6 +146,19 @@ local function by_receipt(receipt, apply)
   end
 end
 
+-- Calls `give(meter, tokens, ...)` as `by_receipt` would. A kept limit may have stopped counting at
+-- empty, so it gets back no more than leaves it as spent as the caller's own limits are.
+local function refund(receipt, tokens, give)
+  by_receipt(receipt, function(meter, ...)
+    local due = tokens
+    for index = 1, meter.keep and not is_ceiling(meter) and #own or 0 do
+      local spent = own[index].burst - own[index].advance(at)
+      due = min(due, max(meter.burst - spent - meter.advance(at), 0))
+    end
+    give(meter, due, ...)
+  end)
+end
+
 -- Gives a refusal, or nothing. A long line keeps its forecast, which then errs only on the safe side.
 local function adjust(op, tokens, argument)
   local line = extras and extras.line
@@ -159,9 +174,9 @@ local function adjust(op, tokens, argument)
     if forecast then extend_forecast(forecast.time, tokens) end
     if line then line.close_gaps() end
   elseif op == REFUND then
-    by_receipt(encode('<dd', 0, 0), function(meter) meter.credit(tokens) end)
+    refund(encode('<dd', 0, 0), tokens, function(meter, due) meter.credit(due) end)
   elseif op == REFUND_GRANT then
-    by_receipt(ARGV[argument], function(meter, ...) meter.forgive(tokens, ...) end)
+    refund(ARGV[argument], tokens, function(meter, ...) meter.forgive(...) end)
   elseif op == ABSORB then
     -- What another key had spent counts here too, down to empty; and its debt counts whole.
     by_receipt(ARGV[argument], function(meter, _, lack)

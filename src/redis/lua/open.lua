@@ -57,7 +57,7 @@ local function open_mixed(own)
   local head, mark, pos = string.match(text, '^pk[12]([ +%l%d,]+)(!?)\n()')
   local stamp
   stamp, pos = read_number(pos)
-  local at, extras, padded = max(stamp, now), {}, false
+  local at, extras, padded, ceiling = max(stamp, now), {}, false, nil
   -- `old` are the limits of the last writer, and `gone` those of them that the caller lacks.
   local stored, old, gone, kept, loaded, unchanged, written = {}, {}, {}, {}, {}, {}, ''
 
@@ -78,7 +78,7 @@ local function open_mixed(own)
         old[#old + 1], unchanged[meter], written = meter, true, written .. ' ' .. limit
         if not mine then gone[#gone + 1] = meter end
       elseif not mine and keep > now then
-        kept[#kept + 1] = meter
+        if is_ceiling(meter) then ceiling = meter else kept[#kept + 1] = meter end
       end
     end
   end
@@ -106,13 +106,16 @@ local function open_mixed(own)
       -- A limit that comes back resumes its own state.
       if not loaded[meter] then carry_over(meter, sources[meter], kept, since) end
     end
+    ceiling = raise_ceiling(ceiling, old, own, changed, since)
   end
 
+  for _, meter in ipairs(own) do meter.keep = nil end
   for _, meter in ipairs(kept) do extras[#extras + 1] = meter end
   if #extras > MAX_KEPT then
     sort_by(extras, function(meter) return { meter.advance(at) - meter.burst } end)
     for index = #extras, MAX_KEPT + 1, -1 do extras[index] = nil end
   end
+  extras[#extras + 1] = ceiling
   return at, extras
 end
 
