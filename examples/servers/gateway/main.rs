@@ -10,6 +10,7 @@ mod metrics;
 use std::error::Error;
 use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
@@ -17,9 +18,10 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Router, ServiceExt};
 use clap::{Parser, ValueEnum};
-use penstock::http::{Headers, RateLimitLayer, Store, TrustedProxies};
-use penstock::{KeyedLimiter, Quota};
+use penstock::http::{Gate, Headers, Store, TrustedProxies};
+use penstock::{KeyedLimiter, Quota, RedisLimiter};
 use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
 use tower::ServiceBuilder;
 
 /// Serves {"ok":true} at /, behind a rate limit for each client address.
@@ -42,10 +44,6 @@ struct Options {
     #[arg(long, value_enum, ignore_case = true, default_value = "standard")]
     headers: HeaderStyle,
 
-    /// Share the limit with other gateways through Redis, as in redis://127.0.0.1:6379
-    #[arg(long, value_name = "URL", conflicts_with = "no_limit")]
-    redis: Option<String>,
-
     /// Count and report as usual, but refuse and delay nothing, and send no rate-limit headers
     #[arg(long)]
     shadow: bool,
@@ -54,8 +52,17 @@ struct Options {
     #[arg(long, value_name = "ADDRESS:PORT")]
     metrics: Option<String>,
 
-    /// Serve without the layer, as a baseline for load tests
-    #[arg(long, conflicts_with_all = ["quota", "trusted_proxy", "headers", "shadow", "metrics"])]
+    /// Share the limit with other gateways through Redis, as in redis://127.0.0.1:6379
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+
+    /// Draw busy clients' tokens from Redis in blocks, and decide their requests locally
+    #[arg(long, requires = "redis")]
+    leased: bool,
+
+    /// Serve without the gate, as a baseline for load tests
+    #[arg(long, conflicts_with_all = ["quota", "trusted_proxy", "headers"])]
+    #[arg(conflicts_with_all = ["shadow", "metrics", "redis"])]
     no_limit: bool,
 }
 
@@ -70,12 +77,11 @@ enum HeaderStyle {
     None,
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
+fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .init();
-    match serve(Options::parse()).await {
+    match run(&Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -84,12 +90,64 @@ async fn main() -> ExitCode {
     }
 }
 
-fn store(options: &Options) -> Result<Store, penstock::Error> {
-    let quota = options.quota.clone();
+fn run(options: &Options) -> Result<(), Box<dyn Error>> {
+    let runtime = Runtime::new()?;
     if let Some(url) = &options.redis {
-        return penstock::RedisLimiter::new(url, "penstock:gateway", quota).map(Store::from);
+        let mut builder = RedisLimiter::builder("penstock:gateway", options.quota.clone());
+        if options.leased {
+            builder = builder.leased();
+        }
+        let limiter = builder.url(url)?;
+        runtime.block_on(serve(options, limiter.clone().into()))?;
+        return Ok(runtime.block_on(limiter.return_leases())?);
     }
-    KeyedLimiter::new(quota).map(Store::from)
+    let limiter = Arc::new(KeyedLimiter::new(options.quota.clone())?);
+    runtime.block_on(serve(options, limiter.into()))
+}
+
+fn gate(options: &Options, store: Store) -> Result<Gate<Store>, penstock::Error> {
+    let mut gate = Gate::with_limiter(store)
+        .trusted_proxies(TrustedProxies::ranges(&options.trusted_proxy)?)
+        .headers(match options.headers {
+            HeaderStyle::Standard => Headers::Standard,
+            HeaderStyle::Legacy => Headers::Legacy,
+            HeaderStyle::None => Headers::None,
+        });
+    if options.metrics.is_some() {
+        gate = gate.on_decision(metrics::record);
+    }
+    Ok(if options.shadow { gate.shadow() } else { gate })
+}
+
+/// Serves until it is told to stop.
+async fn serve(options: &Options, store: Store) -> Result<(), Box<dyn Error>> {
+    let (gate, stop) = (gate(options, store)?, stop_signal()?);
+    let listener = listen(&options.listen).await?;
+    let mut addresses = format!("listening on http://{}", listener.local_addr()?);
+    if let Some(address) = &options.metrics {
+        let listener = listen(address).await?;
+        addresses += &format!("\nmetrics on http://{}/metrics", listener.local_addr()?);
+        metrics::serve(listener)?;
+    }
+    println!("{addresses}");
+
+    let ok = || async { ([(CONTENT_TYPE, "application/json")], r#"{"ok":true}"#) };
+    let app = Router::new().route("/", get(ok)).with_state(());
+    if options.no_limit {
+        let app = app.into_make_service_with_connect_info::<SocketAddr>();
+        tokio::spawn(axum::serve(listener, app).into_future());
+    } else {
+        // `app.layer(gate)` does the same. Around the router, it spares the boxes that axum puts
+        // around each layer inside one.
+        let app = ServiceBuilder::new()
+            .map_response(IntoResponse::into_response)
+            .layer(gate)
+            .service(app);
+        let app = ServiceExt::<Request>::into_make_service_with_connect_info::<SocketAddr>(app);
+        tokio::spawn(axum::serve(listener, app).into_future());
+    }
+    stop.await;
+    Ok(())
 }
 
 async fn listen(address: &str) -> Result<TcpListener, String> {
@@ -97,40 +155,25 @@ async fn listen(address: &str) -> Result<TcpListener, String> {
     listener.map_err(|error| format!("cannot listen on {address}: {error}"))
 }
 
-async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
-    let mut layer = RateLimitLayer::with_limiter(store(&options)?)
-        .trusted_proxies(TrustedProxies::ranges(&options.trusted_proxy)?)
-        .headers(match options.headers {
-            HeaderStyle::Standard => Headers::Standard,
-            HeaderStyle::Legacy => Headers::Legacy,
-            HeaderStyle::None => Headers::None,
-        });
-    if options.shadow {
-        layer = layer.shadow();
-    }
-    let ok = || async { ([(CONTENT_TYPE, "application/json")], r#"{"ok":true}"#) };
-    let app = Router::new().route("/", get(ok)).with_state(());
+/// Starts to listen for SIGTERM and Ctrl-C at once, and ends when one comes.
+#[cfg(unix)]
+fn stop_signal() -> std::io::Result<impl Future<Output = Option<()>>> {
+    use tokio::signal::unix::{SignalKind, signal};
 
-    let listener = listen(&options.listen).await?;
-    let mut addresses = format!("listening on http://{}", listener.local_addr()?);
-    if let Some(address) = &options.metrics {
-        let listener = listen(address).await?;
-        addresses += &format!("\nmetrics on http://{}/metrics", listener.local_addr()?);
-        metrics::serve(listener)?;
-        layer = layer.on_decision(metrics::record);
-    }
-    println!("{addresses}");
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    Ok(async move {
+        tokio::select! {
+            received = terminate.recv() => received,
+            received = interrupt.recv() => received,
+        }
+    })
+}
 
-    if options.no_limit {
-        let app = app.into_make_service_with_connect_info::<SocketAddr>();
-        return Ok(axum::serve(listener, app).await?);
-    }
-    // `app.layer(layer)` does the same. Around the router, it spares the boxes that axum puts
-    // around each layer inside one.
-    let app = ServiceBuilder::new()
-        .map_response(IntoResponse::into_response)
-        .layer(layer)
-        .service(app);
-    let app = ServiceExt::<Request>::into_make_service_with_connect_info::<SocketAddr>(app);
-    Ok(axum::serve(listener, app).await?)
+#[cfg(windows)]
+fn stop_signal() -> std::io::Result<impl Future<Output = Option<()>>> {
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    Ok(async move { interrupt.recv().await })
 }
