@@ -23,32 +23,39 @@
 //! | `redis` | `RedisLimiter`: one limit across many servers |
 //! | `serde` | `Quota` as text in configuration files |
 
+#![cfg_attr(not(feature = "std"), no_std, allow(dead_code, unused_imports))]
+#![deny(unsafe_code)]
+
 extern crate alloc;
 
-mod account;
-mod algorithm;
 #[cfg(feature = "http")]
 pub mod backend;
-mod cell;
 mod clock;
-mod hint;
 #[cfg(feature = "http")]
 pub mod http;
 mod local;
 mod model;
+mod raw;
 #[cfg(feature = "redis")]
 mod redis;
-mod store;
 mod sync;
+#[cfg(feature = "std")]
 mod table;
 
 pub use clock::{Clock, MockClock};
-pub use local::claim::{Claim, try_acquire_all};
+pub use local::claim::{Claim, Refundable, try_acquire_all};
+#[cfg(feature = "std")]
+pub use local::in_flight::{AtCapacity, InFlightLimiter, OwnedPermit, Permit};
+#[cfg(feature = "std")]
 pub use local::keyed::{KeyedLimiter, KeyedLimiterBuilder};
 pub use local::lease::Lease;
 pub use local::limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "tokio")]
 pub use local::pace::*;
+#[cfg(any(feature = "tokio", feature = "async"))]
+pub use local::wait::acquire_all;
+#[cfg(feature = "std")]
+pub use local::wait::acquire_all_blocking;
 #[cfg(penstock_loom)]
 pub use local::{polled, stock::Stock};
 pub use model::decision::{Denied, Granted, Reason};
@@ -57,7 +64,8 @@ pub use model::quota::*;
 pub use model::standing::{LimitStanding, Receipt, Standing};
 #[cfg(feature = "redis")]
 pub use redis::*;
-pub use store::{Key, Lookup, Stats};
+#[cfg(feature = "std")]
+pub use table::{Key, Lookup, Stats};
 
 /// Compiles the samples in the pages.
 #[cfg(doctest)]

@@ -118,7 +118,8 @@ fn every_key_is_dropped_exactly_once() {
         limiter
             .set_quota(quota(&text.replace("3/h", "4/h")))
             .unwrap();
-        census.settles_at(80, || limiter.sweep());
+        assert!(limiter.stats().displaced > 0);
+        census.settles_at(limiter.len() + 1, || limiter.sweep());
 
         clock.advance(TWO_DAYS);
         limiter.sweep();

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::{Precise, nanos};
+use super::counter::Precise;
 use crate::model::error::{Error, ErrorKind};
+use crate::model::time::nanos;
 use crate::sync::{AcqRel, Acquire, Arc, AtomicU64};
 
 /// In a flood, a thread checks the real clock on one denial in this many.
@@ -91,10 +92,10 @@ impl Coarse {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(penstock_loom)))]
 mod tests {
     use super::*;
-    use crate::clock::{Clock, Source};
+    use crate::clock::source::{Clock, Source};
     use crate::{Limiter, Quota};
 
     /// A limiter on a coarse clock whose thread is gone, as after a fork.

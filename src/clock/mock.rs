@@ -1,11 +1,11 @@
 //! A clock that moves only when told to.
 
-use std::collections::BTreeMap;
-use std::task::Waker;
-use std::time::Duration;
+use alloc::collections::BTreeMap;
+use core::task::Waker;
+use core::time::Duration;
 
-use super::nanos;
-use crate::sync::{AcqRel, Acquire, Arc, AtomicU64, Mutex};
+use crate::model::time::nanos;
+use crate::sync::{AcqRel, Acquire, Arc, AtomicU64, Mutex, contain_panic};
 
 /// A clock for tests, which moves only when told to. Clones share one time.
 ///
@@ -79,9 +79,10 @@ impl MockClock {
         // Pairs with `now`: whoever sees a word dated by this time sees this time too.
         self.0.now.swap(now, AcqRel);
         let later = alarms.wakers.split_off(&(now, u64::MAX));
-        let due = std::mem::replace(&mut alarms.wakers, later);
+        let due = core::mem::replace(&mut alarms.wakers, later);
         drop(alarms);
-        due.into_values().for_each(Waker::wake);
+        due.into_values()
+            .for_each(|waker| contain_panic(|| waker.wake()));
     }
 
     pub(super) fn now(&self) -> u64 {
@@ -94,14 +95,15 @@ impl MockClock {
 
     /// Wakes `waker` at the time `at`, or at once if that has passed.
     pub(super) fn alarm(&self, at: u64, waker: &Waker) -> Alarm {
+        let waker = waker.clone();
         let mut alarms = self.0.alarms.lock();
         alarms.issued += 1;
         let key = (at, alarms.issued);
         if at > self.now() {
-            alarms.wakers.insert(key, waker.clone());
+            alarms.wakers.insert(key, waker);
         } else {
             drop(alarms);
-            waker.wake_by_ref();
+            waker.wake();
         }
         let clock = self.clone();
         Alarm { clock, key }

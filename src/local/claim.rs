@@ -1,48 +1,214 @@
 //! Taking from several limiters, all or nothing.
 
+use core::fmt;
+
 use smallvec::SmallVec;
 
-use crate::account::{Manner, Receipt};
+use super::access::{Access, Line};
+use super::account::{Mode, OpenAccount};
+use super::driver::Operation;
+use super::operations::{GiveBack, Take};
+use crate::clock::{Reading, Timeline};
 use crate::model::decision::{Decision, Denied, Granted};
-use crate::store::{Intent, Place};
+use crate::model::limits::{Limits, Refund};
+use crate::model::packed::Work;
+use crate::model::standing::{Receipt, Standing};
+use crate::model::time::Now;
+use crate::sync::Mutex;
 
-/// A cost at one limiter, for [`try_acquire_all`]. It is made by
-/// [`Limiter::claim`](crate::Limiter::claim) or [`KeyedLimiter::claim`](crate::KeyedLimiter::claim).
+/// A cost at one limiter, for [`try_acquire_all`] and for waiting on several limiters. It is made by
+/// [`Limiter::claim`](crate::Limiter::claim) or by `KeyedLimiter::claim`.
 #[allow(private_bounds)]
-pub trait Claim: Steps {}
-
-pub(crate) trait Steps {
-    fn check(&self) -> Result<(), Denied>;
-    fn take(&self) -> (Decision, Receipt);
-    fn take_for_good(&self) -> Decision;
-    fn undo(&self, receipt: &Receipt);
+pub trait Claim: Claimed + fmt::Debug + Send + Sync {
+    /// The same claim, which keeps a receipt when it is granted.
+    ///
+    /// ```
+    /// use penstock::{Claim, Limiter, try_acquire_all};
+    ///
+    /// let (requests, tokens) = (Limiter::new("60/h".parse()?)?, Limiter::new("9000/day".parse()?)?);
+    /// let estimate = tokens.claim(500).refundable();
+    /// try_acquire_all(&[&requests.claim(1), &estimate])?;
+    /// if let Some(receipt) = estimate.into_receipt() {
+    ///     tokens.refund_grant(receipt, 380);
+    /// }
+    /// assert_eq!(tokens.available(), 8_880);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    fn refundable(self) -> Refundable<Self>
+    where
+        Self: Sized,
+    {
+        Refundable(self, Mutex::new(None))
+    }
 }
 
-pub(crate) struct Cost<P>(pub(crate) P, pub(crate) u64);
+/// The steps of taking a claim.
+pub(crate) trait Claimed {
+    fn cost(&self) -> u64;
 
-impl<P: Place> Claim for Cost<P> {}
+    fn line(&self) -> &(dyn Line + Sync);
 
-impl<P: Place> Steps for Cost<P> {
-    fn check(&self) -> Result<(), Denied> {
-        // A cost of 0 reads the balance by the fastest path.
-        match self.0.decide(0, Manner::Try) {
-            Ok(granted) if granted.remaining >= self.1 => Ok(()),
-            _ => self.0.update(Intent::Look, |account| account.check(self.1)),
+    /// Takes the cost or sees whether it fits, as `step` says. Gives the grant's date too.
+    fn decide(&self, step: Step<'_>) -> (Decision, Now);
+
+    fn give_back(&self, date: Now);
+
+    /// Keeps the standing after a grant that was waited for, if this claim wants it.
+    #[inline(always)]
+    fn keep(&self, _standing: &mut dyn FnMut() -> Standing) {}
+}
+
+/// A claim's look or take, on a clock reading that all the claims share.
+pub(crate) struct Step<'a> {
+    take: Take,
+    only_looks: bool,
+    reading: &'a mut Reading,
+    standing: Option<&'a mut Standing>,
+}
+
+impl Work for Step<'_> {
+    type Output = (Decision, Now);
+
+    #[inline(always)]
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output> {
+        let Take(cost, mode) = self.take;
+        let decision = match self.only_looks {
+            true => match limits.check(0, cost) {
+                Err(denied) if mode.starts_block(limits.rule(), &denied) => return None,
+                verdict => verdict.map(|()| Granted::UNLIMITED),
+            },
+            false => self.take.run(limits)?,
+        };
+        if let Some(standing) = &mut self.standing {
+            limits.report(0, standing);
         }
+        Some((decision, limits.now()))
+    }
+}
+
+impl Operation for Step<'_> {
+    const DECIDES: bool = true;
+
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output {
+        let Take(cost, mode) = self.take;
+        let decision = match self.only_looks {
+            true => account.check(cost, mode).map(|()| Granted::UNLIMITED),
+            false => account.take(cost, mode),
+        };
+        if let Some(standing) = &mut self.standing {
+            account.report(standing);
+        }
+        (decision, account.now.before(account.backdated))
     }
 
-    fn take(&self) -> (Decision, Receipt) {
-        self.0
-            .update(Intent::Change, |account| account.take_with_receipt(self.1))
+    #[inline(always)]
+    fn writes(&self) -> bool {
+        !self.only_looks && self.take.writes()
     }
 
-    fn take_for_good(&self) -> Decision {
-        self.0.decide(self.1, Manner::Try)
+    #[inline(always)]
+    fn time(&mut self, time: &Timeline) -> u64 {
+        time.now_sharing(self.reading)
     }
 
-    fn undo(&self, receipt: &Receipt) {
-        self.0
-            .update(Intent::Change, |account| account.undo(receipt));
+    #[inline(always)]
+    fn denial((decision, _): &Self::Output) -> Option<&Denied> {
+        Take::denial(decision)
+    }
+
+    /// The reading may be older than the word.
+    #[inline(always)]
+    fn doubts(&self, _: &Timeline, _: u64, _: &Denied) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn reload((decision, Now { mono, wall }): Self::Output) -> Self::Output {
+        (Take::reload(decision), Now { mono, wall })
+    }
+}
+
+pub(crate) struct Cost<A>(pub(crate) A, pub(crate) u64);
+
+impl<A: Access + Send + Sync> Claim for Cost<A> {}
+
+impl<A: Access + Sync> Claimed for Cost<A> {
+    #[inline(always)]
+    fn cost(&self) -> u64 {
+        self.1
+    }
+
+    fn line(&self) -> &(dyn Line + Sync) {
+        &self.0
+    }
+
+    #[inline(always)]
+    fn decide(&self, step: Step<'_>) -> (Decision, Now) {
+        self.0.run(step)
+    }
+
+    fn give_back(&self, date: Now) {
+        self.0.run(GiveBack(Refund {
+            tokens: self.1,
+            cost: self.1,
+            date,
+            standing: None,
+        }));
+    }
+}
+
+impl<A> fmt::Debug for Cost<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Claim")
+            .field("cost", &self.1)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A claim that keeps a receipt when it is granted. See [`Claim::refundable`].
+#[derive(Debug)]
+pub struct Refundable<C>(C, Mutex<Option<Standing>>);
+
+impl<C: Claim> Refundable<C> {
+    /// The receipt for the last grant of this claim, if there was one.
+    pub fn into_receipt(self) -> Option<Receipt> {
+        let standing = self.1.lock().take()?;
+        Some(Receipt::new(self.cost(), standing))
+    }
+}
+
+impl<C: Claim> Claim for Refundable<C> {}
+
+impl<C: Claim> Claimed for Refundable<C> {
+    fn cost(&self) -> u64 {
+        self.0.cost()
+    }
+
+    fn line(&self) -> &(dyn Line + Sync) {
+        self.0.line()
+    }
+
+    fn decide(&self, step: Step<'_>) -> (Decision, Now) {
+        let (mut standing, only_looks) = (Standing::default(), step.only_looks);
+        let decided = self.0.decide(Step {
+            take: step.take,
+            only_looks,
+            reading: step.reading,
+            standing: Some(&mut standing),
+        });
+        if decided.0.is_ok() && !only_looks {
+            *self.1.lock() = Some(standing);
+        }
+        decided
+    }
+
+    fn give_back(&self, date: Now) {
+        *self.1.lock() = None;
+        self.0.give_back(date);
+    }
+
+    fn keep(&self, standing: &mut dyn FnMut() -> Standing) {
+        *self.1.lock() = Some(standing());
     }
 }
 
@@ -52,8 +218,8 @@ impl<P: Place> Steps for Cost<P> {
 /// the fewest tokens left.
 ///
 /// All the claims are checked before any is taken. If another thread empties one in between, those
-/// already taken are put back, except in a bucket that has changed again since: there, this call's
-/// cost is lost. Nothing is ever over-granted. Put the most contended limiter last, since the last
+/// already taken are put back, less whatever their buckets have refilled in that moment: at most
+/// this call's cost is lost. Nothing is ever over-granted. Put the most contended limiter last, since the last
 /// claim is never put back. Several limits on one key are better joined by
 /// [`Quota::and`](crate::Quota::and), which is exact.
 ///
@@ -68,32 +234,78 @@ impl<P: Place> Steps for Cost<P> {
 /// assert_eq!(users.available("alice"), 10);
 /// # Ok::<(), penstock::Error>(())
 /// ```
+#[inline(always)]
 pub fn try_acquire_all(claims: &[&dyn Claim]) -> Result<Granted, Denied> {
-    let by = |index: usize, denied| Denied {
-        claim: index as u32,
-        ..denied
-    };
-    let denial = |index: usize| Some(by(index, claims[index].check().err()?));
+    take_all(claims, Mode::Try)
+}
+
+#[inline(always)]
+pub(super) fn take_all(claims: &[&dyn Claim], mode: Mode) -> Decision {
+    let mut reading = Reading::default();
     // Taking the first claim checks it, so it needs a look only to find the longest wait.
-    if let Some(later) = (1..claims.len()).filter_map(denial).reduce(Denied::and) {
-        return Err(denial(0).map_or(later, |first| first.and(later)));
-    }
-    let Some((last, others)) = claims.split_last() else {
-        return Ok(Granted::UNLIMITED);
-    };
-    let (mut granted, mut receipts) = (Granted::UNLIMITED, SmallVec::<[_; 2]>::new());
-    let taken = others.iter().try_for_each(|claim| {
-        let (decision, receipt) = claim.take();
-        granted = granted.and(decision?);
-        receipts.push(receipt);
-        Ok(())
-    });
-    match taken.and_then(|()| last.take_for_good()) {
-        Ok(last) => Ok(granted.and(last)),
-        Err(denied) => {
-            let taken = claims.iter().zip(&receipts).rev();
-            taken.for_each(|(claim, receipt)| claim.undo(receipt));
-            Err(by(receipts.len(), denied))
+    for (index, claim) in claims.iter().enumerate().skip(1) {
+        if let (Err(denied), _) = decide(*claim, mode, true, &mut reading) {
+            return Err(longest_wait(claims, mode, by_claim(index, denied)));
         }
     }
+    let (mut all, mut dates) = (Granted::UNLIMITED, SmallVec::<[Now; 4]>::new());
+    for (index, claim) in claims.iter().enumerate() {
+        let (decision, date) = decide(*claim, mode, false, &mut reading);
+        match decision {
+            Ok(granted) => all = all.and(granted),
+            Err(denied) => {
+                roll_back(claims, &dates);
+                return Err(by_claim(index, denied));
+            }
+        }
+        if index + 1 < claims.len() {
+            dates.push(date);
+        }
+    }
+    Ok(all)
+}
+
+#[inline(always)]
+fn decide(
+    claim: &dyn Claim,
+    mode: Mode,
+    only_looks: bool,
+    reading: &mut Reading,
+) -> (Decision, Now) {
+    claim.decide(Step {
+        take: Take(claim.cost(), mode),
+        only_looks,
+        reading,
+        standing: None,
+    })
+}
+
+/// Looks at the claims that were not looked at before `denied`, for one with a longer wait.
+#[inline(never)]
+fn longest_wait(claims: &[&dyn Claim], mode: Mode, denied: Denied) -> Denied {
+    let mut reading = Reading::default();
+    let mut denial = |index: usize| {
+        Some(by_claim(
+            index,
+            decide(claims[index], mode, true, &mut reading).0.err()?,
+        ))
+    };
+    let first = denial(0).map_or(denied, |first| first.and(denied));
+    (denied.claim_index() + 1..claims.len())
+        .filter_map(denial)
+        .fold(first, Denied::and)
+}
+
+/// Gives back the first claims, which were granted at `dates`.
+#[cold]
+pub(super) fn roll_back(claims: &[&dyn Claim], dates: &[Now]) {
+    for (claim, &date) in claims.iter().zip(dates).rev() {
+        claim.give_back(date);
+    }
+}
+
+#[inline(always)]
+pub(super) fn by_claim(index: usize, denied: Denied) -> Denied {
+    let claim = index as u32;
+    Denied { claim, ..denied }
 }

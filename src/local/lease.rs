@@ -1,10 +1,12 @@
 //! Tokens drawn in blocks, for one thread to hand out.
 
-use std::fmt;
+use core::fmt;
 
-use crate::account::Manner;
+use super::account::Mode;
+use super::operations::{Available, Credit, QuotaInForce, Take};
+use super::single::Single;
 use crate::model::decision::{Decision, Denied, Granted, Span};
-use crate::store::{Intent, Lone, Place};
+use crate::model::quota::Quota;
 
 /// One thread's handle on a [`Limiter`](crate::Limiter), which draws tokens in blocks, so that most
 /// decisions touch neither the clock nor shared memory. See [`Limiter::lease`](crate::Limiter::lease).
@@ -25,7 +27,7 @@ use crate::store::{Intent, Lone, Place};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Lease<'a> {
-    lone: &'a Lone,
+    single: &'a Single,
     block: u64,
     held: u64,
     /// The limiter's time to fill, as it was at the last draw.
@@ -33,9 +35,9 @@ pub struct Lease<'a> {
 }
 
 impl<'a> Lease<'a> {
-    pub(crate) fn new(lone: &'a Lone, block: u64) -> Self {
+    pub(crate) fn new(single: &'a Single, block: u64) -> Self {
         Self {
-            lone,
+            single,
             block,
             held: 0,
             reset: Span::ZERO,
@@ -68,13 +70,16 @@ impl<'a> Lease<'a> {
     fn draw(&mut self, cost: u64) -> Decision {
         let (needed, wanted) = (cost - self.held, cost.max(self.block) - self.held);
         // Held tokens must not let a cost above the burst through.
-        if self.held > 0 && cost > self.lone.update(Intent::Look, |account| account.rule.burst) {
-            return self.lone.decide(cost, Manner::Try);
+        let take = |tokens, mode| self.single.run(Take(tokens, mode));
+        let exceeds = |quota: Quota| quota.limits().iter().any(|limit| cost > limit.max_cost());
+        if self.held > 0 && exceeds(self.single.run(QuotaInForce())) {
+            return take(cost, Mode::Try);
         }
-        let (drawn, granted) = match self.lone.decide(wanted, Manner::Try) {
-            Ok(granted) => (wanted, granted),
-            Err(denied) if needed == wanted => return Err(denied),
-            Err(_) => (needed, self.lone.decide(needed, Manner::Try)?),
+        // A leaky bucket would lend a whole block, as it does to a heavy call.
+        let has_block = wanted > needed && self.single.run(Available()) >= wanted;
+        let (drawn, granted) = match has_block.then(|| take(wanted, Mode::Quiet)) {
+            Some(Ok(granted)) => (wanted, granted),
+            _ => (needed, take(needed, Mode::Try)?),
         };
         self.held += drawn;
         self.reset = granted.reset;
@@ -85,7 +90,7 @@ impl<'a> Lease<'a> {
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
         if self.held > 0 {
-            self.lone.refund(self.held);
+            self.single.run(Credit(self.held));
         }
     }
 }

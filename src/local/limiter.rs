@@ -1,18 +1,24 @@
 //! The limiter with one bucket.
 
-use std::borrow::Borrow;
-use std::fmt;
-use std::time::Duration;
+use core::borrow::Borrow;
+use core::fmt;
+use core::panic::{RefUnwindSafe, UnwindSafe};
+use core::time::Duration;
 
-use crate::account::{Account, Manner};
+use super::access::Access;
+use super::account::{Mode, Wakeups};
+use super::claim::{Claim, Cost};
+use super::driver::Operation;
+use super::lease::Lease;
+use super::operations::{Available, Charge, Credit, QuotaInForce, Reset, Take, TakeUpTo};
+use super::single::Single;
+#[cfg(feature = "std")]
+use super::{stripes::Stripes, wait};
 use crate::clock::{Clock, Timeline};
-use crate::local::claim::{Claim, Cost};
-use crate::local::lease::Lease;
-use crate::local::wait;
-use crate::model::decision::{Decision, Denied, Granted};
+use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
 use crate::model::quota::Quota;
-use crate::store::{Intent, Lone, Place};
+use crate::model::standing::{Receipt, Standing};
 
 /// A rate limiter with one bucket, shared by reference or in an `Arc`.
 ///
@@ -21,7 +27,9 @@ use crate::store::{Intent, Lone, Place};
 /// | refuse what is over the limit | [`try_acquire`](Self::try_acquire) |
 /// | wait for it | `acquire` (feature `tokio`), [`acquire_blocking`](Self::acquire_blocking) |
 /// | take what there is | [`take_up_to`](Self::take_up_to) |
-/// | settle an estimate afterwards | [`refund`](Self::refund), [`charge`](Self::charge) |
+/// | settle an estimate afterwards | [`refund_grant`](Self::refund_grant), [`charge`](Self::charge) |
+/// | see what is left | [`standing`](Self::standing) |
+/// | pause everyone | [`block`](Self::block) |
 ///
 /// ```
 /// use penstock::{Limiter, Quota};
@@ -32,7 +40,9 @@ use crate::store::{Intent, Lone, Place};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Limiter {
-    lone: Lone,
+    single: Single,
+    #[cfg(feature = "std")]
+    stripes: Option<Box<Stripes>>,
 }
 
 /// Settings for a [`Limiter`].
@@ -42,6 +52,8 @@ pub struct LimiterBuilder {
     quota: Quota,
     clock: Option<Clock>,
     initial_tokens: Option<u64>,
+    #[cfg(feature = "std")]
+    is_striped: bool,
 }
 
 impl LimiterBuilder {
@@ -57,26 +69,57 @@ impl LimiterBuilder {
         self
     }
 
+    /// Lets one hot limit scale with the cores. Each thread's [`try_acquire`](Limiter::try_acquire)
+    /// then takes from a stripe of its own, which holds about a millisecond's worth of its calls.
+    ///
+    /// The total never passes the quota's bound, and no call is denied or made to wait while tokens
+    /// lie in a stripe. A token can be used later than it was drawn, so a short interval can pass
+    /// the bound by what the stripes hold: at most a sixteenth of the burst for each calling thread.
+    /// A grant's `remaining` and `reset_after` are as of its stripe's last draw.
+    ///
+    /// Every other call empties the stripes first, under a lock.
+    #[cfg(feature = "std")]
+    pub fn striped(mut self) -> Self {
+        self.is_striped = true;
+        self
+    }
+
     /// Checks the settings and builds the limiter. Its time starts now.
+    #[inline]
     pub fn build(self) -> Result<Limiter, Error> {
-        let time = Timeline::start(self.clock.unwrap_or_default())?;
-        let lone = Lone::new(self.quota, time, self.initial_tokens)?;
-        Ok(Limiter { lone })
+        #[cfg(feature = "std")]
+        let clock = self.clock.unwrap_or_default();
+        #[cfg(not(feature = "std"))]
+        let clock = self.clock.ok_or_else(|| {
+            let message =
+                "without the feature `std` there is no default clock: give `Clock::from_fn`";
+            Error::new(crate::model::error::ErrorKind::Conflict, message)
+        })?;
+        Ok(Limiter {
+            single: Single::new(&self.quota, Timeline::start(clock)?, self.initial_tokens)?,
+            #[cfg(feature = "std")]
+            stripes: self.is_striped.then(|| Box::new(Stripes::new(&self.quota))),
+        })
     }
 }
 
 impl Limiter {
     /// A full limiter on the default clock, or an error if the quota is out of range.
+    #[cfg(feature = "std")]
+    #[inline]
     pub fn new(quota: Quota) -> Result<Self, Error> {
         Self::builder(quota).build()
     }
 
     /// Starts to build a limiter with other settings.
+    #[inline]
     pub fn builder(quota: Quota) -> LimiterBuilder {
         LimiterBuilder {
             quota,
             clock: None,
             initial_tokens: None,
+            #[cfg(feature = "std")]
+            is_striped: false,
         }
     }
 
@@ -86,18 +129,28 @@ impl Limiter {
     /// line for are not there to take.
     #[inline(always)]
     pub fn try_acquire(&self, cost: u64) -> Result<Granted, Denied> {
-        self.lone.decide(cost, Manner::Try)
+        #[cfg(feature = "std")]
+        if let Some(stripes) = &self.stripes {
+            return stripes.try_acquire(&self.single, cost);
+        }
+        self.single.run(Take(cost, Mode::Try))
+    }
+
+    /// Like [`try_acquire`](Self::try_acquire), with a receipt for [`refund_grant`](Self::refund_grant).
+    pub fn try_acquire_refundable(&self, cost: u64) -> Result<Receipt, Denied> {
+        Handle(self).take_refundable(cost)
     }
 
     /// Waits for `cost` tokens, first come, first served.
     ///
     /// It fails at once if the cost is above the burst, or if the quota's `queue` has no room. The
-    /// wait begins at the first poll, and needs tokio's timer unless the clock is a mock.
+    /// wait begins at the first poll, and sleeps on tokio's timer, or with the feature `async` on
+    /// one that needs no runtime.
     ///
     /// # Cancel safety
     /// Nothing is taken until the poll that returns the grant, so dropping the future only gives up
     /// its place. A future that is kept but no longer polled holds up those behind it.
-    #[cfg(feature = "tokio")]
+    #[cfg(any(feature = "tokio", feature = "async"))]
     #[inline(always)]
     pub fn acquire(&self, cost: u64) -> impl Future<Output = Result<Granted, Denied>> + Send + '_ {
         wait::acquire(Handle(self), cost, None)
@@ -105,7 +158,7 @@ impl Limiter {
 
     /// Like [`acquire`](Self::acquire), but fails at once if the wait would pass `max_wait`, and
     /// later if a charge or a new quota makes it so.
-    #[cfg(feature = "tokio")]
+    #[cfg(any(feature = "tokio", feature = "async"))]
     #[inline(always)]
     pub fn acquire_within(
         &self,
@@ -118,6 +171,7 @@ impl Limiter {
     /// Blocks the thread until it has `cost` tokens, in the same queue as async callers.
     ///
     /// It fails at once if the cost is above the burst, or if the quota's `queue` has no room.
+    #[cfg(feature = "std")]
     #[inline]
     pub fn acquire_blocking(&self, cost: u64) -> Result<Granted, Denied> {
         wait::acquire_blocking(Handle(self), cost, None)
@@ -125,6 +179,7 @@ impl Limiter {
 
     /// Like [`acquire_blocking`](Self::acquire_blocking), but fails at once if the wait would pass
     /// `max_wait`, and later if a charge or a new quota makes it so.
+    #[cfg(feature = "std")]
     #[inline]
     pub fn acquire_blocking_within(
         &self,
@@ -135,18 +190,55 @@ impl Limiter {
     }
 
     /// The whole tokens that could be taken now.
+    #[inline]
     pub fn available(&self) -> u64 {
-        self.lone.available()
+        Handle(self).run(Available())
+    }
+
+    /// How each limit stands. It takes nothing.
+    ///
+    /// ```
+    /// # use penstock::Limiter;
+    /// let limiter = Limiter::new("10/h and 100/day fixed".parse()?)?;
+    /// limiter.try_acquire(3)?;
+    /// let left: Vec<_> = limiter.standing().iter().map(|limit| limit.remaining()).collect();
+    /// assert_eq!(left, [7, 97]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn standing(&self) -> Standing {
+        Handle(self).standing()
     }
 
     /// Takes as many tokens as there are, up to `tokens`, and says how many.
     pub fn take_up_to(&self, tokens: u64) -> u64 {
-        self.lone.take_up_to(tokens)
+        Handle(self).run(TakeUpTo(tokens))
     }
 
     /// Gives tokens back. Debt is paid first, and the balance never passes the burst.
+    ///
+    /// It does not know when they were taken, so it can return what time has returned already. To
+    /// undo a grant, use [`refund_grant`](Self::refund_grant).
+    #[inline]
     pub fn refund(&self, tokens: u64) {
-        self.lone.refund(tokens);
+        Handle(self).run(Credit(tokens));
+    }
+
+    /// Gives back up to `tokens` of the grant that `receipt` is for, but only what it still costs.
+    ///
+    /// That is nothing once its window has passed or its log entry has expired. On a token bucket
+    /// it is no more than the bucket lacked just after the grant, less the refill since. The receipt
+    /// has to be from this limiter.
+    ///
+    /// ```
+    /// # use penstock::Limiter;
+    /// let limiter = Limiter::new("1000/h".parse()?)?;
+    /// let receipt = limiter.try_acquire_refundable(500)?; // an estimate
+    /// limiter.refund_grant(receipt, 380); // the work took 120
+    /// assert_eq!(limiter.available(), 880);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn refund_grant(&self, receipt: Receipt, tokens: u64) {
+        Handle(self).refund_grant(&receipt, tokens);
     }
 
     /// Takes tokens after the fact, into debt if need be. Refill pays debt off before anything
@@ -154,29 +246,48 @@ impl Limiter {
     ///
     /// It fails, and takes nothing, if the debt would pass [`Limit::max_debt`](crate::Limit::max_debt).
     pub fn charge(&self, tokens: u64) -> Result<(), Error> {
-        self.lone.charge(tokens)
+        Handle(self).run(Charge(tokens))
     }
 
-    /// Fills the bucket and forgives any debt.
+    /// Denies every call and holds every waiter for `duration`, which is at most ten years.
+    ///
+    /// Blocks do not add up: the one that ends last counts. Tokens go on refilling meanwhile.
+    pub fn block(&self, duration: Duration) -> Result<(), Error> {
+        Handle(self).block(duration)
+    }
+
+    /// Fills the bucket, forgives any debt and lifts any block.
     pub fn reset(&self) {
-        self.lone.reset();
+        Handle(self).run(Reset());
     }
 
     /// The quota in force.
     pub fn quota(&self) -> Quota {
-        self.lone.quota()
+        self.single.run(QuotaInForce())
     }
 
     /// Changes the quota while serving.
     ///
-    /// What is spent stays spent: the balance becomes `max(0, new burst - spent) - debt`, and the
-    /// new rate counts from now. It fails, and changes nothing, if the quota is out of range, has
-    /// other kinds of limit, or could not hold the debt.
+    /// The new one can have any shape. What is spent stays spent: an unchanged limit keeps its
+    /// state, any other starts at `max(0, new burst - spent) - debt`, and the new rate counts from
+    /// now. What a smaller burst cannot hold is remembered, so changing back mints nothing.
+    ///
+    /// It fails, and changes nothing, if the quota is out of range.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
-        self.lone.set_quota(quota)
+        self.change_rule(&quota, None)
+    }
+
+    /// Sets the quota, and if `start` is given, the time from which its windows count.
+    pub(super) fn change_rule(&self, quota: &Quota, start: Option<i64>) -> Result<(), Error> {
+        #[cfg(feature = "std")]
+        if let Some(stripes) = &self.stripes {
+            return stripes.set_quota(&self.single, quota, start);
+        }
+        self.single.set_quota(quota, start, &mut Wakeups::default())
     }
 
     /// A cost to take together with others, through [`try_acquire_all`](crate::try_acquire_all).
+    #[inline]
     pub fn claim(&self, cost: u64) -> impl Claim + '_ {
         Cost(Handle(self), cost)
     }
@@ -184,7 +295,7 @@ impl Limiter {
     /// A handle for one thread that draws `block` tokens at a time. Keep the blocks of all the
     /// threads well under the burst, or there is seldom a whole block to draw.
     pub fn lease(&self, block: u64) -> Lease<'_> {
-        Lease::new(&self.lone, block)
+        Lease::new(&self.single, block)
     }
 }
 
@@ -197,24 +308,25 @@ impl fmt::Debug for Limiter {
     }
 }
 
+// No panic leaves a bucket half changed.
+impl UnwindSafe for Limiter {}
+impl RefUnwindSafe for Limiter {}
+
 /// A limiter's bucket, by reference or by `Arc`.
 pub(crate) struct Handle<L>(pub(crate) L);
 
-impl<L: Borrow<Limiter>> Place for Handle<L> {
-    fn time(&self) -> &Timeline {
-        self.0.borrow().lone.time()
+impl<L: Borrow<Limiter>> Access for Handle<L> {
+    fn timeline(&self) -> &Timeline {
+        &self.0.borrow().single.time
     }
 
     #[inline(always)]
-    fn decide(&self, cost: u64, manner: Manner) -> Decision {
-        self.0.borrow().lone.decide(cost, manner)
-    }
-
-    fn update<R>(&self, intent: Intent, op: impl FnMut(&mut Account<'_>) -> R) -> R {
-        self.0.borrow().lone.update(intent, op)
-    }
-
-    fn with_quota_fixed<R>(&self, body: impl FnOnce() -> R) -> R {
-        self.0.borrow().lone.with_quota_fixed(body)
+    fn run<O: Operation>(&self, operation: O) -> O::Output {
+        let limiter = self.0.borrow();
+        #[cfg(feature = "std")]
+        if let Some(stripes) = &limiter.stripes {
+            return O::reload(stripes.run(&limiter.single, operation));
+        }
+        limiter.single.run(operation)
     }
 }

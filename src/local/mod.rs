@@ -1,12 +1,26 @@
 //! The limiters that live in this process.
+//!
+//! Every call is an operation (`operations`) that one driver (`driver`) applies to a bucket. A
+//! `Limiter` finds its bucket in `single`, and a `KeyedLimiter` in the table, through `keyed`.
 
+mod access;
+mod account;
 pub(crate) mod claim;
+mod driver;
+#[cfg(feature = "std")]
+pub(crate) mod in_flight;
+#[cfg(feature = "std")]
 pub(crate) mod keyed;
 pub(crate) mod lease;
 pub(crate) mod limiter;
+mod operations;
 #[cfg(feature = "tokio")]
 pub(crate) mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;
+mod single;
 pub(crate) mod stock;
+#[cfg(feature = "std")]
+mod stripes;
+#[cfg(feature = "std")]
 pub(crate) mod wait;

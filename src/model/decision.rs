@@ -1,7 +1,7 @@
 //! The answer to a request for tokens.
 
-use std::fmt;
-use std::time::Duration;
+use core::fmt;
+use core::time::Duration;
 
 pub(crate) type Decision = Result<Granted, Denied>;
 
@@ -70,9 +70,10 @@ impl Span {
         Duration::from_nanos(self.nanos())
     }
 
-    #[inline]
-    pub(crate) fn is_under(self, nanos: u64) -> bool {
-        self.numerator() < u128::from(self.denominator) * u128::from(nanos)
+    /// Whether it is under 4 µs, which is more than a CPU can read its counter early.
+    #[inline(always)]
+    pub(crate) fn is_brief(self) -> bool {
+        self.numerator() >> 12 < u128::from(self.denominator)
     }
 
     /// Whether this is the longer span, by cross-multiplying in 192 bits.
@@ -168,11 +169,12 @@ impl Denied {
 
     /// How long until the same call passes, if nothing else is taken meanwhile. Rounded up.
     ///
-    /// `None` means that the cost can never fit. After [`Reason::QueueFull`] it is the time until
+    /// `None` means that no wait would help. After [`Reason::QueueFull`] it is the time until
     /// the queue has room.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
-        (self.reason != Reason::NeverFits).then(|| self.wait.duration())
+        let is_hopeless = matches!(self.reason, Reason::NeverFits | Reason::InvalidQuota);
+        (!is_hopeless).then(|| self.wait.duration())
     }
 
     /// The whole tokens that were there to take; under several limits, the fewest.
@@ -196,7 +198,7 @@ impl Denied {
     /// limiter.try_acquire(3)?;
     /// let denied = limiter.try_acquire(1).unwrap_err();
     /// assert_eq!(quota.limits()[denied.limit_index()].to_string(), "3/h");
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// # Ok::<(), Box<dyn core::error::Error>>(())
     /// ```
     #[inline]
     pub fn limit_index(&self) -> usize {
@@ -208,6 +210,12 @@ impl Denied {
     #[inline]
     pub fn claim_index(&self) -> usize {
         self.claim as usize
+    }
+
+    /// Whether the same call would pass after a wait in line.
+    #[inline(always)]
+    pub(crate) fn is_early(&self) -> bool {
+        matches!(self.reason, Reason::Exhausted | Reason::Blocked)
     }
 
     /// The denial with the longer wait; on a tie, this one.
@@ -277,4 +285,4 @@ impl fmt::Display for Denied {
     }
 }
 
-impl std::error::Error for Denied {}
+impl core::error::Error for Denied {}

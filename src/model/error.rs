@@ -1,6 +1,9 @@
 //! What can be wrong with a quota, a setting or a change.
 
-use std::fmt;
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::string::ToString;
+use core::fmt;
 
 /// A quota, setting or change that was refused, or a call to Redis that failed. The call that
 /// returns one has changed nothing, unless its [`ErrorKind`] says otherwise.
@@ -24,7 +27,7 @@ pub enum ErrorKind {
     Conflict,
     /// A new quota has other algorithms than the one that it would replace.
     KindChange,
-    /// A charge or a new quota would leave more debt than a limit can hold.
+    /// A charge would leave more debt than a limit can hold.
     DebtLimit,
     /// The operating system refused something, such as the coarse clock's thread.
     System,
@@ -35,6 +38,8 @@ pub enum ErrorKind {
     Unavailable,
     /// Too many calls to Redis are pending. This one was not sent.
     Overloaded,
+    /// A snapshot is cut short, corrupt, of a newer format, or not a snapshot of this kind of limiter.
+    Snapshot,
     /// The Redis key holds something that is not a limiter's state.
     ForeignData,
 }
@@ -54,6 +59,16 @@ impl Error {
         Self::new(ErrorKind::OutOfRange, message)
     }
 
+    /// For a charge of `tokens` to a limit that holds a debt of `most` and has `room` left.
+    #[cold]
+    pub(crate) fn debt_limit(limit: impl fmt::Display, most: u64, tokens: u64, room: u64) -> Self {
+        let message = format!(
+            "cannot charge {tokens} tokens: `{limit}` holds a debt of at most {most}, \
+             so the valid range is now 0 to {room}"
+        );
+        Self::new(ErrorKind::DebtLimit, message)
+    }
+
     /// The cause.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -66,4 +81,4 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl core::error::Error for Error {}

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::decision::{Granted, Span};
 use super::quota::{Limit, Quota};
+use super::time::Now;
 
 /// How each limit of a bucket's quota stands at one moment.
 #[derive(Clone, Debug, Default)]
@@ -34,6 +35,13 @@ pub struct LimitStanding {
 }
 
 impl Standing {
+    pub(crate) fn moment(&self) -> Now {
+        Now {
+            mono: self.at,
+            wall: self.wall,
+        }
+    }
+
     /// A standing of these limits, for a back end of your own.
     pub fn new(limits: impl IntoIterator<Item = LimitStanding>) -> Self {
         Self {

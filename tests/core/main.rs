@@ -1,6 +1,7 @@
 //! What the contract suite leaves: text, clocks, the table, leases, threads and waiting.
 
 mod blocking;
+mod cap;
 mod claims;
 mod clocks;
 mod leases;

@@ -41,40 +41,42 @@ fn an_override_outlives_eviction_a_reset_and_a_new_common_quota() {
 #[test]
 fn a_refused_override_changes_nothing() {
     let (limiter, _) = keyed::<u8>("1/day");
-    for (text, kind) in [
-        ("5/s log", ErrorKind::KindChange),
-        ("0/s", ErrorKind::OutOfRange),
-    ] {
-        assert_eq!(
-            limiter.set_key_quota(&0, quota(text)).unwrap_err().kind(),
-            kind
-        );
-    }
-    assert_eq!(limiter.stats().overrides, 0);
+    let refused = limiter.set_key_quota(&0, quota("5/s burst 0"));
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::OutOfRange);
+    assert_eq!(
+        (limiter.stats().overrides, limiter.key_quota(&0)),
+        (0, quota("1/day"))
+    );
+}
 
+#[test]
+fn a_debt_too_deep_for_the_limiters_quota_is_carried_and_comes_back_whole() {
+    let (limiter, clock) = keyed::<u8>("1/day");
     limiter.set_key_quota(&0, quota("1000/s")).unwrap();
     limiter.charge(&0, 1_000_000).unwrap();
-    assert_eq!(
-        limiter.remove_key_quota(&0).unwrap_err().kind(),
-        ErrorKind::DebtLimit
-    );
-    assert_eq!(limiter.key_quota(&0), quota("1000/s"));
-    assert_eq!((limiter.len(), limiter.stats().overrides), (0, 1));
+    assert_eq!(limiter.remove_key_quota(&0), Ok(true));
+    assert!(limiter.try_acquire(&0, 1).unwrap_err().retry_after() > Some(secs(50 * 365 * 86_400)));
+    limiter.set_key_quota(&0, quota("1000/s")).unwrap();
+    clock.advance(secs(999));
+    assert_eq!(limiter.available(&0), 0);
+    clock.advance(secs(1));
+    assert_eq!(limiter.available(&0), 1_000);
 }
 
 #[test]
 fn overrides_come_and_go_at_the_cap() {
     let (limiter, clock) = capped::<u8>("10/h", 1);
-    limiter.try_acquire(&0, 10).unwrap();
     limiter.try_acquire(&1, 4).unwrap();
     limiter.set_key_quota(&1, quota("20/h")).unwrap();
+    limiter.try_acquire(&0, 10).unwrap();
     assert_eq!(limiter.try_acquire(&1, 1).unwrap().remaining(), 15);
     assert_eq!(limiter.remove_key_quota(&1), Ok(true));
     assert_eq!((limiter.available(&1), limiter.len()), (5, 1));
+    assert_eq!((limiter.available(&0), limiter.stats().displaced), (0, 1));
 
     clock.advance(secs(3_600));
     limiter.sweep();
-    assert_eq!((limiter.len(), limiter.stats().evicted), (0, 2));
+    assert_eq!((limiter.len(), limiter.stats().evicted), (0, 1));
 }
 
 #[test]

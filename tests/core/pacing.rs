@@ -169,8 +169,25 @@ async fn a_stream_that_is_no_longer_polled_does_not_block_tries() {
         sleep(denied.retry_after().unwrap()).await;
         limiter.try_acquire(1).unwrap();
     }
+    // Time has already returned the token that was set aside, so the drop must not.
     drop(items);
-    assert_eq!(limiter.available(), 1);
+    assert_eq!(limiter.available(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn idle_streams_do_not_hoard_their_tokens() {
+    let limiter = on_tokio("10/s burst 1");
+    limiter.try_acquire(1).unwrap();
+    let mut streams = Vec::new();
+    for _ in 0..20 {
+        let mut items = PacedStream::new(stream::repeat(()), limiter.clone());
+        assert!(timeout(ms(1), items.next()).await.is_err());
+        streams.push(items);
+    }
+    limiter.acquire(1).await.unwrap();
+    let start = Instant::now();
+    futures_util::future::join_all(streams.iter_mut().map(StreamExt::next)).await;
+    assert!(start.elapsed() >= ms(1_800), "{:?}", start.elapsed());
 }
 
 #[tokio::test(start_paused = true)]

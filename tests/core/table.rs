@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use penstock::{Key, KeyedLimiter, Limiter};
+use penstock::{Key, Limiter};
 
-use crate::{KINDS, capped, keyed, kinds_and_a_pair, ms, quota, secs};
+use crate::{KINDS, keyed, kinds_and_a_pair, ms, quota};
 
 fn each_has_its_own_bucket<K: Key>(keys: impl Iterator<Item = K>) {
     let ((limiter, _), keys) = (keyed::<K>("2/s"), Vec::from_iter(keys));
@@ -163,122 +163,6 @@ fn a_sweep_drops_the_full_buckets_and_no_others() {
     limiter.sweep();
     assert_eq!((limiter.len(), limiter.stats().evicted), (500, 500));
     assert!((0..1_000).all(|key| limiter.available(&key) == 10 - key % 2 * 10));
-}
-
-#[test]
-fn the_default_cap_is_four_million() {
-    let stats = KeyedLimiter::<u8>::new(quota("1/s")).unwrap().stats();
-    assert_eq!(
-        (stats.max_keys, stats.keys, stats.overflow_calls),
-        (4_000_000, 0, 0)
-    );
-}
-
-#[test]
-fn at_the_cap_known_keys_are_unaffected_and_newcomers_are_served() {
-    for kind in kinds_and_a_pair() {
-        let (limiter, _) = capped::<u64>(&format!("3/h {kind}"), 100);
-        (0..100).for_each(|key| limiter.charge(&key, key % 5 + 1).unwrap());
-        let served = |key| {
-            (0..5)
-                .filter(|_| limiter.try_acquire(&key, 1).is_ok())
-                .count()
-        };
-        let newcomers: Vec<_> = (100..1_100).map(served).collect();
-        assert!(newcomers.iter().all(|&tokens| tokens <= 3), "{kind}");
-        assert!(newcomers.iter().filter(|&&tokens| tokens == 3).count() > 850);
-
-        let stats = limiter.stats();
-        assert_eq!(
-            (stats.keys, stats.overflow_calls, stats.evicted),
-            (100, 5_000, 0)
-        );
-        (0..100).for_each(|key| limiter.refund(&key, 2));
-        assert!((0..100).all(|key| limiter.available(&key) == (4 - key % 5).min(3)));
-    }
-}
-
-#[test]
-fn an_overflow_bucket_is_never_credited() {
-    let (limiter, _) = capped::<u8>("3/h", 1);
-    limiter.try_acquire(&0, 1).unwrap();
-    limiter.try_acquire(&1, 3).unwrap();
-    limiter.refund(&1, 3);
-    limiter.reset(&1);
-    assert_eq!(limiter.available(&1), 0);
-}
-
-#[test]
-fn a_key_that_leaves_overflow_takes_its_debt_along() {
-    for kind in kinds_and_a_pair() {
-        let (limiter, _) = capped::<u8>(&format!("3/h {kind}"), 1);
-        limiter.try_acquire(&0, 1).unwrap();
-        limiter.try_acquire(&1, 2).unwrap();
-        limiter.reset(&0);
-        limiter.sweep();
-        assert_eq!(limiter.take_up_to(&1, 3), 1, "{kind}");
-        assert_eq!((limiter.len(), limiter.stats().overflow_calls), (1, 1));
-    }
-}
-
-#[test]
-fn at_the_cap_a_full_bucket_makes_way() {
-    let (limiter, clock) = capped::<u32>("10/s", 50);
-    for key in 0..1_000 {
-        limiter.try_acquire(&key, 1).unwrap();
-        clock.advance(ms(10));
-    }
-    assert_eq!(limiter.stats().overflow_calls, 0);
-}
-
-#[test]
-fn no_key_passes_its_bound_in_and_out_of_overflow() {
-    let ((limiter, clock), mut rng) = (capped::<usize>("2/s burst 3", 20), Rng::with_seed(5));
-    let build = |_| {
-        Limiter::builder(limiter.quota())
-            .clock(clock.clone())
-            .build()
-            .unwrap()
-    };
-    let referees: Vec<_> = (0..200).map(build).collect();
-    for _ in 0..20_000 {
-        let (key, cost) = (rng.usize(..200), rng.u64(1..4));
-        if limiter.try_acquire(&key, cost).is_ok() {
-            assert!(referees[key].try_acquire(cost).is_ok());
-        }
-        assert!(limiter.len() <= 20);
-        clock.advance(if rng.u16(..2_000) == 0 {
-            secs(9)
-        } else {
-            ms(1)
-        });
-    }
-    let stats = limiter.stats();
-    assert!(
-        stats.overflow_calls > 1_000 && stats.evicted > 100,
-        "{stats:?}"
-    );
-}
-
-#[test]
-fn a_new_quota_reaches_held_keys_new_keys_and_overflow() {
-    for kind in kinds_and_a_pair() {
-        let (limiter, _) = capped::<u64>(&format!("10/h {kind}"), 1_000);
-        (0..=1_000).for_each(|key| limiter.charge(&key, key % 10 + 1).unwrap());
-        limiter.set_quota(quota(&format!("30/day {kind}"))).unwrap();
-        assert!((0..=1_000).all(|key| limiter.available(&key) == 29 - key % 10));
-        assert!(limiter.available(&2_000) >= 29);
-    }
-}
-
-#[test]
-fn one_keys_debt_refuses_a_new_quota_for_all() {
-    let (limiter, _) = keyed::<u32>("10/s");
-    (0..1_000).for_each(|key| limiter.charge(&key, 1).unwrap());
-    limiter.charge(&1_000, 10_000).unwrap();
-    assert!(limiter.set_quota(quota("1/day")).is_err());
-    assert_eq!(limiter.quota(), quota("10/s"));
-    assert!((0..1_000).all(|key| limiter.available(&key) == 9));
 }
 
 #[test]

@@ -258,35 +258,21 @@ fn a_keys_waiters_react_to_its_quota_and_to_the_common_one() {
 }
 
 #[test]
-fn a_waiter_in_overflow_and_its_key_in_a_slot_share_one_quota() {
+fn keys_with_waiters_outlast_the_cap_and_keep_their_own_lines() {
     let (limiter, clock) = capped::<u8>("1/s", 1);
     limiter.try_acquire(&0, 1).unwrap();
     let mut tasks = Tasks::new(&clock);
-    tasks.spawn(limiter.acquire(&1, 1));
-    tasks.spawn(limiter.acquire(&1, 1));
-    // The waiter's task stalls. Meanwhile its key gets a slot, and is full there.
-    clock.advance(secs(10));
-    limiter.sweep();
-    limiter.charge(&1, 1).unwrap();
-    clock.advance(secs(10));
-    assert!(limiter.try_acquire(&1, 1).is_ok());
-    tasks.run_until(22_000);
-    assert_eq!(tasks.grants(), [(0, 0), (1, 21_000)]);
-}
-
-#[test]
-fn waiters_in_overflow_keep_their_order_and_rate_when_room_comes() {
-    let (limiter, clock) = capped::<u8>("1/s", 1);
-    limiter.charge(&0, 2).unwrap();
-    let mut tasks = Tasks::new(&clock);
-    for _ in 0..5 {
-        tasks.spawn(limiter.acquire(&1, 1));
+    for key in [&0, &0, &1, &1] {
+        tasks.spawn(limiter.acquire(key, 1));
     }
+    assert_eq!((limiter.len(), limiter.stats().displaced), (2, 0));
     tasks.run_until(9_000);
-    assert_eq!(
-        tasks.grants(),
-        [(0, 0), (1, 1_000), (2, 2_000), (3, 3_000), (4, 4_000)]
-    );
+    let mut grants = tasks.grants().to_vec();
+    grants.sort();
+    assert_eq!(grants, [(0, 1_000), (1, 2_000), (2, 0), (3, 1_000)]);
+    limiter.sweep();
+    (0..9).for_each(|key| _ = limiter.try_acquire(&key, 1));
+    assert!(limiter.len() <= 1);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use tokio::task::coop;
 use tokio::time::{Sleep, sleep};
 
 use crate::local::limiter::{Handle, Limiter};
-use crate::local::wait::Acquire;
+use crate::local::wait::{Acquire, Waiting};
 use crate::model::quota::{Kind, Limit};
 
 /// The most bytes paid for at once, which is also the most that a reader buffers.
@@ -27,7 +27,7 @@ pub(super) struct Payer<L: Borrow<Limiter> + Clone> {
 enum State<L: Borrow<Limiter> + Clone> {
     Idle,
     /// In line for this many tokens.
-    Waiting(Acquire<Handle<L>>, usize),
+    Waiting(Acquire<Waiting<Handle<L>>>, usize),
     /// The quota admits nothing.
     Paused(Pin<Box<Sleep>>),
 }
@@ -62,10 +62,13 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
                 State::Idle => {
                     let portion = portion(self.limiter.borrow(), wanted);
                     let handle = Handle(self.limiter.clone());
-                    State::Waiting(Acquire::for_adapter(handle, portion as u64), portion)
+                    State::Waiting(
+                        Acquire::new(Waiting::for_adapter(handle, portion as u64)),
+                        portion,
+                    )
                 }
                 State::Waiting(acquire, portion) => {
-                    let decision = ready!(acquire.poll(context, |_| ()));
+                    let decision = ready!(acquire.poll(context));
                     budget.made_progress();
                     if decision.is_ok() {
                         let unused = *portion;

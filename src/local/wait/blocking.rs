@@ -4,9 +4,11 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use super::{Progress, Waiting, at_once};
-use crate::model::decision::Decision;
-use crate::store::Place;
+use super::joint::JointWait;
+use super::waiting::{Progress, Wait, Waiting, at_once};
+use crate::local::access::Access;
+use crate::local::claim::Claim;
+use crate::model::decision::{Decision, Denied, Granted};
 use crate::sync::Arc;
 
 struct Unpark(Thread);
@@ -19,18 +21,35 @@ impl Wake for Unpark {
 
 #[inline(always)]
 pub(crate) fn acquire_blocking(
-    place: impl Place,
+    bucket: impl Access,
     cost: u64,
     max_wait: Option<Duration>,
 ) -> Decision {
-    at_once(&place, cost).unwrap_or_else(|| park_until_done(Waiting::new(place, cost, max_wait)))
+    at_once(&bucket, cost).unwrap_or_else(|| park_until_done(Waiting::new(bucket, cost, max_wait)))
+}
+
+/// Blocks the thread until every claim can be granted, and takes them all at one instant.
+///
+/// The caller has a place in each limiter's line, so it neither starves nor is starved, and the
+/// order of the claims does not matter. It fails at once if a cost can never fit or a quota's
+/// `queue` has no room; [`Denied::claim_index`] says whose.
+///
+/// ```
+/// use penstock::{Limiter, acquire_all_blocking};
+///
+/// let (requests, bytes) = (Limiter::new("500/s".parse()?)?, Limiter::new("1M/s".parse()?)?);
+/// acquire_all_blocking(&[&requests.claim(1), &bytes.claim(4_096)])?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn acquire_all_blocking(claims: &[&dyn Claim]) -> Result<Granted, Denied> {
+    park_until_done(JointWait::new(claims))
 }
 
 #[inline(never)]
-fn park_until_done(mut waiting: Waiting<impl Place>) -> Decision {
+fn park_until_done(mut wait: impl Wait) -> Decision {
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
-        match waiting.step(&waker, |_| ()) {
+        match wait.step(&waker) {
             Progress::Done(decision) => return decision,
             Progress::Pending(Some(time)) => thread::park_timeout(time),
             Progress::Pending(None) => thread::park(),

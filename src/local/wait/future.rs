@@ -1,68 +1,115 @@
-//! Waiting as a future, on tokio's timer.
+//! Waiting as a future.
 
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::{Sleep, sleep};
-
-use super::{Progress, Waiting, at_once};
-use crate::account::{Account, Patience};
-use crate::model::decision::Decision;
-use crate::store::Place;
+use super::joint::JointWait;
+use super::waiting::{Progress, Wait, Waiting, at_once};
+use crate::local::access::Access;
+use crate::local::claim::Claim;
+use crate::model::decision::{Decision, Denied, Granted};
 
 #[inline(always)]
-pub(crate) async fn acquire(place: impl Place, cost: u64, max_wait: Option<Duration>) -> Decision {
-    if let Some(decision) = at_once(&place, cost) {
-        return decision;
-    }
-    let mut acquire = Acquire::new(place, cost, max_wait);
-    poll_fn(|context| acquire.poll(context, |_| ())).await
+pub(crate) async fn acquire(
+    bucket: impl Access + Send,
+    cost: u64,
+    max_wait: Option<Duration>,
+) -> Decision {
+    let mut bucket = Some(bucket);
+    let mut wait = None;
+    poll_fn(move |context| {
+        within_budget(context, |context| {
+            if let Some(decision) = bucket.as_ref().and_then(|bucket| at_once(bucket, cost)) {
+                return Poll::Ready(decision);
+            }
+            if let Some(bucket) = bucket.take() {
+                wait = Some(Acquire::new(Waiting::new(bucket, cost, max_wait)));
+            }
+            wait.as_mut()
+                .map_or(Poll::Pending, |wait| wait.poll(context))
+        })
+    })
+    .await
 }
 
-/// A [`Waiting`] and its timer. It needs no pinning, so adapters can hold one in a field.
-pub(crate) struct Acquire<P: Place> {
-    waiting: Waiting<P>,
+/// Waits until every claim can be granted, and takes them all at one instant.
+///
+/// Waiting for one limiter and then for the next lets calls bunch up, since the first grant is used
+/// later than it was made. Here the caller has a place in each limiter's line, so it neither starves
+/// nor is starved, and the order of the claims does not matter. It fails at once if a cost can never
+/// fit or a quota's `queue` has no room; [`Denied::claim_index`] says whose.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use penstock::{Limiter, acquire_all};
+///
+/// let requests = Limiter::new("500/min".parse()?)?;
+/// let tokens = Limiter::new("600_000/min burst 10_000".parse()?)?;
+/// acquire_all(&[&requests.claim(1), &tokens.claim(3_500)]).await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Cancel safety
+/// Nothing is taken until the poll that returns the grant, so dropping the future only gives up its
+/// places. A future that is kept but no longer polled holds up those behind it.
+pub async fn acquire_all(claims: &[&dyn Claim]) -> Result<Granted, Denied> {
+    let mut acquire = Acquire::new(JointWait::new(claims));
+    poll_fn(|context| within_budget(context, |context| acquire.poll(context))).await
+}
+
+/// Makes a decision count towards tokio's budget, so that a loop of them lets other tasks run.
+#[inline(always)]
+fn within_budget(
+    context: &mut Context<'_>,
+    poll: impl FnOnce(&mut Context<'_>) -> Poll<Decision>,
+) -> Poll<Decision> {
+    #[cfg(feature = "tokio")]
+    let budget = ready!(tokio::task::coop::poll_proceed(context));
+    let decision = ready!(poll(context));
+    #[cfg(feature = "tokio")]
+    budget.made_progress();
+    Poll::Ready(decision)
+}
+
+/// A [`Wait`] and its timer. It needs no pinning, so adapters can hold one in a field.
+pub(crate) struct Acquire<W> {
+    pub(crate) wait: W,
     /// Only the first in line, those behind an adapter, and those with a longest wait have one.
-    timer: Option<Pin<Box<Sleep>>>,
+    timer: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
 }
 
-impl<P: Place> Acquire<P> {
-    pub(crate) fn new(place: P, cost: u64, max_wait: Option<Duration>) -> Self {
-        Self {
-            waiting: Waiting::new(place, cost, max_wait),
-            timer: None,
-        }
+impl<W: Wait> Acquire<W> {
+    pub(crate) fn new(wait: W) -> Self {
+        Self { wait, timer: None }
     }
 
-    /// A wait that the quota's `queue` does not turn away, and that may stop being polled.
-    pub(crate) fn for_adapter(place: P, cost: u64) -> Self {
-        let mut acquire = Self::new(place, cost, None);
-        acquire.waiting.patience = Patience::Adapter;
-        acquire
-    }
-
-    /// `observe` sees the account as the decision left it.
-    pub(crate) fn poll(
-        &mut self,
-        context: &mut Context<'_>,
-        mut observe: impl FnMut(&mut Account<'_>),
-    ) -> Poll<Decision> {
+    #[inline(never)]
+    pub(crate) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Decision> {
         loop {
             self.timer = None;
-            match self.waiting.step(context.waker(), &mut observe) {
+            match self.wait.step(context.waker()) {
                 Progress::Done(decision) => return Poll::Ready(decision),
                 Progress::Pending(None) => return Poll::Pending,
                 Progress::Pending(Some(time)) => {
-                    ready!(
-                        self.timer
-                            .insert(Box::pin(sleep(time)))
-                            .as_mut()
-                            .poll(context)
-                    );
+                    let timer = self.sleep(time);
+                    ready!(self.timer.insert(timer).as_mut().poll(context));
                 }
             }
         }
+    }
+
+    /// With the feature `async`, tokio's timer is used only for tokio's clock, since the task may
+    /// be on another executor.
+    fn sleep(&self, time: Duration) -> Pin<Box<dyn Future<Output = ()> + Send + Sync>> {
+        #[cfg(all(feature = "tokio", feature = "async"))]
+        if self.wait.follows_tokio() {
+            return Box::pin(tokio::time::sleep(time));
+        }
+        #[cfg(feature = "async")]
+        return Box::pin(futures_timer::Delay::new(time));
+        #[cfg(not(feature = "async"))]
+        Box::pin(tokio::time::sleep(time))
     }
 }

@@ -184,12 +184,6 @@ impl Quota {
         self.limits.iter().filter_map(Limit::queue).min()
     }
 
-    /// The number of limits if each one's state fits a word, and otherwise 0.
-    pub(crate) fn words(&self) -> usize {
-        let has_log = self.limits.iter().any(|limit| limit.kind == Kind::Log);
-        if has_log { 0 } else { self.limits.len() }
-    }
-
     /// Whether any limit follows the wall clock.
     pub(crate) fn is_aligned(&self) -> bool {
         self.limits.iter().any(Limit::is_aligned)

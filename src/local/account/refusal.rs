@@ -1,0 +1,62 @@
+//! The denials that a caller behind a queue gets, with the wait that each one reports.
+
+use super::forecast::{Forecast, WAITERS_A_CALL};
+use super::open::OpenAccount;
+use crate::model::decision::{Denied, Reason, Span};
+
+impl OpenAccount<'_> {
+    /// The denial for a full queue: retry when enough of it has been served to make room.
+    pub(super) fn queue_full(&mut self, denied: Denied, size: u64, cost: u64) -> Denied {
+        let (reason, rule, now) = (Reason::QueueFull, self.rule, self.now);
+        // A cost larger than the queue passes only when it need not wait.
+        let Some(queue) = self.queue.as_deref().filter(|_| cost <= size) else {
+            return Denied { reason, ..denied };
+        };
+        let excess = queue.tokens() - (size - cost);
+        let (mut served, mut ahead, mut last) = (0, 0, 0);
+        for (_, cost) in queue.after(0) {
+            if ahead + last >= excess {
+                break;
+            }
+            (served, ahead, last) = (served + 1, ahead + last, cost);
+        }
+        let room = self.bucket.check(rule, now, ahead, last);
+        let wait = room.err().map_or(Span::ZERO, |denied| {
+            let forecast = Forecast::new(
+                (self.bucket, rule, now),
+                (served - 1, WAITERS_A_CALL),
+                denied,
+            );
+            let ahead = queue.after(0).take(served - 1);
+            let refine =
+                |mut forecast: Forecast| forecast.refine((rule, now), ahead, (last, denied));
+            forecast.map_or(denied, refine).wait
+        });
+        Denied {
+            wait,
+            reason,
+            ..denied
+        }
+    }
+
+    /// Refines the denial of `cost` behind the whole line.
+    pub(super) fn behind_queue(&mut self, denied: Denied, cost: u64) -> Denied {
+        let (rule, now) = (self.rule, self.now);
+        let Some(queue) = self.queue.as_deref_mut().filter(|_| denied.is_early()) else {
+            return denied;
+        };
+        queue.calls_since_forecast += 1;
+        let budget = queue.calls_since_forecast.saturating_mul(WAITERS_A_CALL);
+        let (kept, waiters) = (queue.forecast.take(), queue.len());
+        let new = || Forecast::new((self.bucket, rule, now), (waiters, budget), denied);
+        let Some(mut forecast) = kept.or_else(new) else {
+            return denied;
+        };
+        if forecast.through == 0 {
+            queue.calls_since_forecast = 0;
+        }
+        let denied = forecast.refine((rule, now), queue.after(forecast.through), (cost, denied));
+        queue.forecast = Some(forecast);
+        denied
+    }
+}

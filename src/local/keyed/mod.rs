@@ -1,0 +1,15 @@
+//! The limiter with a bucket for each key.
+//!
+//! `limiter` is its public face. `route` takes an operation to a key's slot, or makes one for a new
+//! key. `contents`, `floor` and `plans` tell the table what its slots hold.
+
+mod batch;
+mod contents;
+mod floor;
+mod limiter;
+mod plans;
+#[cfg(feature = "http")]
+mod report;
+mod route;
+
+pub use limiter::{KeyedLimiter, KeyedLimiterBuilder};

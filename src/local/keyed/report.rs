@@ -1,0 +1,64 @@
+//! Decisions that come with their standing, for those who tell their clients.
+
+use std::future::poll_fn;
+use std::time::Duration;
+
+use super::limiter::KeyedLimiter;
+use super::route::KeyBucket;
+use crate::local::account::Mode;
+use crate::local::operations::{Reported, Take};
+use crate::local::wait::{Acquire, Waiting};
+use crate::model::decision::Decision;
+use crate::model::quota::Quota;
+use crate::model::standing::Standing;
+use crate::table::{Key, Lookup};
+
+impl<K: Key> KeyedLimiter<K> {
+    /// Decides from one look-up, and overwrites `standing` for a denial or if `on_grant` is set.
+    /// Under a quota with a queue, a denial starts no block. `None` if `plan` is not valid.
+    #[inline(always)]
+    pub(crate) fn decide_reporting<Q: Lookup<K> + ?Sized>(
+        &self,
+        (key, cost, plan): (&Q, u64, Option<&Quota>),
+        standing: &mut Standing,
+        on_grant: bool,
+    ) -> Option<Decision> {
+        let take = Take(cost, Mode::TryOrQueue);
+        self.keys.run(
+            key,
+            plan,
+            Reported {
+                take,
+                standing,
+                on_grant,
+            },
+        )
+    }
+
+    /// Waits in the key's line under a valid `plan`. Calls `on_pending` each time that it sleeps.
+    pub(crate) async fn wait_reporting<Q: Lookup<K> + Sync + ?Sized>(
+        &self,
+        (key, cost, plan): (&Q, u64, Option<&Quota>),
+        max_wait: Duration,
+        mut on_pending: impl FnMut(),
+    ) -> (Decision, Standing) {
+        let keys = &self.keys;
+        let mut acquire = Acquire::new(Waiting::new(
+            KeyBucket { keys, key, plan },
+            cost,
+            Some(max_wait),
+        ));
+        acquire.wait.standing = Some(Box::default());
+        let decision = poll_fn(|context| {
+            let poll = acquire.poll(context);
+            if poll.is_pending() {
+                on_pending();
+            }
+            poll
+        });
+        (
+            decision.await,
+            *acquire.wait.standing.take().unwrap_or_default(),
+        )
+    }
+}

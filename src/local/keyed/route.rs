@@ -1,0 +1,356 @@
+//! How an operation reaches a key's bucket.
+//!
+//! A known key is found with no lock, and the driver works on its slot, or on the heap behind it.
+//! Only a key that is new, or whose quota has to change, takes its shard's lock.
+
+use super::contents::Buckets;
+use super::plans::Plans;
+use crate::clock::Timeline;
+use crate::local::access::Access;
+use crate::local::account::{Account, Wakeups};
+use crate::local::driver::{self, Miss, Operation, Timed};
+use crate::local::operations::{Credit, IsIdle};
+use crate::model::bucket::Bucket;
+use crate::model::change::Change;
+use crate::model::error::Error;
+use crate::model::quota::Quota;
+use crate::model::rule::{MAX_WIDTH, Rule, Scope};
+use crate::model::time::Now;
+use crate::raw::epoch;
+use crate::raw::slot::Rest;
+use crate::sync::{Arc, AtomicU64};
+use crate::table::{Contents, Found, Key, Locked, Lookup, Probe, Table};
+
+/// The buckets of one limiter.
+pub(crate) struct Keys<K: Key> {
+    pub(crate) table: Table<K, Buckets>,
+    pub(super) plans: Plans,
+}
+
+/// One key's bucket, and the quota that a decision on it names, if any. That has to be valid.
+pub(crate) struct KeyBucket<'a, K: Key, Q: ?Sized> {
+    pub(super) keys: &'a Keys<K>,
+    pub(super) key: &'a Q,
+    pub(super) plan: Option<&'a Quota>,
+}
+
+impl<K: Key, Q: Lookup<K> + ?Sized> Access for KeyBucket<'_, K, Q> {
+    fn timeline(&self) -> &Timeline {
+        self.keys.time()
+    }
+
+    #[inline(always)]
+    fn run<O: Operation>(&self, operation: O) -> O::Output {
+        let output = self.keys.run(self.key, self.plan, operation);
+        output.expect("the plan is valid")
+    }
+}
+
+/// Whether an operation that names `plan` can run on a bucket under `rule`.
+#[inline(always)]
+fn suits<O: Operation>(rule: &Rule, plan: Option<&Quota>) -> bool {
+    match plan {
+        _ if !O::DECIDES => true,
+        None => rule.scope != Scope::Call,
+        Some(quota) => rule.is_for(quota) || rule.scope == Scope::Key,
+    }
+}
+
+/// What has to happen, once the shard is unlocked, before an attempt can succeed.
+pub(crate) enum Retry {
+    Now,
+    AfterMakingRoom,
+}
+
+impl<K: Key> Keys<K> {
+    #[inline(always)]
+    pub(crate) fn time(&self) -> &Timeline {
+        &self.table.contents.time
+    }
+
+    /// Applies `operation` to a key's bucket. `None` if `plan` is not valid.
+    #[inline(always)]
+    pub(crate) fn run<Q: Lookup<K> + ?Sized, O: Operation>(
+        &self,
+        key: &Q,
+        plan: Option<&Quota>,
+        operation: O,
+    ) -> Option<O::Output> {
+        let guard = epoch::pin();
+        let done = self.run_known(self.table.find(key, &guard), plan, operation);
+        drop(guard);
+        match done {
+            Ok((output, now)) => {
+                self.table.sweep_if_due(now);
+                Some(output)
+            }
+            Err(operation) => self.run_unknown(key, plan, operation).map(O::reload),
+        }
+    }
+
+    /// Gives the operation back if the key was not found, has gone, or is under another quota.
+    #[inline(always)]
+    pub(super) fn run_known<O: Operation>(
+        &self,
+        found: Option<Found<'_, K, Buckets>>,
+        plan: Option<&Quota>,
+        mut operation: O,
+    ) -> Result<Timed<O>, O> {
+        let Some(found) = found else {
+            return Err(operation);
+        };
+        let rule = match found.entry.own_rule() {
+            None if plan.is_none() => found.entry.rule(),
+            _ if suits::<O>(found.entry.rule(), plan) => found.entry.rule(),
+            _ => return Err(operation),
+        };
+        match driver::first_try(found.entry.cell(), rule, self.time(), &mut operation) {
+            Ok(timed) => Ok(timed),
+            Err(miss) => {
+                let done = self.run_found(found, plan, operation, miss);
+                done.map(|(output, now)| (O::reload(output), now))
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn run_found<O: Operation>(
+        &self,
+        mut found: Found<'_, K, Buckets>,
+        plan: Option<&Quota>,
+        mut operation: O,
+        miss: Miss,
+    ) -> Result<Timed<O>, O> {
+        let mut wakeups = Wakeups::default();
+        loop {
+            let state = (found.entry.slot(), &**found.entry.rule());
+            if let Some(timed) =
+                driver::run(state, self.time(), (&mut operation, miss), &mut wakeups)
+            {
+                return Ok(timed);
+            }
+            match found
+                .follow()
+                .filter(|moved| suits::<O>(moved.entry.rule(), plan))
+            {
+                Some(moved) => found = moved,
+                None => return Err(operation),
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn run_unknown<Q: Lookup<K> + ?Sized, O: Operation>(
+        &self,
+        key: &Q,
+        plan: Option<&Quota>,
+        mut operation: O,
+    ) -> Option<O::Output> {
+        let plan = plan.filter(|_| O::DECIDES);
+        let rule = plan
+            .map(|quota| self.rule_for(quota, Scope::Call))
+            .transpose()
+            .ok()?;
+        let mut probe = self.table.probe(key);
+        let (output, now) = loop {
+            let done = self.locked(&mut probe, |shard, probe, wakeups| {
+                match shard.find(probe) {
+                    None => self
+                        .run_new((shard, probe), rule.as_ref(), &mut operation, wakeups)
+                        .map(Some),
+                    Some(entry) if suits::<O>(entry.rule(), plan) => Ok(None),
+                    Some(_) => self
+                        .change_rule((shard, probe), rule.as_ref(), wakeups)
+                        .map(|()| None),
+                }
+            });
+            if let Some(timed) = done {
+                break timed;
+            }
+            // The key is there after all, and under the right quota.
+            let guard = epoch::pin();
+            let found = self
+                .table
+                .find(key, &guard)
+                .filter(|found| suits::<O>(found.entry.rule(), plan));
+            if let Some(found) = found {
+                match self.run_found(found, plan, operation, Miss::NotTried) {
+                    Ok(timed) => break timed,
+                    Err(again) => operation = again,
+                }
+            }
+        };
+        self.table.sweep_if_due(now);
+        Some(output)
+    }
+
+    /// Runs `attempt` with a key's shard locked, until it asks for no retry.
+    #[inline(always)]
+    pub(crate) fn locked<'k, Q: Lookup<K> + ?Sized, R>(
+        &self,
+        probe: &mut Probe<'k, K, Q>,
+        mut attempt: impl FnMut(
+            Locked<'_, K, Buckets>,
+            &mut Probe<'k, K, Q>,
+            &mut Wakeups,
+        ) -> Result<R, Retry>,
+    ) -> R {
+        loop {
+            let (mut wakeups, guard) = (Wakeups::default(), epoch::pin());
+            let result = attempt(self.table.lock(probe, &guard), probe, &mut wakeups);
+            drop(guard);
+            match result {
+                Ok(result) => return result,
+                Err(Retry::Now) => self.table.collect(),
+                Err(Retry::AfterMakingRoom) => self.table.make_room(),
+            }
+        }
+    }
+
+    /// Applies `operation` to a key that has no slot, and gives it one if there is anything to keep.
+    #[inline(always)]
+    pub(crate) fn run_new<Q: Lookup<K> + ?Sized, O: Operation>(
+        &self,
+        (mut shard, probe): (Locked<'_, K, Buckets>, &mut Probe<'_, K, Q>),
+        own_rule: Option<&Arc<Rule>>,
+        operation: &mut O,
+        wakeups: &mut Wakeups,
+    ) -> Result<Timed<O>, Retry> {
+        let (time, rule) = (self.time(), own_rule.unwrap_or(shard.rule()));
+        let mut seat = None;
+        if operation.writes() {
+            if !shard.has_room(own_rule) {
+                shard.grow(own_rule, wakeups);
+                return Err(Retry::Now);
+            }
+            probe.prepare();
+            if !Buckets::is_pinned(rule) {
+                seat = Some(self.table.seat().ok_or(Retry::AfterMakingRoom)?);
+            }
+        }
+        let rest = [(); MAX_WIDTH - 1].map(|()| AtomicU64::new(0));
+        let rest = &rest[..Buckets::width(rule) - 1];
+        let mono = time.now_uncached().max(shard.evicted_at());
+        let has_floor = !shard.floor().is_empty();
+        let now = time.moment(mono, rule.is_aligned || has_floor);
+        let floor = has_floor
+            .then(|| self.floor_for(&mut shard, rule, now))
+            .flatten();
+        let mut word = match &floor {
+            Some(floor) => Account::word_for(floor, rule, now, rest),
+            None => Account::full_word(rule, now, rest),
+        };
+        let (output, changed) =
+            driver::run_at((&mut word, rest), rule, (time, mono), operation, wakeups);
+        if floor.is_some() && O::DECIDES && operation.writes() {
+            self.table.count_overflow_call();
+        }
+        // A refund to a full bucket, say, leaves nothing to keep.
+        let mut is_idle = || {
+            driver::run_at(
+                (&mut word, rest),
+                rule,
+                (time, mono),
+                &mut IsIdle(),
+                wakeups,
+            )
+            .0
+        };
+        if Buckets::is_pinned(rule) || changed && (O::DECIDES || floor.is_some() || !is_idle()) {
+            shard.insert(probe, (own_rule.cloned(), seat), mono, |slot| {
+                slot.rest.copy_from(rest);
+                word
+            });
+        }
+        Ok((output, mono))
+    }
+
+    /// What a new key under `rule` starts as, unless that is a full bucket.
+    fn floor_for(
+        &self,
+        shard: &mut Locked<'_, K, Buckets>,
+        rule: &Arc<Rule>,
+        now: Now,
+    ) -> Option<Bucket> {
+        if !Buckets::is_pinned(rule) {
+            return shard.floor().start(rule, now).cloned();
+        }
+        // A key's own quota is too rare to be worth a floor of its own.
+        let common = shard.rule();
+        let mut bucket = shard.floor().start(common, now)?.clone();
+        Change::new(common, rule).apply(&mut bucket, now);
+        Some(bucket)
+    }
+
+    /// Puts a key that has a slot under a rule of its own, or with `None` under the limiter's.
+    pub(crate) fn change_rule<Q: Lookup<K> + ?Sized>(
+        &self,
+        (mut shard, probe): (Locked<'_, K, Buckets>, &mut Probe<'_, K, Q>),
+        own_rule: Option<&Arc<Rule>>,
+        wakeups: &mut Wakeups,
+    ) -> Result<(), Retry> {
+        let entry = shard.find(probe).ok_or(Retry::Now)?;
+        if !shard.has_room(own_rule) {
+            shard.grow(own_rule, wakeups);
+            return Err(Retry::Now);
+        }
+        probe.prepare();
+        let needs_seat = Buckets::is_pinned(entry.rule())
+            && !own_rule.is_some_and(|rule| Buckets::is_pinned(rule));
+        let seat = needs_seat
+            .then(|| self.table.seat().ok_or(Retry::AfterMakingRoom))
+            .transpose()?;
+        shard.change_rule((probe, entry), (own_rule.cloned(), seat), wakeups);
+        Ok(())
+    }
+
+    /// Gives a key a quota of its own, or with `None` the limiter's. Says whether it had one.
+    pub(super) fn set_key_quota<Q: Lookup<K> + ?Sized>(
+        &self,
+        key: &Q,
+        quota: Option<&Quota>,
+    ) -> Result<bool, Error> {
+        let rule = quota
+            .map(|quota| self.rule_for(quota, Scope::Key))
+            .transpose()?;
+        Ok(
+            self.locked(&mut self.table.probe(key), |shard, probe, wakeups| {
+                let old = shard.find(probe).map(|entry| entry.rule());
+                let had_own = old.is_some_and(|old| Buckets::is_pinned(old));
+                match (old, &rule) {
+                    (_, None) if !had_own => {}
+                    (Some(old), Some(new)) if Arc::ptr_eq(old, new) => {}
+                    (Some(_), _) => self.change_rule((shard, probe), rule.as_ref(), wakeups)?,
+                    (None, _) => {
+                        _ = self.run_new((shard, probe), rule.as_ref(), &mut Credit(0), wakeups)?
+                    }
+                }
+                Ok(had_own)
+            }),
+        )
+    }
+
+    /// Compiles `quota` for this limiter. Unaligned windows count from `start`, if it is given.
+    pub(crate) fn compile(
+        &self,
+        quota: &Quota,
+        scope: Scope,
+        start: Option<i64>,
+    ) -> Result<Rule, Error> {
+        let now = self
+            .time()
+            .moment(self.time().now_exact(), quota.is_aligned());
+        Rule::new(
+            quota,
+            scope,
+            now,
+            start.unwrap_or_else(|| self.table.rule().start),
+        )
+    }
+
+    pub(crate) fn rule_for(&self, quota: &Quota, scope: Scope) -> Result<Arc<Rule>, Error> {
+        self.plans
+            .get((quota, scope), || self.compile(quota, scope, None))
+    }
+}

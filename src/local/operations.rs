@@ -1,0 +1,281 @@
+//! Everything that can be done to a bucket, apart from waiting.
+//!
+//! Each operation says what it does to bare limits, as they are in a slot, and what it does to an
+//! account on the heap, which may also have waiters and a block.
+
+use super::account::{Mode, OpenAccount};
+use super::driver::Operation;
+use crate::clock::Timeline;
+use crate::model::change::Change;
+use crate::model::decision::{Decision, Denied, in_registers};
+use crate::model::error::Error;
+use crate::model::limits::{Limits, Refund};
+use crate::model::packed::Work;
+use crate::model::quota::Quota;
+use crate::model::rule::{Rule, Scope};
+use crate::model::standing::Standing;
+
+/// Takes a cost if it fits.
+#[derive(Clone, Copy)]
+pub(crate) struct Take(pub(crate) u64, pub(crate) Mode);
+
+impl Work for Take {
+    type Output = Decision;
+
+    #[inline(always)]
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Decision> {
+        match limits.take(self.0) {
+            Err(denied) if self.1.starts_block(limits.rule(), &denied) => None,
+            decision => Some(decision),
+        }
+    }
+}
+
+impl Operation for Take {
+    const DECIDES: bool = true;
+
+    #[inline(always)]
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
+        account.take(self.0, self.1)
+    }
+
+    #[inline(always)]
+    fn writes(&self) -> bool {
+        self.0 > 0
+    }
+
+    #[inline(always)]
+    fn time(&mut self, time: &Timeline) -> u64 {
+        time.now()
+    }
+
+    #[inline(always)]
+    fn denial(decision: &Decision) -> Option<&Denied> {
+        decision.as_ref().err()
+    }
+
+    #[inline(always)]
+    fn doubts(&self, time: &Timeline, _word: u64, denied: &Denied) -> bool {
+        time.doubts(denied.wait.is_brief())
+    }
+
+    #[inline(always)]
+    fn reload(decision: Decision) -> Decision {
+        in_registers(decision)
+    }
+}
+
+/// A [`Take`] that also reports how the bucket stands after it: always for a denial, and for a
+/// grant if `on_grant` is set.
+pub(crate) struct Reported<'a> {
+    pub(crate) take: Take,
+    pub(crate) standing: &'a mut Standing,
+    pub(crate) on_grant: bool,
+}
+
+impl Work for Reported<'_> {
+    type Output = Decision;
+
+    #[inline(always)]
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Decision> {
+        let decision = self.take.run(limits)?;
+        if self.on_grant || decision.is_err() {
+            limits.report(0, self.standing);
+        }
+        Some(decision)
+    }
+}
+
+impl Operation for Reported<'_> {
+    const DECIDES: bool = true;
+
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
+        let decision = self.take.on_heap(account);
+        account.report(self.standing);
+        decision
+    }
+
+    #[inline(always)]
+    fn writes(&self) -> bool {
+        self.take.writes()
+    }
+
+    #[inline(always)]
+    fn denial(decision: &Decision) -> Option<&Denied> {
+        Take::denial(decision)
+    }
+
+    #[inline(always)]
+    fn reload(decision: Decision) -> Decision {
+        Take::reload(decision)
+    }
+}
+
+/// Defines an operation that decides nothing, by what it does in a slot and on the heap.
+macro_rules! operation {
+    (
+        $(#[$doc:meta])*
+        $name:ident $(<$life:lifetime>)? ($($field:ident: $type:ty)?) -> $output:ty, writes: $writes:literal,
+        |$limits:ident| $in_slot:expr,
+        |$account:ident| $on_heap:expr $(,)?
+    ) => {
+        $(#[$doc])*
+        pub(crate) struct $name $(<$life>)? ($(pub(crate) $type)?);
+
+        impl $(<$life>)? Work for $name $(<$life>)? {
+            type Output = $output;
+
+            #[inline(always)]
+            fn run(&mut self, $limits: &mut impl Limits) -> Option<$output> {
+                let Self($($field)?) = self;
+                Some($in_slot)
+            }
+        }
+
+        impl $(<$life>)? Operation for $name $(<$life>)? {
+            fn on_heap(&mut self, $account: &mut OpenAccount<'_>) -> $output {
+                let Self($($field)?) = self;
+                $on_heap
+            }
+
+            #[inline(always)]
+            fn writes(&self) -> bool {
+                $writes
+            }
+        }
+    };
+}
+
+operation! {
+    /// The whole tokens that could be taken now.
+    Available() -> u64, writes: false,
+    |limits| limits.available(),
+    |account| account.available(),
+}
+
+operation! {
+    /// Overwrites a standing with the bucket's.
+    Report<'a>(standing: &'a mut Standing) -> (), writes: false,
+    |limits| limits.report(0, standing),
+    |account| {
+        account.available();
+        account.report(standing)
+    },
+}
+
+operation! {
+    /// The quota in force.
+    QuotaInForce() -> Quota, writes: false,
+    |limits| limits.rule().quota(),
+    |account| account.rule.quota(),
+}
+
+operation! {
+    /// Takes what there is, up to a number of tokens, and says how many.
+    TakeUpTo(tokens: u64) -> u64, writes: true,
+    |limits| {
+        let taken = limits.available().min(*tokens);
+        limits.debit(taken);
+        taken
+    },
+    |account| account.take_up_to(*tokens),
+}
+
+operation! {
+    /// Takes tokens, into debt if need be.
+    Charge(tokens: u64) -> Result<(), Error>, writes: true,
+    |limits| limits.check_debt(*tokens).map(|()| _ = limits.debit(*tokens)),
+    |account| account.charge(*tokens),
+}
+
+operation! {
+    /// Gives tokens back, whenever they were taken.
+    Credit(tokens: u64) -> (), writes: true,
+    |limits| limits.credit(*tokens),
+    |account| account.credit(*tokens),
+}
+
+operation! {
+    /// Gives back what a grant still costs.
+    GiveBack<'a>(refund: Refund<'a>) -> (), writes: true,
+    |limits| limits.give_back(refund),
+    |account| account.give_back(refund),
+}
+
+operation! {
+    /// Fills the bucket, and lifts any block.
+    Reset() -> (), writes: true,
+    |limits| limits.fill(),
+    |account| account.reset(),
+}
+
+operation! {
+    /// Whether forgetting the bucket would change nothing.
+    IsIdle() -> bool, writes: false,
+    |limits| limits.spent() == 0,
+    |account| !account.has_waiters() && account.bucket.is_idle(account.rule, account.now),
+}
+
+operation! {
+    /// How much would be forgotten with the bucket. `None` if it has waiters.
+    Spent() -> Option<u128>, writes: false,
+    |limits| Some(limits.spent()),
+    |account| (!account.has_waiters()).then(|| account.bucket.spent(account.rule, account.now)),
+}
+
+/// Runs a closure on the account, which is made for the purpose if the state is packed.
+/// `DECIDES` is as in [`Operation`].
+pub(crate) struct OnHeap<F, const DECIDES: bool>(pub(crate) F);
+
+impl<R, F: FnMut(&mut OpenAccount<'_>) -> R, const DECIDES: bool> Work for OnHeap<F, DECIDES> {
+    type Output = R;
+
+    #[inline(always)]
+    fn run(&mut self, _: &mut impl Limits) -> Option<R> {
+        None
+    }
+}
+
+impl<R, F: FnMut(&mut OpenAccount<'_>) -> R, const DECIDES: bool> Operation for OnHeap<F, DECIDES> {
+    const DECIDES: bool = DECIDES;
+
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> R {
+        self.0(account)
+    }
+}
+
+/// How the bucket would stand under another rule, unless it has a quota of its own.
+pub(crate) struct ReportUnder<'a>(pub(crate) &'a Rule, pub(crate) &'a Timeline);
+
+impl Work for ReportUnder<'_> {
+    type Output = Standing;
+
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Standing> {
+        let mut standing = Standing::default();
+        limits.report(0, &mut standing);
+        self.0
+            .limits()
+            .eq(limits.rule().limits())
+            .then_some(standing)
+    }
+}
+
+impl Operation for ReportUnder<'_> {
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Standing {
+        let (mut standing, rule, time) = (Standing::default(), self.0, self.1);
+        account.report(&mut standing);
+        if account.rule.scope != Scope::Key {
+            let (mut bucket, now) = (account.bucket.clone(), time.moment(account.now.mono, true));
+            Change::new(account.rule, rule).apply(&mut bucket, now);
+            bucket
+                .limits(rule, now)
+                .report(account.queued(), &mut standing);
+            standing.blocked = bucket.blocked_for(now);
+        }
+        standing
+    }
+
+    fn writes(&self) -> bool {
+        false
+    }
+}

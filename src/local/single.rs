@@ -1,0 +1,201 @@
+//! The slot of a `Limiter`, and how its quota changes while it serves.
+//!
+//! A slot's words mean nothing without their rule, so a slot never changes its rule. A new quota
+//! gets a new slot, and the state moves there as it does when a table's shard is rebuilt. The first
+//! slot is part of the limiter itself, which saves an allocation and a guard.
+
+use alloc::boxed::Box;
+
+use super::account::{Account, Wakeups};
+use super::driver::{self, Miss, Operation};
+use crate::clock::Timeline;
+use crate::model::bucket::Bucket;
+use crate::model::change::Change;
+use crate::model::error::Error;
+use crate::model::limits::Limits;
+use crate::model::quota::Quota;
+use crate::model::rule::{Rule, Scope};
+use crate::raw::directory::Directory;
+use crate::raw::epoch;
+use crate::raw::slot::{Cell, Slot, Word};
+use crate::sync::{AtomicU64, Mutex, OnceLock};
+
+pub(crate) struct Single {
+    first: RuledSlot,
+    pub(crate) time: Timeline,
+    later: OnceLock<Box<Later>>,
+}
+
+#[repr(C)] // The word is beside what a decision reads of the rule.
+struct RuledSlot {
+    /// Three words hold three joined limits. A wider bucket goes on the heap.
+    rest: [AtomicU64; 2],
+    cell: Cell<Account>,
+    rule: Rule,
+}
+
+/// The slot of the latest quota, as the only shard of a directory.
+struct Later {
+    slots: Directory<RuledSlot, 1>,
+    changing: Mutex<()>,
+}
+
+impl RuledSlot {
+    #[inline]
+    fn empty(rule: Rule) -> Self {
+        Self {
+            rest: [AtomicU64::new(0), AtomicU64::new(0)],
+            cell: Cell::new(Word::GONE),
+            rule,
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> Slot<'_, Account> {
+        let (cell, rest) = (&self.cell, &self.rest);
+        Slot { cell, rest }
+    }
+}
+
+impl Single {
+    /// A bucket that starts with `initial` tokens in each limit that holds that many, or full.
+    #[inline]
+    pub(crate) fn new(quota: &Quota, time: Timeline, initial: Option<u64>) -> Result<Self, Error> {
+        let now = time.moment(0, quota.is_aligned());
+        let first = RuledSlot::empty(Rule::new(quota, Scope::Limiter, now, 0)?);
+        let word = match initial {
+            None => Account::full_word(&first.rule, now, &first.rest),
+            Some(tokens) => {
+                let most = first
+                    .rule
+                    .limits()
+                    .map(|limit| limit.burst())
+                    .max()
+                    .unwrap_or(u64::MAX);
+                if tokens > most {
+                    let what = alloc::format!("under `{quota}`, the number of initial tokens");
+                    return Err(Error::out_of_range(
+                        what,
+                        tokens,
+                        alloc::format!("0 to {most}"),
+                    ));
+                }
+                let mut bucket = Bucket::full(&first.rule, now);
+                bucket.limits(&first.rule, now).each(true, |_, _, balance| {
+                    balance.debit(balance.burst().saturating_sub(tokens));
+                });
+                Account::word_for(&bucket, &first.rule, now, &first.rest)
+            }
+        };
+        first.cell.put(word);
+        let later = OnceLock::new();
+        Ok(Self { first, time, later })
+    }
+
+    #[inline(always)]
+    pub(crate) fn run<O: Operation>(&self, mut operation: O) -> O::Output {
+        match driver::first_try(
+            &self.first.cell,
+            &self.first.rule,
+            &self.time,
+            &mut operation,
+        ) {
+            Ok((output, _)) => output,
+            Err(miss) => O::reload(self.run_again(operation, miss)),
+        }
+    }
+
+    #[inline(never)]
+    fn run_again<O: Operation>(&self, mut operation: O, miss: Miss) -> O::Output {
+        self.run_deferring(&mut operation, miss, &mut Wakeups::default())
+    }
+
+    /// Leaves the waking of waiters to the caller, who may hold a lock.
+    #[inline(always)]
+    pub(crate) fn run_deferring<O: Operation>(
+        &self,
+        operation: &mut O,
+        miss: Miss,
+        wakeups: &mut Wakeups,
+    ) -> O::Output {
+        let guard = core::cell::OnceCell::new();
+        let mut slot = &self.first;
+        loop {
+            let state = (slot.slot(), &slot.rule);
+            if let Some((output, _)) = driver::run(state, &self.time, (operation, miss), wakeups) {
+                return output;
+            }
+            let latest = self
+                .later
+                .get()
+                .and_then(|later| later.slots.get(0, 0, guard.get_or_init(epoch::pin)));
+            let mut shard = latest.expect("a slot is in the directory before the first is left");
+            // During a change, the directory still has the slot that the state has left.
+            while shard.cell.load().has_left() {
+                shard = shard
+                    .next(0)
+                    .expect("a slot is linked to the next before it is left");
+            }
+            slot = shard;
+        }
+    }
+
+    /// Changes the quota, and if `start` is given, the time from which its windows count.
+    pub(crate) fn set_quota(
+        &self,
+        quota: &Quota,
+        start: Option<i64>,
+        wakeups: &mut Wakeups,
+    ) -> Result<(), Error> {
+        quota.validate()?;
+        let later = self.later.get_or_init(|| {
+            let (slots, changing) = (Directory::new(), Mutex::new(()));
+            Box::new(Later { slots, changing })
+        });
+        let (changing, guard) = (later.changing.lock(), epoch::pin());
+        let latest = later.slots.get(0, 0, &guard);
+        let old = latest.map_or(&self.first, |shard| shard);
+        let now = self.time.moment(self.time.now_exact(), quota.is_aligned());
+        let new = RuledSlot::empty(Rule::new(
+            quota,
+            Scope::Limiter,
+            now,
+            start.unwrap_or(old.rule.start),
+        )?);
+        let mut migrate = |new: &RuledSlot| {
+            let change = Change::new(&old.rule, &new.rule);
+            old.slot().move_to(
+                (new.slot(), 0),
+                old.rule.one_word().is_some(),
+                |mut word| {
+                    Account::convert(
+                        (&mut word, &old.rest),
+                        (&change, &new.rest),
+                        &self.time,
+                        wakeups,
+                    )
+                },
+            );
+        };
+        match latest {
+            Some(shard) => {
+                let (old, new) = (
+                    [(shard, size_of::<RuledSlot>())],
+                    [new].into_iter().collect(),
+                );
+                later.slots.replace(0, &old, new, |new| migrate(new[0]));
+            }
+            None => {
+                later.slots.start(0, || new);
+                later
+                    .slots
+                    .get(0, 0, &guard)
+                    .into_iter()
+                    .for_each(|new| migrate(new));
+            }
+        }
+        drop((changing, guard));
+        later.slots.garbage.collect(16 * size_of::<RuledSlot>());
+        Ok(())
+    }
+}

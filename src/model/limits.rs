@@ -1,0 +1,234 @@
+//! Operations on all the limits of a bucket together. "All limits or none" is written here, once.
+
+use super::algorithm::{Balance, Grant};
+use super::decision::{Decision, Denied, Granted, Span};
+use super::error::Error;
+use super::meter::Meter;
+use super::rule::{Rule, Scope};
+use super::standing::{LimitStanding, Receipt, Standing};
+use super::time::Now;
+
+/// A bucket's limits at one moment, wherever their states are stored.
+///
+/// An implementation says how to reach each limit's [`Balance`]. The closures here are inlined into
+/// it, so each algorithm gets code of its own and no call goes through the `dyn`.
+pub(crate) trait Limits {
+    fn rule(&self) -> &Rule;
+
+    fn now(&self) -> Now;
+
+    /// Shows `visit` each limit in the quota's order. Its changes count only if `store` is set.
+    fn each(&mut self, store: bool, visit: impl FnMut(usize, &Meter, &mut dyn Balance));
+
+    /// The fewest whole tokens of any limit, or 0 in debt.
+    #[inline(always)]
+    fn available(&mut self) -> u64 {
+        let mut fewest = u64::MAX;
+        self.each(
+            false,
+            #[inline(always)]
+            |_, _, balance| fewest = fewest.min(balance.tokens().max(0) as u64),
+        );
+        fewest
+    }
+
+    /// The most that any limit has spent. See [`Balance::spent`].
+    #[inline(always)]
+    fn spent(&mut self) -> u128 {
+        let mut most = 0;
+        self.each(
+            false,
+            #[inline(always)]
+            |_, _, balance| most = most.max(balance.spent()),
+        );
+        most
+    }
+
+    /// Whether `cost` fits every limit once `ahead` tokens have gone to waiters. Takes nothing.
+    #[inline(always)]
+    fn check(&mut self, ahead: u64, cost: u64) -> Result<(), Denied> {
+        let (mut verdict, mut fewest): (Result<(), Denied>, _) = (Ok(()), i64::MAX);
+        self.each(
+            false,
+            #[inline(always)]
+            |index, meter, balance| {
+                fewest = fewest.min(balance.tokens());
+                if let Err(mut denied) = check(meter, balance, ahead, cost) {
+                    denied.limit = index as u8;
+                    verdict = Err(verdict.err().map_or(denied, |worst| worst.and(denied)));
+                }
+            },
+        );
+        let remaining = (fewest.max(0) as u64).saturating_sub(ahead);
+        verdict.map_err(|denied| Denied {
+            remaining,
+            ..denied
+        })
+    }
+
+    /// Takes `cost` from every limit if it fits them all.
+    #[inline(always)]
+    fn take(&mut self, cost: u64) -> Decision {
+        self.check(0, cost)?;
+        Ok(self.debit(cost))
+    }
+
+    /// Takes `tokens` from every limit, into debt if need be, and says how they stand then.
+    #[inline(always)]
+    fn debit(&mut self, tokens: u64) -> Granted {
+        let mut all = Granted::UNLIMITED;
+        self.each(
+            tokens > 0,
+            #[inline(always)]
+            |index, _, balance| {
+                balance.debit(tokens);
+                let granted = Granted {
+                    remaining: balance.tokens().max(0) as u64,
+                    reset: balance.wait(balance.burst()),
+                };
+                all = if index == 0 {
+                    granted
+                } else {
+                    all.and(granted)
+                };
+            },
+        );
+        all
+    }
+
+    /// Refuses a charge that would take some limit's debt past its bound.
+    #[inline(always)]
+    fn check_debt(&mut self, tokens: u64) -> Result<(), Error> {
+        if tokens <= self.available() {
+            return Ok(());
+        }
+        let mut tightest = (tokens, None);
+        self.each(false, |_, meter, balance| {
+            let room = (meter.limit.max_debt()).saturating_add_signed(balance.tokens());
+            if room < tightest.0 {
+                tightest = (room, Some(meter.limit));
+            }
+        });
+        match tightest {
+            (room, Some(limit)) => Err(Error::debt_limit(limit, limit.max_debt(), tokens, room)),
+            (_, None) => Ok(()),
+        }
+    }
+
+    /// Gives `tokens` to every limit, never above its burst.
+    #[inline(always)]
+    fn credit(&mut self, tokens: u64) {
+        self.each(
+            true,
+            #[inline(always)]
+            |_, _, balance| balance.credit(tokens),
+        );
+    }
+
+    /// Gives each limit what a grant still costs it, up to the refund's tokens.
+    fn give_back(&mut self, refund: &Refund<'_>) {
+        let now = self.now();
+        self.each(true, |_, meter, balance| refund.pay(meter, balance, now));
+    }
+
+    #[inline(always)]
+    fn fill(&mut self) {
+        self.each(
+            true,
+            #[inline(always)]
+            |_, _, balance| balance.fill(),
+        );
+    }
+
+    /// Overwrites `standing` with how each limit stands, behind waiters for `ahead` tokens.
+    #[inline(always)]
+    fn report(&mut self, ahead: u64, standing: &mut Standing) {
+        (standing.at, standing.wall) = (self.now().mono, self.now().wall);
+        (standing.blocked, standing.backdated) = (0, 0);
+        standing.has_own_quota = self.rule().scope == Scope::Key;
+        standing.limits.clear();
+        self.each(
+            false,
+            #[inline(always)]
+            |_, meter, balance| {
+                let remaining = (balance.tokens().max(0) as u64).saturating_sub(ahead);
+                standing.limits.push(LimitStanding {
+                    limit: meter.limit,
+                    remaining,
+                    next: balance.wait(ahead + (remaining + 1).min(balance.burst())),
+                    full: balance.wait(balance.burst()),
+                });
+            },
+        );
+    }
+}
+
+/// Whether `cost` fits one limit.
+#[inline(always)]
+pub(super) fn check(
+    meter: &Meter,
+    balance: &dyn Balance,
+    ahead: u64,
+    cost: u64,
+) -> Result<(), Denied> {
+    let room = (balance.tokens().max(0) as u64).saturating_sub(ahead);
+    if cost <= room {
+        return Ok(());
+    }
+    let wait: Option<Span> = if cost <= balance.burst() {
+        Some(balance.wait_behind(ahead, cost))
+    } else if cost > meter.limit.max_cost() {
+        None
+    } else if room >= balance.burst() {
+        // A leaky bucket lets a heavy call through when it is full, and is in debt for the rest.
+        return Ok(());
+    } else {
+        Some(balance.wait_behind(ahead, balance.burst()))
+    };
+    Err(Denied::new(wait, room))
+}
+
+/// Tokens to give back for a grant, which is worth only what it still costs.
+#[derive(Clone, Copy)]
+pub(crate) struct Refund<'a> {
+    pub(crate) tokens: u64,
+    pub(crate) cost: u64,
+    pub(crate) date: Now,
+    /// How the bucket stood just after the grant. Without it, a token bucket is taken to have been
+    /// full before the grant, which loses at most the refill since.
+    pub(crate) standing: Option<&'a Standing>,
+}
+
+impl<'a> Refund<'a> {
+    pub(crate) fn of(receipt: &'a Receipt, tokens: u64) -> Self {
+        Self {
+            tokens,
+            cost: receipt.cost,
+            date: receipt.standing.moment().before(receipt.standing.backdated),
+            standing: Some(&receipt.standing),
+        }
+    }
+
+    pub(super) fn pay(&self, meter: &Meter, balance: &mut dyn Balance, now: Now) {
+        let mut grant = Grant {
+            date: meter.time(self.date),
+            deficit: self.cost,
+            full_at: u64::MAX,
+        };
+        if let Some(standing) = self.standing {
+            let full_at = |limit: &LimitStanding, at: u64| at.saturating_add(limit.full.nanos());
+            let is_same = |then: &&LimitStanding| then.limit.same_state(&meter.limit);
+            if let Some(then) = standing.iter().find(is_same) {
+                grant.deficit = balance
+                    .burst()
+                    .saturating_sub(then.remaining)
+                    .max(self.cost);
+                grant.full_at = full_at(then, meter.time(standing.moment()));
+            } else if (standing.iter()).all(|then| full_at(then, standing.at) <= now.mono) {
+                // The quota has changed, and under the old one the grant costs nothing by now.
+                return;
+            }
+        }
+        balance.give_back(grant, self.tokens.min(self.cost));
+    }
+}

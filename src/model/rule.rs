@@ -1,0 +1,130 @@
+//! A quota, checked and compiled. All the buckets under one quota share its rule.
+
+use alloc::boxed::Box;
+
+use super::error::Error;
+use super::meter::Meter;
+use super::quota::{Limit, Quota};
+use super::time::Now;
+
+/// The most words that a bucket takes in a slot. A wider one goes on the heap.
+pub(crate) const MAX_WIDTH: usize = 12;
+
+#[derive(Debug)]
+#[repr(C)] // What a decision reads comes first, in one cache line.
+pub(crate) struct Rule {
+    /// The words that its buckets take, or 0 if they are always on the heap.
+    width: u8,
+    /// Whether it is one limit with one word of state.
+    is_one_word: bool,
+    pub(crate) is_aligned: bool,
+    /// Whether a denial can start a block.
+    pub(crate) can_block: bool,
+    pub(crate) scope: Scope,
+    meters: Meters,
+    /// The time from which unaligned windows count. It is 0 unless a snapshot was restored.
+    pub(crate) start: i64,
+}
+
+/// Which keys a rule is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Scope {
+    /// Those that have no other.
+    Limiter,
+    /// Those that were given it by `set_key_quota`.
+    Key,
+    /// Those whose last decision named it.
+    Call,
+}
+
+/// One limit needs no allocation.
+#[derive(Debug)]
+enum Meters {
+    One(Meter),
+    Other(Box<[Meter]>),
+}
+
+impl Rule {
+    #[inline]
+    pub(crate) fn new(quota: &Quota, scope: Scope, now: Now, start: i64) -> Result<Self, Error> {
+        quota.validate()?;
+        let meter = |&limit| Meter::new(limit, now, start);
+        let mut rule = Self {
+            width: 0,
+            is_one_word: false,
+            is_aligned: quota.is_aligned(),
+            can_block: quota.limits().iter().any(|limit| limit.block().is_some()),
+            scope,
+            meters: match quota.limits() {
+                [limit] => Meters::One(meter(limit)),
+                limits => Meters::Other(limits.iter().map(meter).collect()),
+            },
+            start,
+        };
+        let width: Option<usize> = rule.meters().iter().map(Meter::width).sum();
+        // Even `unlimited` takes a word, since a slot has at least one.
+        rule.width = width.filter(|&w| w <= MAX_WIDTH).map_or(0, |w| w.max(1)) as u8;
+        rule.is_one_word = rule.meters().len() == 1 && rule.width == 1;
+        Ok(rule)
+    }
+
+    #[inline(always)]
+    pub(crate) fn meters(&self) -> &[Meter] {
+        match &self.meters {
+            Meters::One(meter) => core::slice::from_ref(meter),
+            Meters::Other(meters) => meters,
+        }
+    }
+
+    /// The meter, if the rule is one continuous token bucket.
+    #[inline(always)]
+    pub(crate) fn lone_bucket(&self) -> Option<&Meter> {
+        match &self.meters {
+            Meters::One(meter) if meter.is_smooth() => Some(meter),
+            _ => None,
+        }
+    }
+
+    /// The meter, if there is just one and its state is one word.
+    #[inline(always)]
+    pub(crate) fn one_word(&self) -> Option<&Meter> {
+        match &self.meters {
+            Meters::One(meter) if self.is_one_word => Some(meter),
+            _ => None,
+        }
+    }
+
+    /// The words that a bucket takes in a slot. `None` if it is always on the heap.
+    #[inline(always)]
+    pub(crate) fn width(&self) -> Option<usize> {
+        (self.width > 0).then_some(usize::from(self.width).min(MAX_WIDTH))
+    }
+
+    #[inline(always)]
+    pub(crate) fn limits(&self) -> impl ExactSizeIterator<Item = &Limit> {
+        self.meters().iter().map(|meter| &meter.limit)
+    }
+
+    pub(crate) fn quota(&self) -> Quota {
+        Quota::from_limits(self.limits().copied())
+    }
+
+    /// Whether this is what `quota` compiles to.
+    #[inline(always)]
+    pub(crate) fn is_for(&self, quota: &Quota) -> bool {
+        match (&self.meters, quota.limits()) {
+            (Meters::One(meter), [limit]) => meter.limit == *limit,
+            (_, limits) => self.limits().eq(limits),
+        }
+    }
+
+    /// The largest cost that can ever pass.
+    pub(crate) fn max_cost(&self) -> u64 {
+        self.limits().map(Limit::max_cost).fold(u64::MAX, u64::min)
+    }
+
+    /// The bound on waiting tokens, if any limit gives one.
+    pub(crate) fn queue_size(&self) -> Option<u64> {
+        self.limits().filter_map(Limit::queue).min()
+    }
+}

@@ -1,0 +1,27 @@
+//! Telling at compile time whether a borrowed key is of some well-known type.
+
+use std::any::TypeId;
+use std::net::IpAddr;
+
+use crate::sync::Arc;
+
+/// A type with no lifetime in it.
+///
+/// # Safety
+/// No other type differs from it only by lifetimes.
+pub(crate) unsafe trait Plain: 'static {}
+
+macro_rules! plain {
+    ($($type:ty),*) => {$(
+        // SAFETY: it has no lifetime in it.
+        unsafe impl Plain for $type {}
+    )*};
+}
+plain!(IpAddr, str, String, Box<str>, Arc<str>, [u8], Vec<u8>);
+
+/// `value`, if it is a `T`. Unlike `Any`, this works on unsized and borrowing types.
+#[inline(always)]
+pub(crate) fn cast<T: Plain + ?Sized, Q: ?Sized>(value: &Q) -> Option<&T> {
+    // SAFETY: the types are the same but for lifetimes, and `T` has none.
+    (typeid::of::<Q>() == TypeId::of::<T>()).then(|| unsafe { std::mem::transmute_copy(&value) })
+}

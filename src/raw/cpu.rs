@@ -1,0 +1,47 @@
+//! The few instructions that have no portable name.
+
+/// Marks the branch that calls it as the less likely one.
+#[cold]
+#[inline]
+pub(crate) fn less_likely() {}
+
+/// Starts to fetch a cache line, so that misses overlap.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, valid for any address; SSE is part of x86-64.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint, valid for any address.
+    unsafe {
+        core::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// x86's time-stamp counter. `None` on any other CPU.
+#[inline(always)]
+pub(crate) fn ticks() -> Option<u64> {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has `rdtsc`, and it touches no memory.
+    return Some(unsafe { core::arch::x86_64::_rdtsc() });
+    #[cfg(not(target_arch = "x86_64"))]
+    None
+}
+
+/// Waits for every earlier load. A CPU is otherwise free to read its counter ahead of one.
+#[inline(always)]
+pub(crate) fn finish_loads() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: `lfence` is part of SSE2, which every x86-64 CPU has. It touches no memory.
+    unsafe {
+        core::arch::x86_64::_mm_lfence();
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: `isb` is an unprivileged barrier of every AArch64 CPU. It touches no memory.
+    unsafe {
+        core::arch::asm!("isb", options(nostack, preserves_flags));
+    }
+}

@@ -1,0 +1,247 @@
+//! Which readers may still see memory that has been replaced.
+//!
+//! A reader announces the epoch in which it began, in a record of its own thread, and then loads
+//! shared pointers. A writer replaces a pointer and later ends the epoch. What it replaced can be
+//! freed once no record shows that epoch or an earlier one.
+//!
+//! The announcement must be visible before a pointer is loaded. A fence for that would be a third
+//! of a decision's cost. So on Linux the rare side pays: `membarrier` runs a fence on every core
+//! that is running one of this process's threads. Elsewhere, and where a sandbox refuses that call,
+//! readers run the fence themselves. loom checks that second form.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+use crossbeam_utils::CachePadded;
+
+use crate::sync::{
+    AcqRel, Acquire, AtomicBool, AtomicU64, AtomicUsize, LOOM, Mutex, Relaxed, Release, SeqCst,
+    compiler_fence, fence, lazy_static,
+};
+
+/// Only the thread that has claimed it writes `guards` and `epoch`.
+#[derive(Default)]
+struct Record {
+    /// The guards that are alive. They are counted, so they can be dropped in any order.
+    guards: AtomicUsize,
+    /// The epoch in which the count last rose from 0.
+    epoch: AtomicU64,
+    is_claimed: AtomicBool,
+}
+
+#[cfg(not(penstock_loom))]
+static EPOCH: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
+#[cfg(penstock_loom)]
+lazy_static! {
+    static ref EPOCH: AtomicU64 = AtomicU64::new(0);
+}
+
+lazy_static! {
+    /// As many as there were ever threads at once. They are reused, and never freed.
+    static RECORDS: Mutex<Vec<&'static Record>> = Mutex::default();
+}
+
+thread_local! {
+    /// The thread's record, if it has one and need not fence.
+    static UNFENCED: Cell<Option<&'static Record>> = const { Cell::new(None) };
+}
+#[cfg(not(penstock_loom))]
+thread_local!(static CLAIM: Claim = Claim::new());
+#[cfg(penstock_loom)]
+loom::thread_local!(static CLAIM: Claim = Claim::new());
+
+/// While this lives, nothing that its thread loads from a directory is freed.
+pub(crate) struct Guard {
+    record: &'static Record,
+    not_send: PhantomData<*const ()>,
+}
+
+#[inline(always)]
+pub(crate) fn pin() -> Guard {
+    match UNFENCED.get() {
+        Some(record) => {
+            let guard = announce(record);
+            // With the `membarrier` in `heavy_fence`, this acts as the fence in `pin_fenced`.
+            compiler_fence(SeqCst);
+            guard
+        }
+        None => pin_fenced(),
+    }
+}
+
+#[inline(never)]
+#[cfg_attr(target_os = "linux", cold)]
+fn pin_fenced() -> Guard {
+    let guard = match CLAIM.try_with(|claim| claim.0) {
+        Ok(record) => {
+            UNFENCED.set(membarrier::is_available().then_some(record));
+            announce(record)
+        }
+        // The thread is ending. It borrows a record, which nobody claims while the guard lives.
+        Err(_) => announce(Claim::new().0),
+    };
+    // Pairs with `heavy_fence`: its caller sees this record, or this thread sees the new pointers.
+    fence(SeqCst);
+    guard
+}
+
+#[inline(always)]
+fn announce(record: &'static Record) -> Guard {
+    let guards = record.guards.load(Relaxed);
+    if guards == 0 {
+        // The acquire pairs with `end_epoch`: a reader in a later epoch sees what was replaced
+        // before it. The release pairs with `oldest_epoch`, for the reads of earlier guards.
+        record.epoch.store(EPOCH.load(Acquire), Release);
+    }
+    // Pairs with `oldest_epoch`, as the store in `Guard::drop` does.
+    record.guards.store(guards + 1, Release);
+    let not_send = PhantomData;
+    Guard { record, not_send }
+}
+
+impl Drop for Guard {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let guards = &self.record.guards;
+        // Pairs with `oldest_epoch` and `Claim::new`: this thread's reads come before any freeing.
+        guards.store(guards.load(Relaxed) - 1, Release);
+    }
+}
+
+/// A thread's hold on a record.
+struct Claim(&'static Record);
+
+impl Claim {
+    fn new() -> Self {
+        let mut records = RECORDS.lock();
+        // Pairs with the drops of a claim and of a guard. A guard can outlive its thread's claim.
+        let is_free = |r: &&Record| !r.is_claimed.load(Acquire) && r.guards.load(Acquire) == 0;
+        let record = records.iter().copied().find(is_free).unwrap_or_else(|| {
+            let record: &CachePadded<Record> = Box::leak(Box::default());
+            records.push(record);
+            record
+        });
+        // The lock orders it.
+        record.is_claimed.store(true, Relaxed);
+        Self(record)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        UNFENCED.set(None);
+        // Pairs with the load in `Claim::new`.
+        self.0.is_claimed.store(false, Release);
+    }
+}
+
+/// Ends the epoch, and gives its number.
+pub(super) fn end_epoch() -> u64 {
+    // Pairs with the load in `announce`.
+    EPOCH.fetch_add(1, AcqRel)
+}
+
+/// No reader can see what was replaced in an epoch that has ended and is lower than the result.
+pub(super) fn oldest_epoch() -> u64 {
+    if !heavy_fence() {
+        return 0;
+    }
+    let records = RECORDS.lock();
+    let reading = records.iter().filter(|r| r.guards.load(Acquire) > 0);
+    reading.fold(u64::MAX, |oldest, r| oldest.min(r.epoch.load(Acquire)))
+}
+
+/// Pairs with the fence in `pin_fenced`, and with the compiler's in `pin`. False if it failed.
+fn heavy_fence() -> bool {
+    fence(SeqCst);
+    !membarrier::is_available() || membarrier::run()
+}
+
+#[cfg(all(target_os = "linux", not(any(penstock_loom, miri))))]
+mod membarrier {
+    use rustix::thread::{MembarrierCommand, membarrier};
+
+    use crate::sync::OnceLock;
+
+    pub(super) fn is_available() -> bool {
+        static REGISTERED: OnceLock<bool> = OnceLock::new();
+        let register = || membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+        *REGISTERED.get_or_init(|| register() && run())
+    }
+
+    pub(super) fn run() -> bool {
+        membarrier(MembarrierCommand::PrivateExpedited).is_ok()
+    }
+}
+
+#[cfg(not(all(target_os = "linux", not(any(penstock_loom, miri)))))]
+mod membarrier {
+    pub(super) fn is_available() -> bool {
+        false
+    }
+
+    pub(super) fn run() -> bool {
+        false
+    }
+}
+
+/// The process's first guard registers with the kernel, which takes milliseconds. This does it now.
+pub(crate) fn prepare() {
+    if !LOOM {
+        drop(pin());
+    }
+}
+
+#[cfg(all(test, not(penstock_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guards_hold_their_epoch_in_whatever_order_they_are_dropped() {
+        for outer_goes_first in [false, true] {
+            let outer = pin();
+            let inner = pin();
+            let epoch = end_epoch();
+            let (first, last) = match outer_goes_first {
+                true => (outer, inner),
+                false => (inner, outer),
+            };
+            drop(first);
+            drop(pin());
+            assert!(oldest_epoch() <= epoch);
+            let record = last.record;
+            drop(last);
+            assert_eq!(record.guards.load(Acquire), 0);
+        }
+    }
+
+    #[test]
+    fn ending_threads_can_read_and_leave_no_record_behind() {
+        struct ReadsOnExit;
+        impl Drop for ReadsOnExit {
+            fn drop(&mut self) {
+                let _guard = pin();
+                let epoch = end_epoch();
+                assert!(oldest_epoch() <= epoch);
+            }
+        }
+        thread_local!(static LAST: ReadsOnExit = const { ReadsOnExit });
+        for _ in 0..500 {
+            let thread = std::thread::spawn(|| LAST.with(|_| drop(pin())));
+            thread.join().unwrap();
+        }
+        assert!(RECORDS.lock().len() < 250);
+    }
+
+    #[test]
+    fn a_guard_that_outlives_its_thread_keeps_its_record() {
+        let leak = || std::ptr::from_ref(std::mem::ManuallyDrop::new(pin()).record).addr();
+        let records = [(); 2].map(|()| std::thread::spawn(leak).join().unwrap());
+        assert_ne!(records[0], records[1]);
+        for record in RECORDS.lock().iter() {
+            if records.contains(&std::ptr::from_ref(*record).addr()) {
+                record.guards.store(0, Release);
+            }
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! The table, and finding a known key in it. That takes no lock and writes nothing shared.
+
+use ahash::RandomState;
+use crossbeam_utils::CachePadded;
+
+use super::contents::{Contents, Entry, Shard, Types};
+use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup, MAX_KEY_WORDS};
+use crate::raw::array::Array;
+use crate::raw::directory::Directory;
+use crate::raw::epoch::{self, Guard};
+use crate::sync::{Arc, AtomicU64, AtomicUsize, LOOM, Mutex, Relaxed};
+
+/// Keys `K`, each with a slot whose meaning `C` knows. Its counts and times guard no other data, so
+/// they are always relaxed.
+pub(crate) struct Table<K: Key, C: Contents> {
+    pub(super) hasher: RandomState,
+    /// The shards for keys of each number of words.
+    pub(super) shards: Directory<Array<Types<K, C>>, { MAX_KEY_WORDS + 1 }>,
+    pub(crate) contents: C,
+    /// When the next step of the sweep is due.
+    pub(super) sweep_due: AtomicU64,
+    pub(super) max_keys: usize,
+    pub(super) counts: CachePadded<Counts>,
+    /// The rule of the keys that have none of their own. A shard takes it when it is rebuilt.
+    pub(super) rule: Mutex<Arc<C::Rule>>,
+    /// The next key size and hash to sweep. Whoever holds it is the only one sweeping.
+    pub(super) sweep_cursor: Mutex<(usize, u64)>,
+    /// For each key size, the next hash to drop keys from at the cap.
+    pub(super) cap_cursors: Mutex<[u64; KEY_SIZES.len()]>,
+}
+
+#[derive(Default)]
+pub(super) struct Counts {
+    /// The keys that count towards the cap.
+    pub(super) keys: AtomicUsize,
+    /// How far the cap is lifted, because no key could be dropped.
+    pub(super) excess: AtomicUsize,
+    /// How often the table has gone back under a quarter full.
+    pub(super) crowding: AtomicU64,
+    pub(super) pinned: AtomicUsize,
+    pub(super) bytes: AtomicUsize,
+    pub(super) evicted: AtomicU64,
+    pub(super) displaced: AtomicU64,
+    pub(super) overflow_calls: AtomicU64,
+    /// Until this time, a shard that must grow keeps the keys that have only just gone idle.
+    pub(super) patient_until: AtomicU64,
+}
+
+/// How a [`KeyedLimiter`](crate::KeyedLimiter)'s table is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The keys held, as [`len`](crate::KeyedLimiter::len) gives it.
+    pub keys: usize,
+    /// The cap on `keys`.
+    pub max_keys: usize,
+    /// The keys that have a quota of their own. They are held besides `keys`.
+    pub overrides: usize,
+    /// The calls, since the limiter was built, by new keys that started with less than a full
+    /// bucket because the table had met its cap. If this grows, raise `max_keys`.
+    pub overflow_calls: u64,
+    /// The keys dropped, since the limiter was built, because their buckets were full again.
+    pub evicted: u64,
+    /// The keys dropped at the cap, since the limiter was built, before their buckets were full.
+    pub displaced: u64,
+    /// The size of the table's arrays. Leaves out what keys, long logs and queues own on the heap.
+    pub table_bytes: usize,
+}
+
+/// A key's entry, and the shard that it is in.
+pub(crate) struct Found<'a, K: Key, C: Contents> {
+    pub(super) shard: &'a Shard<K, C>,
+    pub(crate) entry: Entry<'a, K, C>,
+}
+
+impl<K: Key, C: Contents> Clone for Found<'_, K, C> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<K: Key, C: Contents> Copy for Found<'_, K, C> {}
+
+/// A key in the form in which the table stores it, with its hash.
+pub(crate) struct StoredKey<K> {
+    hash: u64,
+    words: KeyWords,
+    key: Option<K>,
+}
+
+/// In place of 0 or 1 for one of a shard's successors: the shard itself.
+pub(super) const SAME_SHARD: usize = 2;
+
+/// What a slot's moved mark says: an entry of one of its shard's successors.
+pub(super) fn forwarding(successor: usize, index: usize) -> u64 {
+    (index as u64) << 2 | successor as u64
+}
+
+impl<K: Key, C: Contents> Found<'_, K, C> {
+    /// Where the key is now, if its state has left this entry. `None` if it was dropped.
+    pub(crate) fn follow(self) -> Option<Self> {
+        let to = self.entry.cell().load().moved_to()?;
+        let shard = match to as usize & 3 {
+            SAME_SHARD => self.shard,
+            successor => self.shard.next(successor)?,
+        };
+        let entry = shard.at((to >> 2) as usize)?;
+        Some(Self { shard, entry })
+    }
+}
+
+impl<K: Key, C: Contents> Table<K, C> {
+    pub(crate) fn new(contents: C, rule: C::Rule, max_keys: usize) -> Self {
+        epoch::prepare();
+        Self {
+            hasher: match LOOM {
+                true => RandomState::with_seeds(1, 2, 3, 4),
+                false => RandomState::new(),
+            },
+            shards: Directory::new(),
+            contents,
+            sweep_due: AtomicU64::new(if LOOM { u64::MAX } else { 0 }),
+            max_keys,
+            counts: CachePadded::default(),
+            rule: Mutex::new(Arc::new(rule)),
+            sweep_cursor: Mutex::default(),
+            cap_cursors: Mutex::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn find<'a, Q: Lookup<K> + ?Sized>(
+        &'a self,
+        key: &Q,
+        guard: &'a Guard,
+    ) -> Option<Found<'a, K, C>> {
+        key::with_words(
+            key,
+            #[inline(always)]
+            |words| self.find_words(key, words, key::hash(&self.hasher, words, Some(key)), guard),
+        )
+    }
+
+    /// Starts to fetch what a lookup of `key` will read, and gives its hash for [`Table::find_hashed`].
+    #[inline(always)]
+    pub(crate) fn prefetch<Q: Lookup<K> + ?Sized>(&self, key: &Q, guard: &Guard) -> u64 {
+        let (size, hash) = key::with_words(
+            key,
+            #[inline(always)]
+            |words| (words.len(), key::hash(&self.hasher, words, Some(key))),
+        );
+        if let Some(shard) = self.shards.get(size, hash, guard) {
+            shard.prefetch(hash);
+        }
+        hash
+    }
+
+    #[inline(always)]
+    pub(crate) fn find_hashed<'a, Q: Lookup<K> + ?Sized>(
+        &'a self,
+        key: &Q,
+        hash: u64,
+        guard: &'a Guard,
+    ) -> Option<Found<'a, K, C>> {
+        key::with_words(
+            key,
+            #[inline(always)]
+            |words| self.find_words(key, words, hash, guard),
+        )
+    }
+
+    #[inline(always)]
+    fn find_words<'a, Q: Lookup<K> + ?Sized>(
+        &'a self,
+        key: &Q,
+        words: &[u64],
+        hash: u64,
+        guard: &'a Guard,
+    ) -> Option<Found<'a, K, C>> {
+        find_in(
+            self.shards.get(words.len(), hash, guard)?,
+            |stored| key.is(stored),
+            words,
+            hash,
+        )
+    }
+
+    /// A copy of `key` to find it by later.
+    #[inline(always)]
+    pub(crate) fn stored<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> StoredKey<K> {
+        key::with_words(
+            key,
+            #[inline(always)]
+            |words| StoredKey {
+                hash: key::hash(&self.hasher, words, Some(key)),
+                words: words.iter().copied().collect(),
+                key: words.is_empty().then(|| key.to_key()),
+            },
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn find_stored<'a>(
+        &'a self,
+        stored: &StoredKey<K>,
+        guard: &'a Guard,
+    ) -> Option<Found<'a, K, C>> {
+        let words = if key::has_words::<K>() {
+            &stored.words[..]
+        } else {
+            &[]
+        };
+        let shard = self.shards.get(words.len(), stored.hash, guard)?;
+        find_in(
+            shard,
+            |key| Some(key) == stored.key.as_ref(),
+            words,
+            stored.hash,
+        )
+    }
+
+    /// The rule of the keys that have none of their own.
+    pub(crate) fn rule(&self) -> Arc<C::Rule> {
+        self.rule.lock().clone()
+    }
+
+    /// The keys that count towards the cap.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.counts.keys.load(Relaxed)
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        Stats {
+            keys: self.len(),
+            max_keys: self.max_keys,
+            overrides: self.counts.pinned.load(Relaxed),
+            overflow_calls: self.counts.overflow_calls.load(Relaxed),
+            evicted: self.counts.evicted.load(Relaxed),
+            displaced: self.counts.displaced.load(Relaxed),
+            table_bytes: self.counts.bytes.load(Relaxed),
+        }
+    }
+
+    /// Counts a call by a new key that started from a floor.
+    pub(crate) fn count_overflow_call(&self) {
+        self.counts.overflow_calls.fetch_add(1, Relaxed);
+    }
+
+    /// Takes keys that have gone off the count.
+    pub(super) fn uncount(&self, keys: usize) {
+        if keys > 0 {
+            let (before, quarter) = (self.counts.keys.fetch_sub(keys, Relaxed), self.max_keys / 4);
+            if before >= quarter && before - keys < quarter {
+                self.counts.crowding.fetch_add(1, Relaxed);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn find_in<'a, K: Key, C: Contents>(
+    shard: &'a Shard<K, C>,
+    is_key: impl Fn(&K) -> bool,
+    words: &[u64],
+    hash: u64,
+) -> Option<Found<'a, K, C>> {
+    let is_wide = words.len() > 1 || words.is_empty() && size_of::<K>() > 8;
+    let entry = shard.find(
+        hash,
+        is_wide,
+        #[inline(always)]
+        |entry| match words {
+            [] => entry.key().is_some_and(&is_key),
+            _ => key::same_words(words, entry.key_words()),
+        },
+    )?;
+    Some(Found { shard, entry })
+}

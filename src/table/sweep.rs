@@ -1,0 +1,178 @@
+//! Clean-up with no thread of its own: the call that finds it due tidies one shard.
+//!
+//! One cursor goes round all the shards, so traffic to any key cleans them all. Steps are rare
+//! while they find little to drop, and frequent while they find much.
+//!
+//! A client under its limit is idle at each call. Dropping it at once would make it a new key every
+//! time, so a key has a grace period. But keeping every key of a flood for that long would make the
+//! table large and slow. So a shard that must grow drops all that is idle, and remembers a few of
+//! those keys; if one comes back, the table keeps to the grace period for a while. Either way only
+//! idle keys go, so no decision changes.
+
+use super::contents::Contents;
+use super::key::{KEY_SIZES, Key};
+use super::locked::Locked;
+use super::lookup::Table;
+use super::rebuild::MAX_SHARD;
+use crate::raw::epoch::{self, Guard};
+use crate::sync::{Arc, LOOM, Relaxed, contain_panic};
+
+/// How long a key stays idle before it is dropped in the ordinary way. Times are nanoseconds.
+const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
+/// Smaller shards always keep to the grace period.
+const HASTY_FROM: usize = 512;
+/// The pause after a step, and after one that dropped most of the keys that it looked at.
+const PAUSE: u64 = 250_000_000;
+const SHORT_PAUSE: u64 = 1_000_000;
+/// Under light traffic, one call makes up for at most this many missed steps.
+const MAX_STEPS: u64 = 16;
+
+/// What became of a shard that was tidied.
+struct Tidied {
+    /// The hash to go on from, unless that was the last shard.
+    next: Option<u64>,
+    is_productive: bool,
+}
+
+impl<K: Key, C: Contents> Table<K, C> {
+    /// Call it with no lock or guard held.
+    #[inline(always)]
+    pub(crate) fn sweep_if_due(&self, now: u64) {
+        if now >= self.sweep_due.load(Relaxed) {
+            self.sweep_some(now);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn sweep_some(&self, now: u64) {
+        // Put off first, so that other threads stay on their fast path meanwhile.
+        let due = self.sweep_due.fetch_max(now.saturating_add(PAUSE), Relaxed);
+        let Some(late) = now.checked_sub(due) else {
+            return;
+        };
+        // The caller has its decision, which a panic in another key's code must not undo.
+        contain_panic(|| {
+            if self.step((1 + late / PAUSE).min(MAX_STEPS)) {
+                self.sweep_due
+                    .store(now.saturating_add(SHORT_PAUSE), Relaxed);
+            }
+        });
+        self.shards.garbage.collect(0);
+    }
+
+    /// Tidies up to `shards` shards, passing over any that is locked. Says whether it was worth it.
+    fn step(&self, mut shards: u64) -> bool {
+        let (mut deferred, mut is_productive) = (C::Deferred::default(), false);
+        let (guard, Some(mut cursor)) = (epoch::pin(), self.sweep_cursor.try_lock()) else {
+            return false;
+        };
+        let mut sizes_ended = 0;
+        while shards > 0 && sizes_ended < KEY_SIZES.len() {
+            let (size, hash) = *cursor;
+            // The cursor moves on first, so that a key that panics does not stop it for good.
+            let shard = self.shards.get(KEY_SIZES[size], hash, &guard);
+            let after = |next: Option<u64>| {
+                next.map_or(((size + 1) % KEY_SIZES.len(), 0), |hash| (size, hash))
+            };
+            *cursor = after(shard.and_then(|shard| shard.range.end()));
+            if let Some(locked) = self.try_lock_at(KEY_SIZES[size], hash, &guard) {
+                let tidied = locked.tidy((GRACE, 4), &guard, &mut deferred);
+                (*cursor, shards) = (after(tidied.next), shards - 1);
+                is_productive |= tidied.is_productive;
+            }
+            sizes_ended += usize::from(cursor.0 != size);
+        }
+        is_productive
+    }
+
+    /// Drops every key that is idle, at once.
+    pub(crate) fn sweep(&self) {
+        for size in KEY_SIZES {
+            let mut next = Some(0);
+            while let Some(hash) = next {
+                let (mut deferred, guard) = (C::Deferred::default(), epoch::pin());
+                let locked = self.lock_at(size, hash, &guard);
+                next = locked
+                    .and_then(|locked| locked.tidy((0, usize::MAX), &guard, &mut deferred).next);
+                drop(guard);
+                self.collect();
+            }
+        }
+        self.shards.garbage.collect(0);
+    }
+}
+
+impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
+    /// Replaces the shard with one that has room for an entry with the rule `own_rule`.
+    /// Afterwards call [`Table::collect`].
+    #[cold]
+    pub(crate) fn grow(mut self, own_rule: Option<&Arc<C::Rule>>, deferred: &mut C::Deferred) {
+        let now = self.table.contents.now();
+        let is_patient = now < self.table.counts.patient_until.load(Relaxed);
+        let is_hasty = self.writer.len() >= HASTY_FROM && !is_patient;
+        self.drop_idle(now, if is_hasty { 0 } else { GRACE });
+        self.rebuild(None, own_rule, deferred);
+    }
+
+    /// Drops the keys that have been idle for `grace`, and says whether the shard has a floor.
+    fn drop_idle(&mut self, now: u64, grace: u64) -> bool {
+        let (table, since) = (self.table, now.saturating_sub(grace));
+        let rule = self.rule();
+        let has_floor = table.contents.settle_floor(self.floor(), rule, now);
+        let mut sample = None;
+        let dropped = self.evict(
+            now,
+            // A key that came before the crowd would start from the floor, and so lose tokens.
+            |locked, index| !has_floor || locked.is_latecomer(index),
+            |state, _| table.contents.is_idle(state, since),
+            |entry| sample = Some(entry),
+        );
+        table.counts.evicted.fetch_add(dropped as u64, Relaxed);
+        if let Some(entry) = sample.filter(|_| grace == 0) {
+            self.writer.state().dropped.remember(table.hash_of(entry));
+        }
+        has_floor
+    }
+
+    /// Drops idle keys. It then joins the shard with its sibling if both are small, or else
+    /// rebuilds it if more than one entry in `one_in` is a dropped key's.
+    fn tidy(
+        mut self,
+        (grace, one_in): (u64, usize),
+        guard: &'a Guard,
+        deferred: &mut C::Deferred,
+    ) -> Tidied {
+        let (table, range, before) = (self.table, self.shard.range, self.writer.len());
+        let now = table.contents.now();
+        let has_floor = self.drop_idle(now, grace);
+        let (len, size) = (self.writer.len(), self.shard.shape().key_words.into());
+        if table.len() < table.max_keys {
+            table.counts.excess.store(0, Relaxed);
+        }
+        let is_small = |len| len <= MAX_SHARD / 4;
+        if let Some(other) = range.sibling().filter(|_| !has_floor && is_small(len))
+            && let Some(mut sibling) = table.try_lock_at(size, other.start, guard)
+            && sibling.shard.range == other
+            && is_small(len + sibling.writer.len())
+            && !table
+                .contents
+                .settle_floor(sibling.floor(), self.rule(), now)
+        {
+            self.rebuild(Some(sibling), None, deferred);
+            // The joined shard is looked at again, since it may join its own sibling.
+            let (next, is_productive) = (Some(range.start.min(other.start)), true);
+            return Tidied {
+                next,
+                is_productive,
+            };
+        }
+        if self.writer.removed() > (len + self.writer.removed()) / one_in {
+            self.rebuild(None, None, deferred);
+        }
+        Tidied {
+            next: range.end(),
+            is_productive: before > 2 * len,
+        }
+    }
+}

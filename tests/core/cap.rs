@@ -1,0 +1,255 @@
+//! The table at its cap: floods, floors and recovery.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use fastrand::Rng;
+use penstock::{KeyedLimiter, Limiter};
+
+use crate::{capped, keyed, kinds_and_a_pair, ms, quota, secs};
+
+/// The fewest tokens that any of a thousand keys which have never called would get.
+fn poorest_newcomer(limiter: &KeyedLimiter<u64>) -> u64 {
+    let strangers = (0..1_000).map(|key| limiter.available(&(u64::MAX - key)));
+    strangers.min().unwrap()
+}
+
+#[test]
+fn the_default_cap_is_four_million() {
+    let stats = KeyedLimiter::<u8>::new(quota("1/s")).unwrap().stats();
+    assert_eq!(
+        (stats.max_keys, stats.keys, stats.overflow_calls),
+        (4_000_000, 0, 0)
+    );
+}
+
+/// The stated bound: a newcomer loses at most one call for each three quarters of the cap.
+#[test]
+fn a_flood_costs_newcomers_in_proportion_and_early_keys_nothing() {
+    const CAP: u64 = 12_000;
+    for kind in kinds_and_a_pair() {
+        let (limiter, clock) = capped::<u64>(&format!("100/day {kind}"), CAP as usize);
+        for key in 0..6 * CAP {
+            let cost = match key {
+                // Two keys that come late drain their buckets.
+                5_000 | 11_000 => 100,
+                _ => 1 + u64::from(key < CAP / 4) * (key % 3),
+            };
+            assert!(limiter.try_acquire(&key, cost).is_ok(), "{kind}: key {key}");
+            assert!(limiter.len() as u64 <= CAP);
+            if key % 9_000 == 0 {
+                assert!(
+                    poorest_newcomer(&limiter) >= 100 - key / (CAP * 3 / 4),
+                    "{kind}: key {key}"
+                );
+            }
+            clock.advance(Duration::from_micros(10));
+        }
+        assert!(
+            (0..CAP / 4).all(|key| limiter.available(&key) == 99 - key % 3),
+            "{kind}"
+        );
+        assert_eq!(
+            [5_000, 11_000].map(|key| limiter.available(&key)),
+            [0, 0],
+            "{kind}"
+        );
+        assert!(
+            (CAP / 4..6 * CAP).all(|key| limiter.available(&key) < 100),
+            "{kind}"
+        );
+        let stats = limiter.stats();
+        assert!(
+            stats.displaced > 4 * CAP && stats.overflow_calls > 4 * CAP,
+            "{stats:?}"
+        );
+
+        clock.advance(secs(2 * 86_400));
+        limiter.sweep();
+        assert_eq!(
+            (poorest_newcomer(&limiter), limiter.len()),
+            (100, 0),
+            "{kind}"
+        );
+        assert!(limiter.stats().table_bytes < 2_000, "{:?}", limiter.stats());
+    }
+}
+
+#[test]
+fn a_flood_of_twice_the_cap_denies_no_first_login() {
+    let (limiter, clock) = capped::<u64>("5/15min", 40_000);
+    for key in 0..80_000 {
+        assert!(limiter.try_acquire(&key, 1).is_ok());
+        clock.advance(ms(1));
+    }
+    assert!(poorest_newcomer(&limiter) >= 3);
+}
+
+/// A hundredth of a day's trickle of new keys, around one flood of one and a half caps.
+#[test]
+fn the_table_recovers_from_a_flood_with_no_call_to_sweep() {
+    let (limiter, clock) = capped::<u64>("100/day", 40_000);
+    let mut keys = 0..;
+    let mut trickle = |calls, pause| {
+        for key in keys.by_ref().take(calls) {
+            assert!(limiter.try_acquire(&key, 1).is_ok());
+            clock.advance(pause);
+        }
+    };
+    trickle(3_000, secs(1));
+    trickle(60_000, ms(1));
+    trickle(10_000, secs(1));
+    // One token takes 864 s to come back.
+    assert!(limiter.len() < 1_300, "{:?}", limiter.stats());
+    assert_eq!(poorest_newcomer(&limiter), 100);
+}
+
+#[test]
+fn a_flood_of_one_family_of_addresses_spares_the_other() {
+    let (limiter, _) = capped::<IpAddr>("10/h", 4_000);
+    let (v4, v6) = (
+        |n: u32| IpAddr::from(n.to_be_bytes()),
+        |n| IpAddr::from(Ipv6Addr::from_bits(n)),
+    );
+    (0..1_000).for_each(|n| _ = limiter.try_acquire(&v6(n), 1));
+    (0..500).for_each(|n| _ = limiter.try_acquire(&v4(n), 9));
+    (1_000..10_000).for_each(|n| _ = limiter.try_acquire(&v6(n), 1).unwrap());
+    assert_eq!(
+        (limiter.available(&v4(0)), limiter.available(&v4(999))),
+        (1, 10)
+    );
+}
+
+#[test]
+fn no_flood_lifts_a_block() {
+    for blocked in [10, 400] {
+        let (limiter, clock) = capped::<u64>("2/s", 100);
+        (0..blocked).for_each(|key| limiter.block(&key, secs(60)).unwrap());
+        (1_000..3_000).for_each(|key| _ = limiter.try_acquire(&key, 1));
+        clock.advance(secs(59));
+        assert!(limiter.len() <= 100);
+        assert!((0..blocked).all(|key| limiter.try_acquire(&key, 1).is_err()));
+        assert_eq!(limiter.try_acquire(&5_000, 1).is_ok(), blocked == 10);
+        clock.advance(secs(1));
+        assert!((0..blocked).all(|key| limiter.available(&key) == 2));
+    }
+}
+
+#[test]
+fn a_dropped_key_takes_its_debt_along_and_can_be_reset() {
+    for kind in kinds_and_a_pair() {
+        let (limiter, clock) = capped::<u8>(&format!("3/h {kind}"), 1);
+        limiter.charge(&0, 7).unwrap();
+        limiter.reset(&1);
+        assert_eq!(
+            (limiter.available(&1), limiter.stats().displaced),
+            (3, 1),
+            "{kind}"
+        );
+        clock.advance(secs(3_600));
+        assert_eq!(limiter.available(&0), 0, "{kind}");
+    }
+}
+
+#[test]
+fn at_the_cap_a_full_bucket_makes_way() {
+    let (limiter, clock) = capped::<u32>("10/s", 50);
+    for key in 0..1_000 {
+        limiter.try_acquire(&key, 1).unwrap();
+        clock.advance(ms(10));
+    }
+    assert_eq!(
+        (limiter.stats().overflow_calls, limiter.stats().displaced),
+        (0, 0)
+    );
+}
+
+#[test]
+fn no_key_passes_its_bound_in_and_out_of_the_table() {
+    for kind in [
+        "burst 3",
+        "stepped burst 3",
+        "fixed",
+        "sliding",
+        "log",
+        "and 9/10s log",
+    ] {
+        let ((limiter, clock), mut rng) = (
+            capped::<usize>(&format!("2/s {kind}"), 20),
+            Rng::with_seed(5),
+        );
+        let build = |_| {
+            Limiter::builder(limiter.quota())
+                .clock(clock.clone())
+                .build()
+                .unwrap()
+        };
+        let referees: Vec<_> = (0..200).map(build).collect();
+        for _ in 0..20_000 {
+            let (key, cost) = (rng.usize(..200), rng.u64(1..3));
+            if limiter.try_acquire(&key, cost).is_ok() {
+                assert!(referees[key].try_acquire(cost).is_ok(), "{kind}");
+            }
+            assert!(limiter.len() <= 20);
+            clock.advance(if rng.u16(..2_000) == 0 {
+                secs(9)
+            } else {
+                ms(1)
+            });
+        }
+        assert!(
+            limiter.stats().displaced > 100,
+            "{kind}: {:?}",
+            limiter.stats()
+        );
+    }
+}
+
+#[test]
+fn a_key_dropped_under_one_plan_gains_nothing_under_another() {
+    let (limiter, _) = capped::<u8>("10/h", 1);
+    let (pro, team) = (quota("100/h"), quota("200/day fixed"));
+    limiter.try_acquire_with(&0, 7, &pro).unwrap();
+    limiter.try_acquire(&1, 1).unwrap();
+    assert_eq!(limiter.stats().displaced, 1);
+    assert_eq!(limiter.available(&0), 3);
+    assert_eq!(
+        limiter.try_acquire_with(&0, 0, &team).unwrap().remaining(),
+        193
+    );
+}
+
+#[test]
+fn a_new_quota_reaches_held_keys_and_the_floor() {
+    for kind in kinds_and_a_pair() {
+        let (limiter, _) = capped::<u64>(&format!("10/h {kind}"), 1_000);
+        (0..1_000).for_each(|key| limiter.charge(&key, key % 2 + 1).unwrap());
+        limiter.try_acquire(&1_000, 1).unwrap();
+        limiter.set_quota(quota(&format!("30/day {kind}"))).unwrap();
+        (0..1_000).for_each(|key| assert_eq!(limiter.available(&key), 29 - key % 2, "{kind}"));
+        assert_eq!(
+            (limiter.available(&1_000), limiter.available(&2_000)),
+            (28, 29),
+            "{kind}"
+        );
+    }
+}
+
+#[test]
+fn a_cut_at_the_cap_and_a_raise_mint_nothing() {
+    let (limiter, _) = capped::<u8>("1000/day", 1);
+    limiter.try_acquire(&0, 900).unwrap();
+    limiter.set_quota(quota("10/day")).unwrap();
+    limiter.reset(&1);
+    limiter.set_quota(quota("1000/day")).unwrap();
+    assert_eq!((limiter.available(&0), limiter.stats().displaced), (100, 1));
+}
+
+#[test]
+fn one_keys_debt_does_not_stop_a_new_quota() {
+    let (limiter, _) = keyed::<u32>("10/s");
+    limiter.charge(&0, 1).unwrap();
+    limiter.charge(&1, 10_000).unwrap();
+    limiter.set_quota(quota("2/day")).unwrap();
+    assert_eq!((limiter.available(&0), limiter.available(&1)), (1, 0));
+}
