@@ -8,7 +8,12 @@ use http::response::Parts;
 use super::fields::Fields;
 use super::grant::{Grant, Grants};
 use super::settings::{RefundFn, Settings};
+use crate::OwnedPermit;
+use crate::backend::ClientKey;
 use crate::sync::Arc;
+
+/// A request's place under the in-flight limit, if there is one. It moves on to the response's body.
+pub(super) type Permit = Option<Box<OwnedPermit<ClientKey>>>;
 
 /// A request that [`Gate::check`](super::Gate::check) has let through.
 ///
@@ -18,6 +23,7 @@ use crate::sync::Arc;
 #[must_use]
 pub struct Admission {
     pub(super) fields: Fields,
+    pub(super) permit: Permit,
     /// Boxed, so that a request with none of it moves fewer bytes.
     rest: Option<Box<Rest>>,
 }
@@ -54,7 +60,7 @@ impl Admission {
 
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        matches!(self.fields, Fields::None) && self.rest.is_none()
+        matches!(self.fields, Fields::None) && self.permit.is_none() && self.rest.is_none()
     }
 
     /// `passes` shows the response to the gate's test, if there is one.

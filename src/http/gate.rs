@@ -19,7 +19,7 @@ use super::request::RequestHead;
 use super::settings::{DenialFn, Settings};
 use crate::backend::{ClientKey, IntoStore, Store};
 use crate::sync::Arc;
-use crate::{Error, ErrorKind, KeyedLimiter, Lookup, Quota};
+use crate::{Error, ErrorKind, InFlightLimiter, KeyedLimiter, Lookup, Quota};
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -139,6 +139,15 @@ impl<L> Gate<L> {
     /// One whose turn would come later gets a 429 at once.
     pub fn max_wait(self, longest: Duration) -> Self {
         self.set(|settings| settings.max_wait = longest)
+    }
+
+    /// Limits the requests that each client has in progress in this process, from their arrival
+    /// until their response's body ends or is dropped. One more gets a 429, and pays no tokens.
+    ///
+    /// The client is the key of the request's first charge, whatever its scope.
+    pub fn max_in_flight(self, requests: u32) -> Result<Self, Error> {
+        let limiter = Arc::new(InFlightLimiter::new(requests)?);
+        Ok(self.set(|settings| settings.in_flight = Some(limiter)))
     }
 
     /// Turns on shadow mode, for trying a limit before enforcing it.

@@ -15,7 +15,10 @@ use super::reply::{self, Reply};
 use super::report::{Refusal, Report};
 use super::settings::Settings;
 use super::shadow;
-use crate::backend::{Answer, Ask, Bill, Group, KeyRef, OwnedBill, Progress, decide_now};
+use crate::InFlightLimiter;
+use crate::backend::{
+    Answer, Ask, Bill, ClientKey, Group, KeyRef, OwnedBill, Progress, decide_now,
+};
 use crate::sync::{Arc, Mutex};
 
 pub(super) enum Step {
@@ -146,6 +149,12 @@ fn decide(
     shadowed: &[Bill<'_>],
     admission: &mut Admission,
 ) -> Step {
+    if let Some(limiter) = &settings.in_flight
+        && let Some(first) = bills.first().or(shadowed.first())
+        && let Some(step) = enter(settings, head, (limiter, first.ask.key), admission)
+    {
+        return step;
+    }
     match decide_now(bills, answers) {
         Progress::Granted => {
             admit(settings, head, (bills, answers), shadowed, admission);
@@ -156,6 +165,26 @@ fn decide(
         }
         Progress::Open => Step::Hold(Hold::new(settings, bills, answers, shadowed)),
     }
+}
+
+/// Takes a permit of the in-flight limit, or says what becomes of a request that gets none.
+#[inline(never)]
+fn enter(
+    settings: &Settings,
+    head: &dyn Head,
+    (limiter, key): (&Arc<InFlightLimiter<ClientKey>>, KeyRef<'_>),
+    admission: &mut Admission,
+) -> Option<Step> {
+    const POLICY: Option<&str> = Some("in-flight");
+    if let Ok(permit) = limiter.try_acquire_owned(&KeyRef::from(key.client)) {
+        admission.permit = Some(Box::new(permit));
+        return None;
+    }
+    if settings.is_shadow {
+        report(settings, head, true).fault(POLICY, Fault::TooManyInFlight);
+        return Some(Step::Pass);
+    }
+    Some(refuse(settings, head, POLICY, Fault::TooManyInFlight))
 }
 
 /// Charges in shadow mode are decided only now, since a request that is refused pays nothing.
@@ -248,7 +277,9 @@ impl Hold {
         let (bills, answers) = ready!(self.deciding.lock().as_mut().poll(context));
         let bills: Bills<'_> = bills.iter().map(OwnedBill::borrowed).collect();
         let reply = refusal(&self.settings, head, &bills, &answers);
-        if reply.is_none() {
+        if reply.is_some() {
+            admission.permit = None;
+        } else {
             let shadowed: Bills<'_> = self.shadowed.iter().map(OwnedBill::borrowed).collect();
             admit(
                 &self.settings,

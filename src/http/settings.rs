@@ -14,7 +14,8 @@ use super::fields::Headers;
 use super::head::Head;
 use super::keying::Keying;
 use super::request::RequestHead;
-use crate::backend::Store;
+use crate::InFlightLimiter;
+use crate::backend::{ClientKey, Store};
 use crate::sync::Arc;
 
 type ChargeFn = dyn Fn(&RequestHead<'_>) -> Charge + Send + Sync;
@@ -29,6 +30,7 @@ pub(super) struct Settings {
     pub(super) headers: Headers,
     pub(super) name: Option<Box<str>>,
     pub(super) max_wait: Duration,
+    pub(super) in_flight: Option<Arc<InFlightLimiter<ClientKey>>>,
     pub(super) is_shadow: bool,
     pub(super) attaches_grants: bool,
     pub(super) per_request: Vec<Arc<ChargeFn>>,
@@ -46,6 +48,7 @@ impl Settings {
             headers: Headers::default(),
             name: None,
             max_wait: Duration::from_secs(30),
+            in_flight: None,
             is_shadow: false,
             attaches_grants: false,
             per_request: Vec::new(),
@@ -83,6 +86,7 @@ impl fmt::Debug for Settings {
             .field("headers", &self.headers)
             .field("name", &self.name)
             .field("max_wait", &self.max_wait)
+            .field("in_flight", &self.in_flight)
             .field("is_shadow", &self.is_shadow)
             .finish_non_exhaustive()
     }

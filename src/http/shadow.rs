@@ -26,6 +26,10 @@ pub(super) fn decide(
     grants
         .iter()
         .for_each(|grant| admission.keep(settings, grant.clone()));
+    if progress == Progress::Refused && settings.is_shadow {
+        // When enforcing, this request would be over by now.
+        admission.permit = None;
+    }
     if progress != Progress::Open {
         return conclude(settings, head, (bills, &answers), &grants);
     }

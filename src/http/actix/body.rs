@@ -1,11 +1,13 @@
 //! A response's body: the service's, or the gate's own.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use actix_web::body::{BodySize, EitherBody, MessageBody};
 use bytes::Bytes;
 use pin_project_lite::pin_project;
+
+use crate::http::admission::Permit;
 
 pin_project! {
     /// The body of a response from [`RateLimit`](super::RateLimit): the inner service's `B`, or
@@ -14,19 +16,20 @@ pin_project! {
     pub struct ResponseBody<B> {
         #[pin]
         source: EitherBody<B, Bytes>,
+        permit: Permit,
     }
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn inner(body: B) -> Self {
+    pub(super) fn inner(body: B, permit: Permit) -> Self {
         let source = EitherBody::left(body);
-        Self { source }
+        Self { source, permit }
     }
 
     pub(super) fn own(body: Bytes) -> Self {
-        let source = EitherBody::right(body);
-        Self { source }
+        let (source, permit) = (EitherBody::right(body), None);
+        Self { source, permit }
     }
 }
 
@@ -43,13 +46,18 @@ impl<B: MessageBody + 'static> MessageBody for ResponseBody<B> {
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Bytes, Self::Error>>> {
-        self.project().source.poll_next(context)
+        let this = self.project();
+        let chunk = ready!(this.source.poll_next(context));
+        if !matches!(chunk, Some(Ok(_))) {
+            *this.permit = None;
+        }
+        Poll::Ready(chunk)
     }
 
     #[inline]
     fn try_into_bytes(self) -> Result<Bytes, Self> {
         self.source
             .try_into_bytes()
-            .map_err(|source| Self { source })
+            .map_err(|source| Self { source, ..self })
     }
 }

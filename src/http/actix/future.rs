@@ -120,13 +120,17 @@ where
         loop {
             match this.stage.as_mut().project() {
                 StageProjection::Called { future } => {
-                    let mut response = ready!(future.poll(context))?;
+                    let result = ready!(future.poll(context));
+                    let permit = this.admission.permit.take();
+                    let mut response = result?;
                     if !this.admission.is_empty() {
                         this.admission
                             .refund_if(|test| test(&convert::parts(response.response())));
                         this.admission.fields.write(response.headers_mut());
                     }
-                    return Poll::Ready(Ok(response.map_body(|_, body| ResponseBody::inner(body))));
+                    return Poll::Ready(Ok(
+                        response.map_body(|_, body| ResponseBody::inner(body, permit))
+                    ));
                 }
                 StageProjection::Refused { reply, request } => {
                     let response = convert::response(*ready!(reply::poll(reply, context)));

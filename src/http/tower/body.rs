@@ -1,11 +1,13 @@
 //! A response's body: the service's, or the gate's own.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
+
+use crate::http::admission::Permit;
 
 pin_project! {
     /// The body of a response from [`RateLimit`](super::RateLimit): the inner service's `B`, or
@@ -14,6 +16,7 @@ pin_project! {
     pub struct ResponseBody<B> {
         #[pin]
         source: Source<B>,
+        permit: Permit,
     }
 }
 
@@ -28,14 +31,14 @@ pin_project! {
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn inner(body: B) -> Self {
+    pub(super) fn inner(body: B, permit: Permit) -> Self {
         let source = Source::Inner { body };
-        Self { source }
+        Self { source, permit }
     }
 
     pub(super) fn own(rest: Bytes) -> Self {
-        let source = Source::Own { rest };
-        Self { source }
+        let (source, permit) = (Source::Own { rest }, None);
+        Self { source, permit }
     }
 }
 
@@ -55,8 +58,16 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        match self.project().source.project() {
-            SourceProjection::Inner { body } => body.poll_frame(context),
+        let this = self.project();
+        match this.source.project() {
+            SourceProjection::Inner { mut body } => {
+                let frame = ready!(body.as_mut().poll_frame(context));
+                if this.permit.is_some() && (!matches!(frame, Some(Ok(_))) || body.is_end_stream())
+                {
+                    *this.permit = None;
+                }
+                Poll::Ready(frame)
+            }
             SourceProjection::Own { rest } => {
                 Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest)))))
             }

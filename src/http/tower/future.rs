@@ -120,13 +120,19 @@ where
         loop {
             match this.stage.as_mut().project() {
                 StageProjection::Called { future } if this.admission.is_empty() => {
-                    return (future.poll(context)).map_ok(|reply| reply.map(ResponseBody::inner));
+                    return (future.poll(context))
+                        .map_ok(|reply| reply.map(|body| ResponseBody::inner(body, None)));
                 }
                 StageProjection::Called { future } => {
-                    let (mut parts, body) = ready!(future.poll(context))?.into_parts();
+                    let result = ready!(future.poll(context));
+                    let permit = this.admission.permit.take();
+                    let (mut parts, body) = result?.into_parts();
                     this.admission.refund_if(|test| test(&parts));
                     this.admission.fields.write(&mut parts.headers);
-                    return Poll::Ready(Ok(Response::from_parts(parts, ResponseBody::inner(body))));
+                    return Poll::Ready(Ok(Response::from_parts(
+                        parts,
+                        ResponseBody::inner(body, permit),
+                    )));
                 }
                 StageProjection::Refused { reply } => {
                     return reply::poll(reply, context)

@@ -1,6 +1,4 @@
-//! The example servers, run as their docs say.
-
-use std::io::Write;
+//! The gateway example, run as its docs say.
 
 use crate::process::{Process, example};
 use crate::server::*;
@@ -70,19 +68,4 @@ fn the_gateway_explains_itself() {
         assert_eq!(output.status.success(), succeeds, "{said}");
         assert!(said.contains(text), "{said}");
     }
-}
-
-#[tokio::test]
-async fn tiers_costs_and_a_change_of_quota() {
-    let (mut process, address) = Process::start(&mut example("tiers"));
-    let server = Server(address);
-    let reply = server.send("/search", &[("x-api-key", "pro-demo")]).await;
-    assert_eq!(reply.items("ratelimit")[0], "100/s: r=95 t=1");
-    assert_eq!(server.get("/health").await.header("ratelimit"), None);
-
-    writeln!(process.0.stdin.as_ref().unwrap(), "2/day").unwrap();
-    assert_eq!(process.read_line().trim(), "the free tier is now 2/day");
-    let keys = ["made", "up", "keys", "free-demo"];
-    let statuses = server.statuses_by("x-api-key", keys).await;
-    assert_eq!(statuses, [200, 200, 429, 200]);
 }

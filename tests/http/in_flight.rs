@@ -1,0 +1,139 @@
+//! Limits on the requests that a client has in progress.
+
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Request, Response};
+use futures_util::FutureExt;
+use http_body_util::BodyExt;
+use penstock::http::{Charge, ClientKey, Gate};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tower::{Layer, ServiceExt, service_fn};
+
+use crate::frameworks::Framework;
+use crate::server::*;
+use crate::watch::{Events, until};
+
+through_each_framework!(
+    a_permit_lasts_until_the_client_leaves,
+    a_panic_loses_no_permit,
+    a_shadowed_limit_reports_and_refuses_nothing,
+);
+
+fn gate(quota: &str, most: u32) -> Gate {
+    layer(quota).max_in_flight(most).unwrap()
+}
+
+async fn send(server: Server, path: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(server.0).await.unwrap();
+    let request = format!("GET {path} HTTP/1.1\r\nhost: a\r\n\r\n");
+    stream.write_all(request.as_bytes()).await.unwrap();
+    stream
+}
+
+/// A request whose response has begun, and goes on until this is dropped.
+async fn download(server: Server) -> TcpStream {
+    let (mut stream, mut start) = (send(server, "/endless").await, [0; 12]);
+    soon(stream.read_exact(&mut start)).await.unwrap();
+    assert_eq!(&start, b"HTTP/1.1 200");
+    stream
+}
+
+async fn a_permit_lasts_until_the_client_leaves(web: Framework) {
+    let gate =
+        behind_loopback(gate("1000/day", 2)).per_request(|request| match request.uri().path() {
+            "/health" => Charge::exempt(),
+            "/endless" => Charge::cost(1).scope("downloads"),
+            _ => Charge::cost(1),
+        });
+    let (gate, events) = Events::of(gate);
+    let server = web.start(gate.clone()).await;
+    let (first, _second) = (download(server).await, download(server).await);
+    let reply = server.get("/").await;
+    assert_eq!(
+        (reply.status(), reply.header("retry-after")),
+        (429, Some("1"))
+    );
+    assert_eq!(events.take()[2], "denied in-flight 429 0s");
+    assert_eq!(
+        gate.limiter().available(&gate.address_key(server.0.ip())),
+        1_000
+    );
+
+    assert_eq!(server.get("/health").await.status(), 200);
+    assert_eq!(server.statuses_by(XFF, ["192.0.2.1"]).await, [200]);
+    drop(first);
+    until(async || server.get("/").await.status() == 200).await;
+}
+
+async fn a_panic_loses_no_permit(web: Framework) {
+    let server = web.start(gate("1000/day", 1)).await;
+    for _ in 0..3 {
+        until(async || {
+            let mut stream = send(server, "/panic").await;
+            !matches!(soon(stream.read(&mut [0])).await, Ok(1))
+        })
+        .await;
+    }
+    until(async || server.get("/").await.status() == 200).await;
+}
+
+async fn a_shadowed_limit_reports_and_refuses_nothing(web: Framework) {
+    let (gate, events) = Events::of(gate("5/day", 1).global().shadow());
+    let server = web.start(gate.clone()).await;
+    let _download = download(server).await;
+    assert_eq!(server.get("/").await.status(), 200);
+    assert_eq!(
+        events.take(),
+        ["admitted 5/day shadow", "shadowed in-flight 429 0s shadow"]
+    );
+    assert_eq!(gate.limiter().available(&ClientKey::GLOBAL), 4);
+}
+
+fn call(
+    gate: &Gate,
+) -> impl Future<Output = Response<impl http_body::Body<Error: std::fmt::Debug> + Unpin + use<>>> + use<>
+{
+    let inner = service_fn(|_| async { Ok::<_, Infallible>(Response::new(Body::from("hello"))) });
+    gate.layer(inner)
+        .oneshot(Request::new(()))
+        .map(Result::unwrap)
+}
+
+#[tokio::test]
+async fn a_permit_ends_with_the_body_even_if_that_is_kept() {
+    let gate = gate("1000/day", 1).global();
+    let mut body = call(&gate).await.into_body();
+    assert_eq!(call(&gate).await.status(), 429);
+    while body.frame().await.is_some() {}
+    assert_eq!(call(&gate).await.status(), 200);
+}
+
+#[tokio::test]
+async fn an_error_a_denial_and_a_cancelled_wait_lose_no_permit() {
+    let (gate, clock) = timed("1/10s queue 1");
+    let gate = gate.global().max_in_flight(1).unwrap();
+    let failing = service_fn(|_| async { Err::<Response<()>, _>(io::ErrorKind::BrokenPipe) });
+    gate.layer(failing)
+        .oneshot(Request::new(()))
+        .await
+        .unwrap_err();
+
+    let mut waiting = Box::pin(call(&gate));
+    assert!(waiting.as_mut().now_or_never().is_none());
+    drop(waiting);
+
+    let denied = call(&gate.clone().max_wait(Duration::ZERO)).await;
+    assert_eq!(denied.headers()["retry-after"], "10");
+    clock.advance(Duration::from_secs(10));
+    assert_eq!(call(&gate).await.status(), 200);
+}
+
+#[test]
+fn a_limit_of_zero_is_an_error() {
+    let error = layer("1/s").max_in_flight(0).unwrap_err();
+    assert!(error.to_string().contains("valid range"), "{error}");
+}
