@@ -1,5 +1,11 @@
-//! Compiles the samples in the page that needs this package's dependencies.
+//! Compiles the samples in the pages that need this package's dependencies.
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/http.md")]
-struct Page;
+mod pages {
+    #[doc = include_str!("../../docs/http.md")]
+    struct Http;
+    #[doc = include_str!("../../docs/http-charges.md")]
+    struct Charges;
+    #[doc = include_str!("../../docs/http-operations.md")]
+    struct Operations;
+}
