@@ -43,9 +43,10 @@ impl Coarse {
         let thread = std::thread::Builder::new().name("penstock-clock".into());
         match thread.spawn(tick) {
             Ok(_) => Ok(coarse),
-            Err(cause) => Err(Error::new(
+            Err(cause) => Err(Error::caused(
                 ErrorKind::System,
-                format!("cannot start the coarse clock's thread: {cause}"),
+                "cannot start the coarse clock's thread",
+                cause,
             )),
         }
     }

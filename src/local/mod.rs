@@ -19,6 +19,8 @@ pub(crate) mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;
 mod single;
+#[cfg(feature = "snapshot")]
+mod snapshot;
 pub(crate) mod stock;
 #[cfg(feature = "std")]
 mod stripes;

@@ -3,16 +3,19 @@
 use alloc::boxed::Box;
 use alloc::format;
 use alloc::string::ToString;
+use alloc::sync::Arc;
 use core::fmt;
+use core::panic::{RefUnwindSafe, UnwindSafe};
 
 /// A quota, setting or change that was refused, or a call to Redis that failed. The call that
 /// returns one has changed nothing, unless its [`ErrorKind`] says otherwise.
 ///
 /// A denied request is not an error of this kind: see [`Denied`](crate::Denied).
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
+    source: Option<Arc<dyn core::error::Error + Send + Sync>>,
 }
 
 /// The cause of an [`Error`], for code to match on.
@@ -25,11 +28,11 @@ pub enum ErrorKind {
     OutOfRange,
     /// Two settings do not go together, such as a burst and a fixed window.
     Conflict,
-    /// A new quota has other algorithms than the one that it would replace.
+    /// Nothing returns this: a quota can be changed to one of any kind.
     KindChange,
     /// A charge would leave more debt than a limit can hold.
     DebtLimit,
-    /// The operating system refused something, such as the coarse clock's thread.
+    /// The operating system refused something, such as the coarse clock's thread or a snapshot's file.
     System,
     /// Redis did not answer in time. The call may still take effect there.
     Timeout,
@@ -47,7 +50,24 @@ pub enum ErrorKind {
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = message.to_string().into();
-        Self { kind, message }
+        let source = None;
+        Self {
+            kind,
+            message,
+            source,
+        }
+    }
+
+    /// An error that says `what` failed and why, and has the `cause` as its source.
+    #[cfg(feature = "std")]
+    pub(crate) fn caused(
+        kind: ErrorKind,
+        what: &str,
+        cause: impl core::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        let error = Self::new(kind, format_args!("{what}: {cause}"));
+        let source = Some(Arc::new(cause) as _);
+        Self { source, ..error }
     }
 
     pub(crate) fn out_of_range(
@@ -81,4 +101,21 @@ impl fmt::Display for Error {
     }
 }
 
-impl core::error::Error for Error {}
+impl core::error::Error for Error {
+    fn source(&self) -> Option<&(dyn core::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
+
+// The message has the source's text in it.
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.message) == (other.kind, &other.message)
+    }
+}
+
+impl Eq for Error {}
+
+// It is never changed once it is made.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}

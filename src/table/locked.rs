@@ -50,6 +50,9 @@ pub(crate) struct Locked<'a, K: Key, C: Contents> {
     pub(super) writer: Writer<'a, Types<K, C>>,
 }
 
+/// A key's own rule if it has one, and its seat unless that rule is pinned.
+type Terms<'a, K, C> = (Option<Arc<<C as Contents>::Rule>>, Option<Seat<'a, K, C>>);
+
 /// A key's place in the count. It is given back on drop, unless a key has moved in.
 pub(crate) struct Seat<'a, K: Key, C: Contents> {
     table: &'a Table<K, C>,
@@ -286,7 +289,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     pub(crate) fn insert<Q: Lookup<K> + ?Sized>(
         &mut self,
         probe: &mut Probe<'_, K, Q>,
-        (own_rule, seat): (Option<Arc<C::Rule>>, Option<Seat<'_, K, C>>),
+        (own_rule, seat): Terms<'_, K, C>,
         now: u64,
         fill: impl FnOnce(Slot<'_, C::Heap>) -> Word<C::Heap>,
     ) {
@@ -327,7 +330,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     pub(crate) fn change_rule<Q: Lookup<K> + ?Sized>(
         &mut self,
         (probe, old): (&mut Probe<'_, K, Q>, Entry<'a, K, C>),
-        (own_rule, seat): (Option<Arc<C::Rule>>, Option<Seat<'_, K, C>>),
+        (own_rule, seat): Terms<'_, K, C>,
         deferred: &mut C::Deferred,
     ) {
         let (hash, key) = probe.take_key();

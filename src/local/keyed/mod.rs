@@ -13,3 +13,5 @@ mod report;
 mod route;
 
 pub use limiter::{KeyedLimiter, KeyedLimiterBuilder};
+#[cfg(feature = "snapshot")]
+pub(super) use {contents::Buckets, floor::Floor};

@@ -9,7 +9,7 @@ use crate::model::rule::{Rule, Scope};
 use crate::sync::{Arc, Mutex, Weak};
 
 #[derive(Default)]
-pub(super) struct Plans(Mutex<Known>);
+pub(crate) struct Plans(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
@@ -42,7 +42,7 @@ impl Plans {
 
     /// Has every quota compiled anew from now on.
     #[cfg(feature = "snapshot")]
-    pub(super) fn clear(&self) {
+    pub(crate) fn clear(&self) {
         self.0.lock().rules.clear();
     }
 }

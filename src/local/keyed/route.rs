@@ -24,7 +24,7 @@ use crate::table::{Contents, Found, Key, Locked, Lookup, Probe, Table};
 /// The buckets of one limiter.
 pub(crate) struct Keys<K: Key> {
     pub(crate) table: Table<K, Buckets>,
-    pub(super) plans: Plans,
+    pub(crate) plans: Plans,
 }
 
 /// One key's bucket, and the quota that a decision on it names, if any. That has to be valid.

@@ -2,7 +2,10 @@
 
 use crate::model::quota::{Calendar, Limit};
 
-/// Consecutive windows, numbered from the one in which the limit was compiled. That keeps Unix time
+/// How far before a limit is compiled a state can be dated, in nanoseconds: an hour.
+const LOOKBACK: u64 = 3_600_000_000_000;
+
+/// Consecutive windows, numbered from shortly before the limit was compiled. That keeps Unix time
 /// within a word.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Windows {
@@ -31,6 +34,7 @@ impl Windows {
             false => start,
         };
         let shift = (-start).rem_euclid(period as i64) as u64;
+        let now = now.saturating_sub(LOOKBACK);
         let shifted = now.saturating_add(shift);
         Self {
             period,

@@ -1,0 +1,103 @@
+//! What a snapshot's frames hold. These types are format version 1, in postcard's encoding, so any
+//! change to them needs a new version. `docs/snapshots.md` describes them for users.
+//!
+//! Times are nanoseconds on the clock of the limiter that was saved.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Frame {
+    /// The first frame.
+    Head {
+        is_keyed: bool,
+    },
+    Buckets(Buckets),
+    /// The last frame. `start` is the time from which unaligned windows count.
+    End {
+        time: u64,
+        unix_time: u64,
+        start: i64,
+    },
+}
+
+/// One shard's buckets, or a `Limiter`'s only one.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Buckets {
+    pub(super) time: u64,
+    pub(super) unix_time: u64,
+    pub(super) quotas: Vec<QuotaRecord>,
+    /// Each key in its own encoding, one after another.
+    pub(super) keys: Vec<u8>,
+    pub(super) buckets: Vec<BucketRecord>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct QuotaRecord {
+    pub(super) text: String,
+    pub(super) given_by: GivenBy,
+    /// The time from which its unaligned windows count.
+    pub(super) start: i64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum GivenBy {
+    Limiter,
+    SetKeyQuota,
+    Call,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct BucketRecord {
+    pub(super) owner: Owner,
+    /// An index into the frame's quotas.
+    pub(super) quota: u32,
+    /// How long after the frame's time it was read.
+    pub(super) delay: u64,
+    pub(super) state: StateRecord,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Owner {
+    Limiter,
+    /// The next `bytes` of the frame's keys. Only a latecomer can be dropped at the cap.
+    Key {
+        bytes: u32,
+        is_latecomer: bool,
+    },
+    Floor,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct StateRecord {
+    /// One for each limit of the quota.
+    pub(super) limits: Vec<UsageRecord>,
+    pub(super) blocked_for: u64,
+    pub(super) earlier: Vec<EarlierRecord>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum UsageRecord {
+    /// What a bucket or a fixed window lacks, debt included, in units of 2^-60 tokens.
+    Spent(u128),
+    Sliding {
+        previous: u64,
+        current: u64,
+    },
+    /// Each entry's age and tokens, oldest first.
+    Log {
+        entries: Vec<(u64, u64)>,
+        debt: u64,
+    },
+}
+
+/// What an earlier quota left.
+#[derive(Serialize, Deserialize)]
+pub(super) struct EarlierRecord {
+    /// The limit that was set aside, as text. An envelope has none.
+    pub(super) limit: Option<String>,
+    /// The count, period and burst of the token bucket that it refills as, if it is one.
+    pub(super) bucket: Option<(u64, u64, u64)>,
+    pub(super) usage: UsageRecord,
+    pub(super) successor: Option<u8>,
+    pub(super) kept_for: u64,
+}
