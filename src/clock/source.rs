@@ -10,7 +10,7 @@ use super::mock::MockClock;
 #[cfg(feature = "std")]
 use super::{coarse::Coarse, counter::Precise};
 use crate::model::error::Error;
-use crate::sync::{AcqRel, Arc, AtomicU64};
+use crate::sync::{AcqRel, Arc, AtomicU64, contain_panic};
 
 /// A source of time for a limiter. Every clock is this one type.
 ///
@@ -46,7 +46,9 @@ pub(super) struct Custom {
 
 impl Custom {
     pub(super) fn now(&self) -> u64 {
-        let now = (self.read)();
+        // It is read half way through changes that must not stop there.
+        let mut now = 0;
+        contain_panic(|| now = (self.read)());
         // Pairs with itself: whoever sees a word dated by this time gets this time or a later one.
         self.latest.fetch_max(now, AcqRel).max(now)
     }
@@ -65,8 +67,8 @@ impl Clock {
     /// A time source of your own, in nanoseconds: for a simulator, a board with no operating system,
     /// or a WebAssembly host.
     ///
-    /// It may start anywhere, and `aligned` limits take it for Unix time. If it stalls or steps
-    /// back, time stands still until it has caught up, so nothing is minted. It may be called while
+    /// It may start anywhere, and `aligned` limits take it for Unix time. If it stalls, steps back
+    /// or panics, time stands still until it has caught up, so nothing is minted. It may be called while
     /// a key is held, so it must not call the limiter. Waits sleep in real time, and then look again.
     ///
     /// ```

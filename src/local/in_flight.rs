@@ -171,12 +171,14 @@ impl<K: Key> InFlightLimiter<K> {
 
     #[inline(always)]
     fn enter<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Result<StoredKey<K>, AtCapacity> {
-        thread_local!(static CALLS: Cell<u32> = const { Cell::new(0) });
-        if !LOOM
-            && CALLS
-                .replace(CALLS.get().wrapping_add(1))
-                .is_multiple_of(CALLS_A_READING)
-        {
+        // A pseudo-random sequence, so that limiters which a thread calls in turn all get readings.
+        thread_local!(static DICE: Cell<u32> = const { Cell::new(0) });
+        DICE.set(
+            DICE.get()
+                .wrapping_mul(1_664_525)
+                .wrapping_add(1_013_904_223),
+        );
+        if !LOOM && DICE.get() < u32::MAX / CALLS_A_READING {
             self.table.sweep_if_due(self.table.contents.now());
         }
         // The user's code runs first, so that a panic in it loses no permit.

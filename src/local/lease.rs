@@ -2,9 +2,10 @@
 
 use core::fmt;
 
+use super::access::Access;
 use super::account::Mode;
 use super::operations::{Available, Credit, QuotaInForce, Take};
-use super::single::Single;
+use super::unkeyed::Unkeyed;
 use crate::model::decision::{Decision, Denied, Granted, Span};
 use crate::model::quota::Quota;
 
@@ -27,7 +28,7 @@ use crate::model::quota::Quota;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Lease<'a> {
-    single: &'a Single,
+    bucket: &'a Unkeyed,
     block: u64,
     held: u64,
     /// The limiter's time to fill, as it was at the last draw.
@@ -35,9 +36,9 @@ pub struct Lease<'a> {
 }
 
 impl<'a> Lease<'a> {
-    pub(crate) fn new(single: &'a Single, block: u64) -> Self {
+    pub(crate) fn new(bucket: &'a Unkeyed, block: u64) -> Self {
         Self {
-            single,
+            bucket,
             block,
             held: 0,
             reset: Span::ZERO,
@@ -70,13 +71,13 @@ impl<'a> Lease<'a> {
     fn draw(&mut self, cost: u64) -> Decision {
         let (needed, wanted) = (cost - self.held, cost.max(self.block) - self.held);
         // Held tokens must not let a cost above the burst through.
-        let take = |tokens, mode| self.single.run(Take(tokens, mode));
+        let take = |tokens, mode| self.bucket.run(Take(tokens, mode));
         let exceeds = |quota: Quota| quota.limits().iter().any(|limit| cost > limit.max_cost());
-        if self.held > 0 && exceeds(self.single.run(QuotaInForce())) {
+        if self.held > 0 && exceeds(self.bucket.run(QuotaInForce())) {
             return take(cost, Mode::Try);
         }
         // A leaky bucket would lend a whole block, as it does to a heavy call.
-        let has_block = wanted > needed && self.single.run(Available()) >= wanted;
+        let has_block = wanted > needed && self.bucket.run(Available()) >= wanted;
         let (drawn, granted) = match has_block.then(|| take(wanted, Mode::Quiet)) {
             Some(Ok(granted)) => (wanted, granted),
             _ => (needed, take(needed, Mode::Try)?),
@@ -90,7 +91,7 @@ impl<'a> Lease<'a> {
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
         if self.held > 0 {
-            self.single.run(Credit(self.held));
+            self.bucket.run(Credit(self.held));
         }
     }
 }

@@ -6,12 +6,12 @@ use core::panic::{RefUnwindSafe, UnwindSafe};
 use core::time::Duration;
 
 use super::access::Access;
-use super::account::{Mode, Wakeups};
 use super::claim::{Claim, Cost};
 use super::driver::Operation;
 use super::lease::Lease;
-use super::operations::{Available, Charge, Credit, QuotaInForce, Reset, Take, TakeUpTo};
+use super::operations::{Available, Charge, Credit, QuotaInForce, Reset, TakeUpTo};
 use super::single::Single;
+use super::unkeyed::Unkeyed;
 #[cfg(feature = "std")]
 use super::{stripes::Stripes, wait};
 use crate::clock::{Clock, Timeline};
@@ -40,9 +40,7 @@ use crate::model::standing::{Receipt, Standing};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Limiter {
-    single: Single,
-    #[cfg(feature = "std")]
-    stripes: Option<Box<Stripes>>,
+    pub(super) bucket: Unkeyed,
 }
 
 /// Settings for a [`Limiter`].
@@ -95,11 +93,12 @@ impl LimiterBuilder {
                 "without the feature `std` there is no default clock: give `Clock::from_fn`";
             Error::new(crate::model::error::ErrorKind::Conflict, message)
         })?;
-        Ok(Limiter {
+        let bucket = Unkeyed {
             single: Single::new(&self.quota, Timeline::start(clock)?, self.initial_tokens)?,
             #[cfg(feature = "std")]
             stripes: self.is_striped.then(|| Box::new(Stripes::new(&self.quota))),
-        })
+        };
+        Ok(Limiter { bucket })
     }
 }
 
@@ -129,11 +128,7 @@ impl Limiter {
     /// line for are not there to take.
     #[inline(always)]
     pub fn try_acquire(&self, cost: u64) -> Result<Granted, Denied> {
-        #[cfg(feature = "std")]
-        if let Some(stripes) = &self.stripes {
-            return stripes.try_acquire(&self.single, cost);
-        }
-        self.single.run(Take(cost, Mode::Try))
+        self.bucket.try_acquire(cost)
     }
 
     /// Like [`try_acquire`](Self::try_acquire), with a receipt for [`refund_grant`](Self::refund_grant).
@@ -263,7 +258,7 @@ impl Limiter {
 
     /// The quota in force.
     pub fn quota(&self) -> Quota {
-        self.single.run(QuotaInForce())
+        self.bucket.single.run(QuotaInForce())
     }
 
     /// Changes the quota while serving.
@@ -274,16 +269,7 @@ impl Limiter {
     ///
     /// It fails, and changes nothing, if the quota is out of range.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
-        self.change_rule(&quota, None)
-    }
-
-    /// Sets the quota, and if `start` is given, the time from which its windows count.
-    pub(super) fn change_rule(&self, quota: &Quota, start: Option<i64>) -> Result<(), Error> {
-        #[cfg(feature = "std")]
-        if let Some(stripes) = &self.stripes {
-            return stripes.set_quota(&self.single, quota, start);
-        }
-        self.single.set_quota(quota, start, &mut Wakeups::default())
+        self.bucket.set_quota(&quota, None)
     }
 
     /// A cost to take together with others, through [`try_acquire_all`](crate::try_acquire_all).
@@ -295,7 +281,7 @@ impl Limiter {
     /// A handle for one thread that draws `block` tokens at a time. Keep the blocks of all the
     /// threads well under the burst, or there is seldom a whole block to draw.
     pub fn lease(&self, block: u64) -> Lease<'_> {
-        Lease::new(&self.single, block)
+        Lease::new(&self.bucket, block)
     }
 }
 
@@ -317,16 +303,11 @@ pub(crate) struct Handle<L>(pub(crate) L);
 
 impl<L: Borrow<Limiter>> Access for Handle<L> {
     fn timeline(&self) -> &Timeline {
-        &self.0.borrow().single.time
+        self.0.borrow().bucket.timeline()
     }
 
     #[inline(always)]
     fn run<O: Operation>(&self, operation: O) -> O::Output {
-        let limiter = self.0.borrow();
-        #[cfg(feature = "std")]
-        if let Some(stripes) = &limiter.stripes {
-            return O::reload(stripes.run(&limiter.single, operation));
-        }
-        limiter.single.run(operation)
+        self.0.borrow().bucket.run(operation)
     }
 }

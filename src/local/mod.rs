@@ -1,7 +1,7 @@
 //! The limiters that live in this process.
 //!
 //! Every call is an operation (`operations`) that one driver (`driver`) applies to a bucket. A
-//! `Limiter` finds its bucket in `single`, and a `KeyedLimiter` in the table, through `keyed`.
+//! `Limiter` finds its bucket through `unkeyed`, and a `KeyedLimiter` in the table, through `keyed`.
 
 mod access;
 mod account;
@@ -24,5 +24,6 @@ mod snapshot;
 pub(crate) mod stock;
 #[cfg(feature = "std")]
 mod stripes;
+mod unkeyed;
 #[cfg(feature = "std")]
 pub(crate) mod wait;

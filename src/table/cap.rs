@@ -33,16 +33,19 @@ impl<K: Key, C: Contents> Table<K, C> {
         self.collect();
     }
 
+    fn is_at_cap(&self) -> bool {
+        self.len()
+            >= self
+                .max_keys
+                .saturating_add(self.counts.excess.load(Relaxed))
+    }
+
     fn displace_some(&self) {
         let (mut deferred, guard) = (C::Deferred::default(), epoch::pin());
         let mut cursors = self.cap_cursors.lock();
         // How often each cursor has come to its end. After twice, it has been all the way round.
         let mut ends = [0; KEY_SIZES.len()];
-        while self.len()
-            >= self
-                .max_keys
-                .saturating_add(self.counts.excess.load(Relaxed))
-        {
+        while self.is_at_cap() {
             let mut advance =
                 |size: usize, cursors: &mut [u64], locked: Option<&Locked<'_, K, C>>| {
                     let next = locked.and_then(|locked| locked.shard.range.end());
@@ -65,13 +68,18 @@ impl<K: Key, C: Contents> Table<K, C> {
                 }
             }
             let Some((little, size)) = least else {
-                // Every key has a waiter. Looking again at once would find the same.
-                self.counts.excess.fetch_add(1 + self.len() / 8, Relaxed);
+                // Every key has a waiter, unless a sweep has just made room. Looking again at once
+                // would find the same.
+                if self.is_at_cap() {
+                    self.counts.excess.fetch_add(1 + self.len() / 8, Relaxed);
+                }
                 continue;
             };
             if let Some(locked) = self.lock_at(KEY_SIZES[size], cursors[size], &guard) {
                 advance(size, &mut *cursors, Some(&locked));
                 locked.displace(little, &mut deferred);
+                let needed = (self.len() + 1).saturating_sub(self.max_keys);
+                self.counts.excess.fetch_min(needed, Relaxed);
             }
         }
     }

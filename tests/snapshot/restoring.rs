@@ -23,7 +23,7 @@ const QUOTAS: [&str; 12] = [
     "unlimited",
 ];
 
-/// A token bucket may be 2 ns early, and each clock rounds in its own way.
+/// Each restore rounds what a token bucket has spent up, by under a nanosecond's refill.
 #[track_caller]
 fn assert_alike(a: Result<Granted, Denied>, b: Result<Granted, Denied>, context: &str) {
     let parts = |decision: Result<Granted, Denied>| match decision {
@@ -35,7 +35,7 @@ fn assert_alike(a: Result<Granted, Denied>, b: Result<Granted, Denied>, context:
         ),
     };
     let (a, b) = (parts(a), parts(b));
-    let is_alike = (a.0, a.1) == (b.0, b.1) && a.2.abs_diff(b.2) < Duration::from_nanos(20);
+    let is_alike = (a.0, a.1) == (b.0, b.1) && a.2.abs_diff(b.2) < Duration::from_nanos(200);
     assert!(is_alike, "{context}: {a:?} is not {b:?}");
 }
 

@@ -218,8 +218,9 @@ impl<K: Key> Keys<K> {
         wakeups: &mut Wakeups,
     ) -> Result<Timed<O>, Retry> {
         let (time, rule) = (self.time(), own_rule.unwrap_or(shard.rule()));
-        let mut seat = None;
-        if operation.writes() {
+        let (mut seat, has_floor) = (None, !shard.floor().is_empty());
+        // Even a look can start a block, if the floor denies it.
+        if operation.writes() || O::DECIDES && rule.can_block && has_floor {
             if !shard.has_room(own_rule) {
                 shard.grow(own_rule, wakeups);
                 return Err(Retry::Now);
@@ -232,7 +233,6 @@ impl<K: Key> Keys<K> {
         let rest = [(); MAX_WIDTH - 1].map(|()| AtomicU64::new(0));
         let rest = &rest[..Buckets::width(rule) - 1];
         let mono = time.now_uncached().max(shard.evicted_at());
-        let has_floor = !shard.floor().is_empty();
         let now = time.moment(mono, rule.is_aligned || has_floor);
         let floor = has_floor
             .then(|| self.floor_for(&mut shard, rule, now))

@@ -26,7 +26,7 @@ use crate::model::time::Now;
 use crate::sync::Arc;
 use crate::table::Key;
 
-/// Later times than this, 146 years, are taken for corruption. It keeps their sums in range.
+/// Times past half of this, 73 years, are taken for corruption. It keeps their sums in range.
 const LAST_TIME: u64 = 1 << 62;
 
 /// A snapshot that has been checked, and brought to one moment on this limiter's clock.
@@ -81,7 +81,8 @@ impl<K> Snapshot<K> {
             mono: end.saturating_add(passed),
             wall,
         };
-        if then.mono.max(now.mono).max(start.unsigned_abs()) >= LAST_TIME {
+        let age = (i128::from(then.mono) - i128::from(start)).unsigned_abs();
+        if then.mono.max(now.mono) >= LAST_TIME / 2 || age >= (LAST_TIME / 2).into() {
             return Err(corrupt("its times are out of range"));
         }
         let mut snapshot = Self {
@@ -200,7 +201,7 @@ impl Limiter {
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
         let bucket = Handle(self);
         let snapshot = Snapshot::<()>::read(input, false, bucket.timeline(), |_| None)?;
-        self.change_rule(&self.quota(), Some(snapshot.start))?;
+        self.bucket.set_quota(&self.quota(), Some(snapshot.start))?;
         for saved in &snapshot.buckets {
             bucket.run(OnHeap::<_, false>(|account: &mut OpenAccount<'_>| {
                 snapshot.merge(saved, account)
