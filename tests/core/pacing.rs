@@ -1,12 +1,12 @@
 //! The stream, sink and I/O adapters, on tokio's paused clock.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use futures_util::future::join_all;
-use futures_util::{SinkExt, StreamExt, sink, stream};
+use futures_util::{Sink, SinkExt, StreamExt, sink, stream};
 use penstock::{PacedIo, PacedSink, PacedStream};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -317,18 +317,50 @@ async fn an_adapter_that_never_waits_still_lets_other_tasks_run() {
     }
 }
 
+/// A sink that sends nothing until it is flushed.
+#[derive(Default)]
+struct Buffered {
+    held: Vec<u8>,
+    flushed: Vec<(u8, Instant)>,
+}
+
+impl Sink<u8> for Buffered {
+    type Error = ();
+
+    fn poll_ready(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), ()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn start_send(mut self: Pin<&mut Self>, item: u8) -> Result<(), ()> {
+        self.held.push(item);
+        Ok(())
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), ()>> {
+        let Self { held, flushed } = self.get_mut();
+        flushed.extend(held.drain(..).map(|item| (item, Instant::now())));
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<(), ()>> {
+        self.poll_flush(context)
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_sink_passes_its_items_on_at_the_rate_and_pays_for_no_more() {
     let (limiter, start) = (on_tokio("10/s burst 2 queue 0"), Instant::now());
-    let times = RefCell::new(Vec::new());
-    // This sink does nothing with an item until it is flushed, or asked to take the next.
-    let record = pin!(sink::unfold((), async |(), item| {
-        times.borrow_mut().push((item, start.elapsed().as_millis()));
-        Ok::<_, ()>(())
-    }));
-    let outbox = PacedSink::new(record, &*limiter);
-    stream::iter(0..5).map(Ok).forward(outbox).await.unwrap();
-    assert_eq!(times.take(), [(0, 0), (1, 0), (2, 100), (3, 200), (4, 300)]);
+    let mut outbox = PacedSink::new(Buffered::default(), &*limiter);
+    stream::iter(0..5)
+        .map(Ok)
+        .forward(&mut outbox)
+        .await
+        .unwrap();
+    let flushed = outbox.get_ref().flushed.iter();
+    let times: Vec<_> = flushed
+        .map(|&(item, at)| (item, (at - start).as_millis()))
+        .collect();
+    assert_eq!(times, [(0, 0), (1, 0), (2, 100), (3, 200), (4, 300)]);
     sleep(ms(100)).await;
     assert_eq!(limiter.available(), 1);
 }
