@@ -8,9 +8,11 @@ mod algorithms;
 mod chart;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod in_flight;
 mod keyed;
 mod memory;
 mod operations;
+mod plans;
 mod scale;
 mod server;
 mod single;
@@ -25,12 +27,16 @@ fn main() {
     let sections: &[Section] = &[
         ("single", single::exact),
         ("coarse", single::past_the_floor),
+        ("stripes", single::stripes),
         ("grid", keyed::grid),
         ("types", keyed::types),
         ("tuples", keyed::tuples),
         ("zipf", server::zipf_traffic),
         ("latency", server::tail_latency),
         ("operations", operations::beside_checks),
+        ("plans", plans::quota_with_each_call),
+        ("calendar", plans::calendar),
+        ("inflight", in_flight::permits),
         ("batch", keyed::batches),
         ("shapes", keyed::shapes),
         ("huge", scale::ten_million),

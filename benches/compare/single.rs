@@ -246,3 +246,53 @@ fn leases(chart: &mut Chart, block: usize) {
         );
     }
 }
+
+/// Every thread calls the one limiter's `try_acquire`, as it calls governor's `check`.
+pub fn stripes(chart: &mut Chart) {
+    table(
+        "Stripes, admit",
+        &[
+            "Threads",
+            "penstock",
+            "governor",
+            "v. governor",
+            "v. 1 thread",
+        ],
+    );
+    let (ours, theirs) = quotas(Verdict::Admit);
+    let ours = Limiter::builder(ours).striped().build().unwrap();
+    let theirs = RateLimiter::direct(theirs);
+    let pair = |threads| {
+        let shape = |calls| (threads, Verdict::Admit, calls);
+        [
+            contender(
+                shape(10 * CALLS),
+                || (),
+                || || black_box(&ours).try_acquire(1).is_ok(),
+            ),
+            contender(
+                shape(CALLS),
+                || (),
+                || || black_box(&theirs).check().is_ok(),
+            ),
+        ]
+    };
+    let times = race(ROUNDS, [1, 2].map(pair).as_flattened_mut());
+    for (threads, pair) in (1..).zip(times.chunks(2)) {
+        let [speedup, scaling] = [pair[1], times[0]].map(|time| time / pair[0]);
+        row(&[
+            threads.to_string(),
+            nanos(pair[0]),
+            nanos(pair[1]),
+            ratio(speedup),
+            ratio(scaling),
+        ]);
+        chart.add(
+            format!(
+                "one bucket, striped, {threads} thread{}",
+                &"s"[..threads - 1]
+            ),
+            [speedup; 2],
+        );
+    }
+}

@@ -1,11 +1,11 @@
 //! Seeded runs that are held to bounds, where more than one answer would be right.
 
 use fastrand::Rng;
-use penstock::{Kind, Limit, Quota};
+use penstock::{Limit, Quota};
 
 use super::cases::KINDS;
-use super::model::{Model, Side};
-use super::{Face, MS, PlanFace, SECOND, quota};
+use super::model::{Model, Side, lead};
+use super::{Face, KeyedFace, MS, PlanFace, SECOND, quota};
 
 const STEPS: usize = 150;
 
@@ -34,15 +34,6 @@ fn pool(rng: &mut Rng) -> Vec<Quota> {
         false => limit(rng),
     };
     (0..2 + common % 3).map(draw).collect()
-}
-
-/// How far a limit alone can get ahead of its rate. A window's count can be had on each side of
-/// its boundary.
-fn lead(limit: &Limit) -> u64 {
-    match limit.kind() {
-        Kind::Stepped | Kind::Fixed | Kind::Sliding => limit.burst() + limit.count(),
-        _ => limit.burst(),
-    }
 }
 
 /// A greedy caller under a run of changes gets no more, in any interval, than the largest burst and
@@ -108,16 +99,14 @@ pub fn runs_of_changes_stay_within_both_bounds<F: Face>() {
     });
 }
 
-pub fn runs_of_plans_stay_within_both_bounds<F: PlanFace>() {
-    if F::TAKES_PLANS {
-        runs::<F>(10, |face, quota, _| {
-            let first = face.try_acquire_with(1, quota);
-            first.map_or(0, |granted| {
-                face.try_acquire_with(granted.remaining(), quota).unwrap();
-                1 + granted.remaining()
-            })
-        });
-    }
+pub fn runs_of_plans_stay_within_both_bounds<F: KeyedFace>() {
+    runs::<F>(10, |face, quota, _| {
+        let first = face.try_acquire_with(1, quota);
+        first.map_or(0, |granted| {
+            face.try_acquire_with(granted.remaining(), quota).unwrap();
+            1 + granted.remaining()
+        })
+    });
 }
 
 /// After a refund, the key has no less than without it, and no more than if the grant had never

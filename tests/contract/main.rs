@@ -6,9 +6,11 @@ mod suite;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use penstock::{Denied, Granted, Key, KeyedLimiter, Kind, Limiter, MockClock, Quota};
+use penstock::{
+    Denied, Granted, Key, KeyedLimiter, Kind, Limiter, MockClock, Quota, Receipt, Standing,
+};
 
-use suite::{DAY, Face};
+use suite::{DAY, Face, KeyedFace, PlanFace};
 
 contract!(lone, Lone<false>);
 contract!(lone_aligned, Lone<true>);
@@ -17,6 +19,15 @@ contract!(short_string_key, Keyed<Text<39>>);
 contract!(long_string_key, Keyed<Text<40>>);
 contract!(key_with_its_own_quota, Keyed<OwnQuota>);
 contract!(batches, Keyed<Batched>);
+plan_contract!(lone_plans, Lone<false>, without keys);
+plan_contract!(lone_aligned_plans, Lone<true>, without keys);
+plan_contract!(integer_key_plans, Keyed<Integer>);
+plan_contract!(long_string_key_plans, Keyed<Text<40>>);
+plan_contract!(key_with_its_own_quota_plans, Keyed<OwnQuota>, without keys);
+#[cfg(feature = "calendar")]
+calendar_contract!(lone_calendar, Lone<true>);
+#[cfg(feature = "calendar")]
+calendar_contract!(integer_key_calendar, Keyed<Integer>);
 
 /// A [`Limiter`]. If `ALIGNED`, its steps and windows follow a wall clock that reads 2027.
 struct Lone<const ALIGNED: bool> {
@@ -77,6 +88,24 @@ impl<const ALIGNED: bool> Face for Lone<ALIGNED> {
 
     fn set_quota(&mut self, quota: Quota) -> bool {
         self.limiter.set_quota(Self::adapted(quota)).is_ok()
+    }
+}
+
+impl<const ALIGNED: bool> PlanFace for Lone<ALIGNED> {
+    fn standing(&mut self) -> Standing {
+        self.limiter.standing()
+    }
+
+    fn try_acquire_refundable(&mut self, cost: u64) -> Result<Receipt, Denied> {
+        self.limiter.try_acquire_refundable(cost)
+    }
+
+    fn refund_grant(&mut self, receipt: Receipt, tokens: u64) {
+        self.limiter.refund_grant(receipt, tokens);
+    }
+
+    fn block(&mut self, nanos: u64) -> bool {
+        self.limiter.block(Duration::from_nanos(nanos)).is_ok()
     }
 }
 
@@ -213,5 +242,35 @@ impl<S: Style> Face for Keyed<S> {
         } else {
             self.limiter.remove_key_quota(&self.key).unwrap();
         }
+    }
+}
+
+impl<S: Style> PlanFace for Keyed<S> {
+    fn standing(&mut self) -> Standing {
+        self.limiter.standing(&self.key)
+    }
+
+    fn try_acquire_refundable(&mut self, cost: u64) -> Result<Receipt, Denied> {
+        self.limiter.try_acquire_refundable(&self.key, cost)
+    }
+
+    fn refund_grant(&mut self, receipt: Receipt, tokens: u64) {
+        self.limiter.refund_grant(&self.key, receipt, tokens);
+    }
+
+    fn block(&mut self, nanos: u64) -> bool {
+        self.limiter
+            .block(&self.key, Duration::from_nanos(nanos))
+            .is_ok()
+    }
+}
+
+impl<S: Style> KeyedFace for Keyed<S> {
+    fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied> {
+        self.limiter.try_acquire_with(&self.key, cost, quota)
+    }
+
+    fn set_key_quota(&mut self, quota: Quota) {
+        self.limiter.set_key_quota(&self.key, quota).unwrap();
     }
 }

@@ -174,6 +174,15 @@ fn is_unchanged(a: &Limit, b: &Limit) -> bool {
     terms(a) == terms(b)
 }
 
+/// How far a limit alone can get ahead of its rate. A window's count can be had on each side of
+/// its boundary.
+pub fn lead(limit: &Limit) -> u64 {
+    match limit.kind() {
+        Kind::Stepped | Kind::Fixed | Kind::Sliding => limit.burst() + limit.count(),
+        _ => limit.burst(),
+    }
+}
+
 pub fn max_cost(limit: &Limit) -> u64 {
     match limit.kind() {
         Kind::Leaky => limit.max_debt(),
@@ -201,6 +210,9 @@ struct Meter {
     side: Side,
     now: i128,
     state: State,
+    /// After a change of quota, a lump of tokens may be held back while it would take the key past
+    /// the largest burst and highest rate of the two limits. The floor has that bound here.
+    bound: Option<Box<Meter>>,
 }
 
 #[derive(Clone, Debug)]
@@ -241,6 +253,7 @@ impl Meter {
             side,
             now,
             state,
+            bound: None,
         }
     }
 
@@ -258,6 +271,7 @@ impl Meter {
         let (count, period, burst) = self.terms();
         let boundaries = (into_window(&self.limit, self.now) + nanos) / period;
         self.now += nanos;
+        self.bound.iter_mut().for_each(|bound| bound.advance(nanos));
         match &mut self.state {
             State::Smooth(level) => *level = (*level + nanos * count).min(burst * period),
             State::Stepped(level) => *level = (*level + boundaries * count).min(burst),
@@ -291,6 +305,11 @@ impl Meter {
     }
 
     fn balance(&self) -> i128 {
+        let bounds = self.bound.iter().map(|bound| bound.balance());
+        bounds.fold(self.own_balance(), i128::min)
+    }
+
+    fn own_balance(&self) -> i128 {
         let (count, period, _) = self.terms();
         match &self.state {
             State::Smooth(level) => self.ahead(*level).div_euclid(period),
@@ -304,7 +323,11 @@ impl Meter {
     }
 
     fn charge(&mut self, tokens: i128) {
-        let ((_, period, _), balance) = (self.terms(), self.balance());
+        let bound_period = self.bound.as_ref().map_or(0, |bound| bound.terms().1);
+        let ((_, period, _), balance) = (self.terms(), self.own_balance());
+        if let Some(State::Smooth(level)) = self.bound.as_mut().map(|bound| &mut bound.state) {
+            *level = (*level - tokens * bound_period).max(0);
+        }
         match &mut self.state {
             State::Smooth(level) => *level -= tokens * period,
             State::Stepped(level) => *level -= tokens,
@@ -398,6 +421,29 @@ impl Meter {
             }
             _ => new.charge(spent.min(burst) + debt),
         }
+        let has_lumps = [family(&self.limit), family(&limit)] != [Kind::Bucket; 2];
+        if has_lumps && matches!(self.side, Side::Floor(_)) {
+            new.bound = Some(Box::new(self.bound_with(&new)));
+        }
         new
+    }
+
+    /// The bound on this limit and the `new` one together, if this one has been as far ahead of its
+    /// rate as it can have been. It takes nothing from the new limit's first balance.
+    fn bound_with(&self, new: &Self) -> Self {
+        let ((old_count, old_period, _), (count, period, _)) = (self.terms(), new.terms());
+        let faster = if count * old_period > old_count * period {
+            new.limit
+        } else {
+            self.limit
+        };
+        let burst = lead(&self.limit).max(lead(&new.limit));
+        let limit = Quota::new(faster.count(), faster.period())
+            .burst(burst)
+            .limits()[0];
+        let mut bound = Self::full(limit, self.side, self.now);
+        let spent = i128::from(lead(&self.limit)) - self.balance().max(0);
+        bound.charge(spent.min(i128::from(burst) - new.balance().max(0)));
+        bound
     }
 }

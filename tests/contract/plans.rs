@@ -5,7 +5,7 @@ use std::time::Duration;
 use penstock::{Quota, Reason};
 
 use super::cases::{KINDS, assert_waits, drained, full, passes};
-use super::{DAY, HOUR, PlanFace, SECOND, YEAR, quota};
+use super::{DAY, HOUR, KeyedFace, PlanFace, SECOND, YEAR, quota};
 
 const MINUTE: u64 = 60 * SECOND;
 
@@ -104,8 +104,8 @@ pub fn a_refund_goes_to_each_limit_that_still_counts_it<F: PlanFace>() {
     assert_waits(&mut face, 2, MINUTE);
 }
 
-pub fn a_plan_carries_over_as_a_change_does<F: PlanFace>() {
-    for kind in KINDS.into_iter().filter(|_| F::TAKES_PLANS) {
+pub fn a_plan_carries_over_as_a_change_does<F: KeyedFace>() {
+    for kind in KINDS {
         let free = quota(&format!("10/day {kind}"));
         let pro = quota(&format!("500/s and 100/day {kind}"));
         let mut face = full::<F>(&format!("20/day {kind}"));
@@ -138,10 +138,21 @@ pub fn a_plan_carries_over_as_a_change_does<F: PlanFace>() {
     }
 }
 
-pub fn a_keys_own_quota_wins_over_a_plan<F: PlanFace>() {
-    let mut face = full::<F>("10/day");
-    let granted = face.try_acquire_with(1, &quota("500/day")).unwrap();
-    assert_eq!(granted.remaining(), if F::TAKES_PLANS { 499 } else { 9 });
+pub fn a_keys_own_quota_wins_over_a_plan<F: KeyedFace>() {
+    let (mut face, plan) = (full::<F>("10/day"), quota("500/day"));
+    assert_eq!(face.try_acquire_with(1, &plan).unwrap().remaining(), 499);
+    face.set_key_quota(quota("30/day"));
+    assert_eq!(face.try_acquire_with(1, &plan).unwrap().remaining(), 28);
+}
+
+pub fn no_plan_lifts_a_block<F: KeyedFace>() {
+    let (mut face, plan) = (full::<F>("10/day"), quota("1/day block 1h"));
+    face.try_acquire_with(1, &plan).unwrap();
+    for plan in [plan, quota("500/s log"), Quota::unlimited()] {
+        let denied = face.try_acquire_with(1, &plan).unwrap_err();
+        assert_eq!(denied.reason(), Reason::Blocked, "{plan}");
+    }
+    assert_blocked(&mut face, HOUR);
 }
 
 pub fn overlapping_blocks_do_not_add_up<F: PlanFace>() {
@@ -210,8 +221,6 @@ pub fn a_block_outlasts_a_change_and_not_a_reset<F: PlanFace>() {
         // The bucket is full all the while, which must not let the key be forgotten.
         (0..4).for_each(|_| face.advance(HOUR));
         face.refund(5);
-        let denied = face.try_acquire_with(1, &Quota::unlimited()).unwrap_err();
-        assert_eq!(denied.reason(), Reason::Blocked, "{kind}");
         assert!(face.set_quota(quota("7/min and 9/h log")));
         assert_blocked(&mut face, 20 * HOUR);
         face.reset();

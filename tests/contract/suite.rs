@@ -79,15 +79,17 @@ pub trait Face: Sized {
 
 /// The calls that paid plans rest on.
 pub trait PlanFace: Face {
-    /// False if the key has a quota of its own from the start, which wins over a call's.
-    const TAKES_PLANS: bool = true;
-
     fn standing(&mut self) -> Standing;
     fn try_acquire_refundable(&mut self, cost: u64) -> Result<Receipt, Denied>;
     fn refund_grant(&mut self, receipt: Receipt, tokens: u64);
-    fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied>;
     /// Says whether the block was accepted.
     fn block(&mut self, nanos: u64) -> bool;
+}
+
+/// A face whose calls can each bring a quota.
+pub trait KeyedFace: PlanFace {
+    fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied>;
+    fn set_key_quota(&mut self, quota: Quota);
 }
 
 pub fn quota(text: &str) -> Quota {
@@ -166,16 +168,24 @@ macro_rules! contract {
     };
 }
 
-/// The tests that need a [`PlanFace`].
-#[allow(unused_macros)]
+/// The tests that need a [`KeyedFace`]. With `without keys`, only those that need a [`PlanFace`].
 macro_rules! plan_contract {
     ($name:ident, $face:ty) => {
+        plan_contract!($name, $face, without keys, {
+            tests_on!($face, bounds: runs_of_plans_stay_within_both_bounds);
+            tests_on!($face, plans:
+                a_plan_carries_over_as_a_change_does,
+                a_keys_own_quota_wins_over_a_plan,
+                no_plan_lifts_a_block,
+            );
+        });
+    };
+    ($name:ident, $face:ty, without keys $(, { $($more:tt)* })?) => {
         mod $name {
             use super::*;
 
             tests_on!($face, properties: standings_and_blocks_follow_the_model);
             tests_on!($face, bounds:
-                runs_of_plans_stay_within_both_bounds,
                 a_refund_never_beats_not_having_called,
             );
             tests_on!($face, plans:
@@ -183,13 +193,12 @@ macro_rules! plan_contract {
                 a_late_refund_does_not_return_what_time_has,
                 a_prompt_refund_returns_the_grant_and_no_more,
                 a_refund_goes_to_each_limit_that_still_counts_it,
-                a_plan_carries_over_as_a_change_does,
-                a_keys_own_quota_wins_over_a_plan,
                 overlapping_blocks_do_not_add_up,
                 the_first_denial_starts_the_quotas_block,
                 the_longest_block_of_those_that_deny_starts,
                 a_block_outlasts_a_change_and_not_a_reset,
             );
+            $($($more)*)?
         }
     };
 }

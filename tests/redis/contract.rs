@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 use crate::decision;
 use crate::injected::{Injected, START};
 use crate::server::Server;
-use crate::suite::{self, Face, PlanFace, US, YEAR};
+use crate::suite::{self, Face, KeyedFace, PlanFace, US, YEAR};
 
 contract!(lua, Shared);
 plan_contract!(lua_plans, Shared);
@@ -137,6 +137,15 @@ impl PlanFace for Shared {
             .unwrap();
     }
 
+    fn block(&mut self, nanos: u64) -> bool {
+        accepted(
+            self.runtime
+                .block_on(self.limiter.block("key", Duration::from_nanos(nanos))),
+        )
+    }
+}
+
+impl KeyedFace for Shared {
     fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied> {
         decision(
             self.runtime
@@ -144,10 +153,7 @@ impl PlanFace for Shared {
         )
     }
 
-    fn block(&mut self, nanos: u64) -> bool {
-        accepted(
-            self.runtime
-                .block_on(self.limiter.block("key", Duration::from_nanos(nanos))),
-        )
+    fn set_key_quota(&mut self, quota: Quota) {
+        assert!(self.set_quota(quota));
     }
 }
