@@ -50,7 +50,7 @@ pub use local::in_flight::{AtCapacity, InFlightLimiter, OwnedPermit, Permit};
 pub use local::keyed::{KeyedLimiter, KeyedLimiterBuilder};
 pub use local::lease::Lease;
 pub use local::limiter::{Limiter, LimiterBuilder};
-#[cfg(feature = "tokio")]
+#[cfg(any(feature = "tokio", feature = "async"))]
 pub use local::pace::*;
 #[cfg(any(feature = "tokio", feature = "async"))]
 pub use local::wait::acquire_all;

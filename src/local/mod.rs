@@ -14,7 +14,7 @@ pub(crate) mod keyed;
 pub(crate) mod lease;
 pub(crate) mod limiter;
 mod operations;
-#[cfg(feature = "tokio")]
+#[cfg(any(feature = "tokio", feature = "async"))]
 pub(crate) mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;

@@ -381,3 +381,50 @@ async fn a_sink_that_is_stalled_or_idle_holds_no_token() {
     assert_eq!(limiter.available(), 9);
     assert_eq!(outbox.into_parts().1, Some(2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn streams_that_were_left_waiting_do_not_all_yield_at_once() {
+    let limiter = on_tokio("10/s burst 1");
+    limiter.try_acquire(1).unwrap();
+    let mut streams: Vec<_> = (0..20)
+        .map(|_| PacedStream::new(stream::repeat(()), &*limiter))
+        .collect();
+    for items in &mut streams {
+        assert!(timeout(ms(1), items.next()).await.is_err());
+    }
+    limiter.acquire(1).await.unwrap();
+    sleep(secs(10)).await;
+    let start = Instant::now();
+    join_all(streams.iter_mut().map(StreamExt::next)).await;
+    assert!(
+        (ms(1_900)..=ms(1_920)).contains(&start.elapsed()),
+        "{:?}",
+        start.elapsed()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_of_zero_pauses_an_adapter_until_the_quota_changes() {
+    let (limiter, start) = (on_tokio("0/s"), Instant::now());
+    let mut writer = PacedIo::new(Vec::new(), &*limiter);
+    let resume = async {
+        sleep(secs(5)).await;
+        limiter.set_quota(quota("unlimited")).unwrap();
+    };
+    let (written, ()) = tokio::join!(writer.write(&[0; 500]), resume);
+    assert_eq!(written.unwrap(), 500);
+    assert!((secs(5)..=ms(5_100)).contains(&start.elapsed()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leaky_bucket_passes_bytes_a_millisecond_at_a_time() {
+    let (limiter, start) = (on_tokio("1MB/s leaky"), Instant::now());
+    let mut writer = PacedIo::new(tokio::io::sink(), limiter);
+    assert_eq!(writer.write(&[0; 5_000]).await.unwrap(), 1_000);
+    writer.write_all(&[0; 100_000]).await.unwrap();
+    assert!(
+        (ms(100)..=ms(102)).contains(&start.elapsed()),
+        "{:?}",
+        start.elapsed()
+    );
+}

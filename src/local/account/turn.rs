@@ -53,7 +53,7 @@ pub(crate) enum Patience {
     /// waits in several lines at once.
     Joint(u64),
     /// Any place. For adapters, which have nobody to report a denial to.
-    #[cfg(feature = "tokio")]
+    #[cfg(any(feature = "tokio", feature = "async"))]
     Adapter,
 }
 
@@ -94,7 +94,7 @@ impl OpenAccount<'_> {
         let (size, max_wait, joint, is_adapter) = match patience {
             Patience::Bounded(max_wait) => (self.rule.queue_size(), max_wait, None, false),
             Patience::Joint(id) => (self.rule.queue_size(), None, Some(id), false),
-            #[cfg(feature = "tokio")]
+            #[cfg(any(feature = "tokio", feature = "async"))]
             Patience::Adapter => (None, None, None, true),
         };
         let id = joint.unwrap_or_else(Ticket::draw_number);

@@ -5,12 +5,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::task::coop;
-use tokio::time::{Sleep, sleep};
-
 use crate::local::limiter::{Handle, Limiter};
-use crate::local::wait::{Acquire, Waiting};
+use crate::local::wait::{Acquire, Waiting, within_budget};
 use crate::model::quota::{Kind, Limit};
+use crate::model::standing::Receipt;
 
 /// The most bytes paid for at once, which is also the most that a reader buffers.
 pub(super) const MAX_PORTION: usize = 256 * 1024;
@@ -29,13 +27,14 @@ enum State<L: Borrow<Limiter> + Clone> {
     /// In line for this many tokens.
     Waiting(Acquire<Waiting<Handle<L>>>, usize),
     /// The quota admits nothing.
-    Paused(Pin<Box<Sleep>>),
+    Paused(Pin<Box<dyn Future<Output = ()> + Send + Sync>>),
 }
 
 /// Tokens that were just taken. Those not kept go back when it is dropped.
 pub(super) struct Payment<'a> {
     limiter: &'a Limiter,
     unused: usize,
+    receipt: Option<Receipt>,
 }
 
 impl<L: Borrow<Limiter> + Clone> Payer<L> {
@@ -56,30 +55,35 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
         wanted: usize,
     ) -> Poll<Payment<'_>> {
         loop {
-            // A loop over an adapter whose tokens are always there must still let other tasks run.
-            let budget = ready!(coop::poll_proceed(context));
             self.state = match &mut self.state {
                 State::Idle => {
                     let portion = portion(self.limiter.borrow(), wanted);
-                    let handle = Handle(self.limiter.clone());
-                    State::Waiting(
-                        Acquire::new(Waiting::for_adapter(handle, portion as u64)),
-                        portion,
-                    )
+                    let mut wait =
+                        Waiting::for_adapter(Handle(self.limiter.clone()), portion as u64);
+                    wait.standing = Some(Box::default());
+                    State::Waiting(Acquire::new(wait), portion)
                 }
                 State::Waiting(acquire, portion) => {
-                    let decision = ready!(acquire.poll(context));
-                    budget.made_progress();
-                    if decision.is_ok() {
-                        let unused = *portion;
+                    let limiter = self.limiter.borrow();
+                    if ready!(within_budget(context, |context| acquire.poll(context))).is_ok() {
+                        let (unused, standing) = (*portion, acquire.wait.standing.take());
+                        let receipt =
+                            standing.map(|standing| Receipt::new(unused as u64, *standing));
                         self.state = State::Idle;
-                        let limiter = self.limiter.borrow();
-                        return Poll::Ready(Payment { limiter, unused });
+                        return Poll::Ready(Payment {
+                            limiter,
+                            unused,
+                            receipt,
+                        });
                     }
                     // The portion no longer fits the quota, or its turn has passed.
-                    let quota = self.limiter.borrow().quota();
-                    match quota.limits().iter().any(|limit| limit.count() == 0) {
-                        true => State::Paused(Box::pin(sleep(PAUSE))),
+                    match limiter
+                        .quota()
+                        .limits()
+                        .iter()
+                        .any(|limit| limit.count() == 0)
+                    {
+                        true => State::Paused(acquire.sleep(PAUSE)),
                         false => State::Idle,
                     }
                 }
@@ -92,12 +96,14 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
     }
 
     /// Gives up any place in line, and says whether there was a wait.
+    #[cfg(feature = "tokio")]
     pub(super) fn cancel(&mut self) -> bool {
         !matches!(std::mem::replace(&mut self.state, State::Idle), State::Idle)
     }
 }
 
 impl Payment<'_> {
+    #[cfg(feature = "tokio")]
     pub(super) fn tokens(&self) -> usize {
         self.unused
     }
@@ -109,8 +115,8 @@ impl Payment<'_> {
 
 impl Drop for Payment<'_> {
     fn drop(&mut self) {
-        if self.unused > 0 {
-            self.limiter.refund(self.unused as u64);
+        if let Some(receipt) = self.receipt.take().filter(|_| self.unused > 0) {
+            self.limiter.refund_grant(receipt, self.unused as u64);
         }
     }
 }
@@ -122,7 +128,9 @@ fn portion(limiter: &Limiter, wanted: usize) -> usize {
     }
     let most = |limit: &Limit| match limit.kind() {
         // A bucket keeps what a large portion leaves over.
-        Kind::Bucket | Kind::Leaky => limit.burst(),
+        Kind::Bucket => limit.burst(),
+        // A leaky bucket spaces portions by their size. Timers are no finer than a millisecond.
+        Kind::Leaky => (u128::from(limit.count()) * 1_000_000 / limit.period().as_nanos()) as u64,
         // A window loses it, so this is what can be had at once, or else a slice of under 1%.
         _ => limiter.available().max(limit.burst().div_ceil(256)),
     };

@@ -61,7 +61,7 @@ pub async fn acquire_all(claims: &[&dyn Claim]) -> Result<Granted, Denied> {
 
 /// Makes a decision count towards tokio's budget, so that a loop of them lets other tasks run.
 #[inline(always)]
-fn within_budget(
+pub(crate) fn within_budget(
     context: &mut Context<'_>,
     poll: impl FnOnce(&mut Context<'_>) -> Poll<Decision>,
 ) -> Poll<Decision> {
@@ -102,7 +102,7 @@ impl<W: Wait> Acquire<W> {
 
     /// With the feature `async`, tokio's timer is used only for tokio's clock, since the task may
     /// be on another executor.
-    fn sleep(&self, time: Duration) -> Pin<Box<dyn Future<Output = ()> + Send + Sync>> {
+    pub(crate) fn sleep(&self, time: Duration) -> Pin<Box<dyn Future<Output = ()> + Send + Sync>> {
         #[cfg(all(feature = "tokio", feature = "async"))]
         if self.wait.follows_tokio() {
             return Box::pin(tokio::time::sleep(time));

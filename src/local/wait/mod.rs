@@ -9,15 +9,13 @@ mod waiting;
 
 pub use blocking::acquire_all_blocking;
 pub(crate) use blocking::acquire_blocking;
-#[cfg(feature = "tokio")]
-pub(crate) use future::Acquire;
-#[cfg(any(feature = "tokio", feature = "async"))]
-pub(crate) use future::acquire;
 #[cfg(any(feature = "tokio", feature = "async"))]
 pub use future::acquire_all;
+#[cfg(any(feature = "tokio", feature = "async"))]
+pub(crate) use future::{Acquire, acquire, within_budget};
 #[cfg(penstock_loom)]
 pub(crate) use joint::JointWait;
-#[cfg(any(feature = "tokio", penstock_loom))]
+#[cfg(any(feature = "tokio", feature = "async", penstock_loom))]
 pub(crate) use waiting::Waiting;
 #[cfg(penstock_loom)]
 pub(crate) use waiting::{Progress, Wait, at_once};

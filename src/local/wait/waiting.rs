@@ -113,7 +113,7 @@ impl<L: Line> Waiting<L> {
     }
 
     /// A wait that the quota's `queue` does not turn away, and that may stop being polled.
-    #[cfg(feature = "tokio")]
+    #[cfg(any(feature = "tokio", feature = "async"))]
     pub(crate) fn for_adapter(line: L, cost: u64) -> Self {
         let mut waiting = Self::new(line, cost, None);
         waiting.patience = Patience::Adapter;

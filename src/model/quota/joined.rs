@@ -180,6 +180,7 @@ impl Quota {
     }
 
     /// The bound on waiting tokens, if any limit gives one.
+    #[cfg(feature = "redis")]
     pub(crate) fn queue_size(&self) -> Option<u64> {
         self.limits.iter().filter_map(Limit::queue).min()
     }
