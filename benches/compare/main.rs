@@ -16,6 +16,7 @@ mod plans;
 mod scale;
 mod server;
 mod single;
+mod snapshot;
 mod work;
 
 #[global_allocator]
@@ -37,6 +38,7 @@ fn main() {
         ("plans", plans::quota_with_each_call),
         ("calendar", plans::calendar),
         ("inflight", in_flight::permits),
+        ("snapshot", snapshot::save_and_restore),
         ("batch", keyed::batches),
         ("shapes", keyed::shapes),
         ("huge", scale::ten_million),
