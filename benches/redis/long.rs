@@ -25,6 +25,7 @@ async fn timed(server: &Server, name: &str, calls: usize, work: impl Future<Outp
     let slow: Vec<Vec<Value>> = server.query("SLOWLOG GET 100000");
     let longest = slow
         .iter()
+        .filter(|entry| format!("{:?}", entry[3]).contains("EVALSHA"))
         .map(|entry| redis::from_redis_value_ref::<u64>(&entry[2]).unwrap());
     row(&[
         name.to_owned(),

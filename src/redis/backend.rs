@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
 
-use super::decide::Outcome;
+use super::decide::Details;
 use super::denials::Query;
 use super::limiter::{RedisLimiter, refund_of};
 use super::names::hex;
@@ -19,7 +19,7 @@ use crate::backend::{
 };
 use crate::model::error::Error;
 use crate::model::quota::Quota;
-use crate::model::standing::Receipt;
+use crate::model::standing::{Receipt, Standing};
 use crate::sync::Arc;
 
 /// A longer scope is hashed, so that every client's key is short enough for Redis.
@@ -93,7 +93,7 @@ impl<'a> Charge<'a> {
     fn query(&self) -> Query<'_> {
         Query {
             key: &self.key,
-            plan: &self.plan,
+            brought: Some(&self.plan),
             cost: self.ask.cost,
             max_wait: self.plan.quota.queue_size().map(|_| self.ask.max_wait),
             // A denial always needs its standing, and nobody knows beforehand which it will be.
@@ -101,29 +101,38 @@ impl<'a> Charge<'a> {
         }
     }
 
-    fn on_lease(&self, may_draw: bool) -> Option<Outcome> {
-        self.limiter.leases.as_ref()?.decide(self.query(), may_draw)
+    /// Decides on a lease or from a denial, without I/O.
+    fn decide_from_memory(&self, is_online: bool) -> Option<Answer> {
+        let (RedisLimiter { client, leases, .. }, query) = (self.limiter, self.query());
+        let mut standing = Standing::default();
+        let leased = leases
+            .as_ref()
+            .and_then(|it| it.decide(query, is_online, &mut standing));
+        let decision = leased.or_else(|| match is_online {
+            true => client.denials.check(query, &mut standing).err().map(Err),
+            false => client.denials.check_offline(query, &mut standing).map(Err),
+        });
+        Some(Answer::of(decision?, standing))
     }
-}
 
-fn answer(outcome: Outcome) -> Answer {
-    Answer::of(outcome.decision, outcome.standing).after_waiting(outcome.waited)
+    async fn decide(&self) -> Result<Answer, Error> {
+        let mut details = Details::default();
+        let decision = self
+            .limiter
+            .client
+            .decide(self.query(), &mut details)
+            .await?;
+        Ok(Answer::of(decision, details.standing).after_waiting(details.waited))
+    }
 }
 
 impl Backend for RedisLimiter {
     fn decide_now(&self, ask: Ask<'_>) -> Option<Answer> {
-        let charge = Charge::new(self, ask).ok()?;
-        charge.on_lease(true).map(answer).or_else(|| {
-            let (denied, standing) = self.client.denials.check(charge.query()).err()?;
-            Some(Answer::of::<()>(Err(denied), standing))
-        })
+        Charge::new(self, ask).ok()?.decide_from_memory(true)
     }
 
     fn decide<'a>(&'a self, ask: Ask<'a>) -> Pending<'a> {
-        Box::pin(async move {
-            let charge = Charge::new(self, ask)?;
-            Ok(answer(self.client.decide(charge.query()).await?))
-        })
+        Box::pin(async move { Ok(Charge::new(self, ask)?.decide().await?) })
     }
 
     fn decide_together<'a>(
@@ -150,11 +159,7 @@ impl Backend for RedisLimiter {
     }
 
     fn decide_offline(&self, ask: Ask<'_>) -> Option<Answer> {
-        let charge = Charge::new(self, ask).ok()?;
-        charge.on_lease(false).map(answer).or_else(|| {
-            let (denied, standing) = self.client.denials.check_offline(charge.query())?;
-            Some(Answer::of::<()>(Err(denied), standing))
-        })
+        Charge::new(self, ask).ok()?.decide_from_memory(false)
     }
 
     fn refund(&self, ask: Ask<'_>, receipt: Receipt) {
@@ -202,35 +207,40 @@ impl RedisLimiter {
     /// Decides charges on limiters that share this one's connection: in one script if they may
     /// share one, and otherwise each by itself.
     async fn all_or_nothing(&self, charges: &[Charge<'_>]) -> Result<Vec<Answer>, Error> {
-        let outcomes = match self.in_one_script(charges).await? {
-            Some(outcomes) => outcomes,
-            None => with_rollback(charges).await?,
-        };
-        Ok(outcomes.into_iter().map(answer).collect())
+        match self.in_one_script(charges).await? {
+            Some(answers) => Ok(answers),
+            None => with_rollback(charges).await,
+        }
     }
 
-    async fn in_one_script(&self, charges: &[Charge<'_>]) -> Result<Option<Vec<Outcome>>, Error> {
-        let (mut requests, mut misses) = (Vec::new(), Vec::new());
+    async fn in_one_script(&self, charges: &[Charge<'_>]) -> Result<Option<Vec<Answer>>, Error> {
+        let (mut requests, mut misses) = (Vec::<Request>::new(), Vec::new());
         for charge in charges {
             let client = &charge.limiter.client;
-            let request = client.request_for(charge.query())?;
+            let request = client.request_for(charge.query(), &charge.plan)?;
             // A trial that stores nothing would not show two charges on one key to each other.
-            let is_repeated = requests.iter().any(|it: &Request| it.name == request.name);
-            match client.denials.check(charge.query()) {
+            let is_repeated = requests.iter().any(|it| it.name == request.name);
+            match client
+                .denials
+                .check(charge.query(), &mut Standing::default())
+            {
                 Ok(miss) if !is_repeated => misses.push(miss),
                 _ => return Ok(None),
             }
             requests.push(request);
         }
-        let Some(answers) = self.client.batcher.call_together(&requests).await? else {
+        let Some(replies) = self.client.batcher.call_together(&requests).await? else {
             return Ok(None);
         };
-        let conclude = |((charge, miss), answer): ((&Charge<'_>, _), _)| {
-            charge.limiter.client.check(&answer)?;
-            Ok(charge.limiter.client.conclude(charge.query(), miss, answer))
-        };
-        let outcomes = charges.iter().zip(misses).zip(answers).map(conclude);
-        outcomes.collect::<Result<_, _>>().map(Some)
+        let mut answers = Vec::new();
+        for ((charge, miss), reply) in charges.iter().zip(misses).zip(replies) {
+            let (client, mut standing) = (&charge.limiter.client, Standing::default());
+            client.check(&reply)?;
+            let decision =
+                client.conclude((charge.query(), &charge.plan, miss), reply, &mut standing);
+            answers.push(Answer::of(decision, standing));
+        }
+        Ok(Some(answers))
     }
 }
 
@@ -245,21 +255,21 @@ impl Drop for Rollback<'_> {
     }
 }
 
-async fn with_rollback(charges: &[Charge<'_>]) -> Result<Vec<Outcome>, Error> {
+async fn with_rollback(charges: &[Charge<'_>]) -> Result<Vec<Answer>, Error> {
     let calls = charges.iter().map(|charge| async move {
-        let outcome = charge.limiter.client.decide(charge.query()).await?;
+        let answer = charge.decide().await?;
         let receipt = || {
             (
                 charge,
-                Receipt::new(charge.ask.cost, outcome.standing.clone()),
+                Receipt::new(charge.ask.cost, answer.standing().clone()),
             )
         };
-        Ok::<_, Error>((Rollback(outcome.decision.is_ok().then(receipt)), outcome))
+        Ok::<_, Error>((Rollback(answer.denial().is_none().then(receipt)), answer))
     });
     let decided: Result<Vec<_>, _> = join_all(calls).await.into_iter().collect();
-    let (mut rollbacks, outcomes): (Vec<_>, Vec<Outcome>) = decided?.into_iter().unzip();
-    if outcomes.iter().all(|outcome| outcome.decision.is_ok()) {
+    let (mut rollbacks, answers): (Vec<_>, Vec<Answer>) = decided?.into_iter().unzip();
+    if answers.iter().all(|answer| answer.denial().is_none()) {
         rollbacks.iter_mut().for_each(|rollback| rollback.0 = None);
     }
-    Ok(outcomes)
+    Ok(answers)
 }

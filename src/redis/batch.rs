@@ -6,6 +6,7 @@
 //! for each busy key, since a script's keys must be on one server; so a slow node delays only its
 //! own keys. Each runtime has its own lanes.
 
+use std::collections::VecDeque;
 use std::mem::take;
 
 use ahash::AHashMap;
@@ -43,9 +44,19 @@ struct Port {
 #[derive(Default)]
 struct Traffic {
     /// A lane is here for as long as its task runs.
-    lanes: AHashMap<Lane, Vec<Call>>,
+    lanes: AHashMap<Lane, VecDeque<Call>>,
     /// The calls in lanes or in flight.
     pending: usize,
+    /// Whether keys could not share a script, when a batch was last sent.
+    is_split: bool,
+}
+
+impl Traffic {
+    fn next_batch(&mut self, lane: &[u8]) -> Vec<Call> {
+        let oldest =
+            |calls: &mut VecDeque<Call>| calls.drain(..calls.len().min(MAX_BATCH)).collect();
+        self.lanes.get_mut(lane).map(oldest).unwrap_or_default()
+    }
 }
 
 struct Call {
@@ -92,7 +103,7 @@ struct LaneGuard(Arc<Port>, Option<Lane>);
 impl LaneGuard {
     fn next_batch(&mut self) -> Option<Vec<Call>> {
         let mut traffic = self.0.traffic.lock();
-        let calls = take(traffic.lanes.get_mut(self.1.as_ref()?)?);
+        let calls = traffic.next_batch(self.1.as_ref()?);
         if calls.is_empty() {
             traffic.lanes.remove(&self.1.take()?);
             return None;
@@ -223,7 +234,6 @@ impl Batcher {
     }
 
     fn enqueue(self: &Arc<Self>, port: &Arc<Port>, call: Call) {
-        let is_split = port.link.is_split();
         let mut traffic = port.traffic.lock();
         // What is given back always goes: there is no more of that than there were grants.
         if traffic.pending >= self.max_pending && call.caller.is_some() {
@@ -231,18 +241,27 @@ impl Batcher {
             return call.fail(self.overloaded());
         }
         traffic.pending += 1;
-        let lane = if is_split { &*call.request.name } else { &[] };
+        let lane = if traffic.is_split {
+            &*call.request.name
+        } else {
+            &[]
+        };
         // Tasks are spawned outside the lock, since a runtime that is shutting down drops them.
         if let Some(calls) = traffic.lanes.get_mut(lane) {
-            calls.push(call);
-            if calls.len() == MAX_BATCH {
-                let calls = std::mem::replace(calls, Vec::with_capacity(MAX_BATCH));
-                drop(traffic);
-                tokio::spawn(self.clone().send(InFlight(port.clone(), MAX_BATCH), calls));
+            let filled = (calls.len() % MAX_BATCH == MAX_BATCH - 1).then(|| Lane::from(lane));
+            calls.push_back(call);
+            drop(traffic);
+            if let Some(lane) = filled {
+                let (batcher, port) = (self.clone(), port.clone());
+                // It takes the oldest calls when it runs, so that no task sends later ones first.
+                tokio::spawn(async move {
+                    let calls = port.traffic.lock().next_batch(&lane);
+                    batcher.send(InFlight(port, calls.len()), calls).await;
+                });
             }
         } else {
             let lane = Lane::from(lane);
-            traffic.lanes.insert(lane.clone(), vec![call]);
+            traffic.lanes.insert(lane.clone(), [call].into());
             drop(traffic);
             let (batcher, mut guard) = (self.clone(), LaneGuard(port.clone(), Some(lane)));
             tokio::spawn(async move {
@@ -270,6 +289,8 @@ impl Batcher {
         };
         let result = self.exchange.run(&port.link, batch).await;
         drop(in_flight);
+        let is_split = matches!(result, Ok(None)) || port.link.is_split();
+        port.traffic.lock().is_split = is_split;
 
         let calls = requests.into_iter().zip(callers);
         let calls = calls.map(|(request, caller)| Call { request, caller });

@@ -28,12 +28,24 @@ const SWEEP_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy)]
 pub(super) struct Query<'a> {
     pub(super) key: &'a [u8],
-    pub(super) plan: &'a Arc<Plan>,
+    /// The plan that came with the call. Without one, the key's or the limiter's is looked up only
+    /// after a miss: a change of those makes their denials be forgotten.
+    pub(super) brought: Option<&'a Arc<Plan>>,
     pub(super) cost: u64,
     /// `None` if the caller does not wait.
     pub(super) max_wait: Option<Duration>,
     /// Whether the caller needs to know how each limit stands.
     pub(super) levels: bool,
+}
+
+impl Query<'_> {
+    /// Whether something that was made under `plan`, and has outlived no change, is for this query.
+    #[inline]
+    pub(super) fn goes_by(&self, plan: &Arc<Plan>) -> bool {
+        self.brought.map_or(!plan.comes_with_calls(), |brought| {
+            Arc::ptr_eq(brought, plan)
+        })
+    }
 }
 
 pub(super) struct Denials {
@@ -86,21 +98,18 @@ impl Denials {
         self.hasher.hash_one(key) as usize % SHARDS
     }
 
-    /// Repeats a recent denial, if there was one for this cost or less.
-    #[allow(
-        clippy::result_large_err,
-        reason = "a flood takes this way, so it is not boxed"
-    )]
-    pub(super) fn check(&self, query: Query<'_>) -> Result<Miss, (Denied, Standing)> {
+    /// Repeats a recent denial, if there was one for this cost or less. If the query needs levels,
+    /// it fills in `standing`.
+    #[inline]
+    pub(super) fn check(&self, query: Query<'_>, standing: &mut Standing) -> Result<Miss, Denied> {
         let (index, now) = (self.shard_of(query.key), Instant::now());
         let shard = self.shards[index].lock();
         let entry = shard
             .entries
             .get(query.key)
             .filter(|entry| query.cost >= entry.cost);
-        let fresh = entry.filter(|entry| now < entry.until && entry.answers(query, now));
-        match fresh {
-            Some(entry) => Err(entry.repeat(query, now)),
+        match entry.filter(|entry| now < entry.until && entry.answers(query, now)) {
+            Some(entry) => Err(entry.repeat(query, now, standing)),
             None => Ok(Miss {
                 shard: index,
                 epoch: shard.epoch,
@@ -112,17 +121,22 @@ impl Denials {
 
     /// Repeats a denial of any age whose retry time has not come, for when Redis cannot be asked.
     #[cfg(feature = "http")]
-    pub(super) fn check_offline(&self, query: Query<'_>) -> Option<(Denied, Standing)> {
+    pub(super) fn check_offline(
+        &self,
+        query: Query<'_>,
+        standing: &mut Standing,
+    ) -> Option<Denied> {
         let (shard, now) = (self.shards[self.shard_of(query.key)].lock(), Instant::now());
         let entry = shard.entries.get(query.key)?;
         let holds = query.cost >= entry.cost && now < entry.due && entry.answers(query, now);
-        holds.then(|| entry.repeat(query, now))
+        holds.then(|| entry.repeat(query, now, standing))
     }
 
-    /// Takes note of what Redis decided after a miss.
+    /// Takes note of what Redis decided after a miss. `plan` was looked up after that.
     pub(super) fn note(
         &self,
         query: Query<'_>,
+        plan: &Arc<Plan>,
         miss: Miss,
         denied: Option<Denied>,
         standing: &Standing,
@@ -137,7 +151,7 @@ impl Denials {
         };
         let wait = denied.retry_after().unwrap_or(self.memory).min(TEN_YEARS);
         let entry = Entry {
-            plan: query.plan.clone(),
+            plan: plan.clone(),
             cost: query.cost,
             denied,
             standing: query.levels.then(|| Box::new(standing.clone())),
@@ -203,7 +217,7 @@ impl Entry {
 
     /// Whether Redis would deny `query`, whose cost is no less, for the same reason.
     fn answers(&self, query: Query<'_>, now: Instant) -> bool {
-        if !Arc::ptr_eq(&self.plan, query.plan) || query.levels && self.standing.is_none() {
+        if !query.goes_by(&self.plan) || query.levels && self.standing.is_none() {
             return false;
         }
         match (self.denied.reason, query.max_wait) {
@@ -216,12 +230,14 @@ impl Entry {
         }
     }
 
-    fn repeat(&self, query: Query<'_>, now: Instant) -> (Denied, Standing) {
+    #[inline]
+    fn repeat(&self, query: Query<'_>, now: Instant, standing: &mut Standing) -> Denied {
         let waited = now.saturating_duration_since(self.received).as_nanos() as u64;
-        let standing = self.standing.as_deref().filter(|_| query.levels);
-        let standing = standing.map(|it| aged(it, waited)).unwrap_or_default();
+        if let Some(stored) = self.standing.as_deref().filter(|_| query.levels) {
+            *standing = aged(stored, waited);
+        }
         if let Some(limit) = self.plan.too_small_for(query.cost) {
-            return (never_fits(limit, self.denied.remaining), standing);
+            return never_fits(limit, self.denied.remaining);
         }
         let mut wait = u128::from(self.denied.wait.nanos().saturating_sub(waited));
         // For a larger cost, only a token bucket's wait can be worked out from here.
@@ -234,7 +250,7 @@ impl Entry {
         }
         let mut denied = self.denied;
         denied.wait = Span::from_nanos(wait);
-        (denied, standing)
+        denied
     }
 }
 
@@ -254,16 +270,16 @@ mod tests {
         let plan = &Arc::new(Plan::new(Quota::per_hour(1)).unwrap());
         let query = Query {
             key,
-            plan,
+            brought: None,
             cost: 1,
             max_wait: None,
             levels: false,
         };
-        let miss = denials.check(query).ok().unwrap();
+        let miss = denials.check(query, &mut Standing::default()).unwrap();
         meanwhile();
         let denied = Denied::new(Some(Span::from_nanos(u64::MAX)), 0);
-        denials.note(query, miss, Some(denied), &Standing::default());
-        denials.check(query).is_err()
+        denials.note(query, plan, miss, Some(denied), &Standing::default());
+        denials.check(query, &mut Standing::default()).is_err()
     }
 
     #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tokio::task::coop::consume_budget;
 
 use super::client::Client;
-use super::decide::Outcome;
+use super::decide::Details;
 use super::denials::Query;
 use super::lease::Leases;
 use super::plan::Plan;
@@ -62,7 +62,7 @@ impl RedisLimiter {
     /// If the future is dropped after its call was sent, the tokens may be spent.
     #[inline]
     pub async fn try_acquire(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Granted, Refusal> {
-        self.grant(key.as_ref(), cost, None, None).await
+        self.grant(plain(key.as_ref(), cost), None).await
     }
 
     /// Like [`try_acquire`](Self::try_acquire), under a quota that comes with the call, such as a
@@ -77,7 +77,19 @@ impl RedisLimiter {
         cost: u64,
         quota: &Quota,
     ) -> Result<Granted, Refusal> {
-        self.grant(key.as_ref(), cost, Some(quota), None).await
+        let plan = self.client.plans.for_call(key.as_ref(), Some(quota));
+        if plan.is_err() {
+            consume_budget().await;
+        }
+        let brought = Some(&plan?);
+        self.grant(
+            Query {
+                brought,
+                ..plain(key.as_ref(), cost)
+            },
+            None,
+        )
+        .await
     }
 
     /// Like [`try_acquire`](Self::try_acquire), with a receipt for
@@ -87,20 +99,15 @@ impl RedisLimiter {
         key: impl AsRef<[u8]>,
         cost: u64,
     ) -> Result<Receipt, Refusal> {
-        consume_budget().await;
-        let (key, max_wait, levels) = (key.as_ref(), None, true);
-        let plan = &self.client.plans.usual(key);
-        let outcome = self
-            .decide(Query {
-                key,
-                plan,
-                cost,
-                max_wait,
-                levels,
-            })
-            .await?;
-        outcome.decision?;
-        Ok(Receipt::new(cost, outcome.standing))
+        let (query, mut details) = (
+            Query {
+                levels: true,
+                ..plain(key.as_ref(), cost)
+            },
+            Details::default(),
+        );
+        self.grant(query, Some(&mut details)).await?;
+        Ok(Receipt::new(cost, details.standing))
     }
 
     /// Waits for `cost` tokens, first come, first served across all processes.
@@ -123,7 +130,15 @@ impl RedisLimiter {
         cost: u64,
         max_wait: Duration,
     ) -> Result<Granted, Refusal> {
-        self.grant(key.as_ref(), cost, None, Some(max_wait)).await
+        let max_wait = Some(max_wait);
+        self.grant(
+            Query {
+                max_wait,
+                ..plain(key.as_ref(), cost)
+            },
+            None,
+        )
+        .await
     }
 
     /// The whole tokens that a key could take now. Looking does not add the key.
@@ -257,43 +272,24 @@ impl RedisLimiter {
         replies.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
+    /// Decides on a lease, from a recent denial or on Redis. A query for levels comes with `details`.
     #[inline]
     async fn grant(
         &self,
-        key: &[u8],
-        cost: u64,
-        quota: Option<&Quota>,
-        max_wait: Option<Duration>,
+        query: Query<'_>,
+        details: Option<&mut Details>,
     ) -> Result<Granted, Refusal> {
         // A caller that is answered from memory in a loop must not keep the runtime to itself.
         consume_budget().await;
-        let brought = quota
-            .map(|_| self.client.plans.for_call(key, quota))
-            .transpose()?;
-        if let Some(leases) = &self.leases
-            && let Some(granted) = leases.take(key, cost, brought.as_ref())
-        {
+        let leases = self.leases.as_ref();
+        if let Some(granted) = leases.and_then(|leases| leases.take(query)) {
             return Ok(granted);
         }
-        let plan = &brought.unwrap_or_else(|| self.client.plans.usual(key));
-        let query = Query {
-            key,
-            plan,
-            cost,
-            max_wait,
-            levels: false,
-        };
-        Ok(self.decide(query).await?.decision?)
-    }
-
-    async fn decide(&self, query: Query<'_>) -> Result<Outcome, Error> {
-        match self
-            .leases
-            .as_ref()
-            .and_then(|leases| leases.decide(query, true))
-        {
-            Some(outcome) => Ok(outcome),
-            None => self.client.decide(query).await,
+        let unread = &mut Details::default();
+        let details = details.unwrap_or(unread);
+        match leases.and_then(|leases| leases.decide(query, true, &mut details.standing)) {
+            Some(decision) => Ok(decision?),
+            None => Ok(self.client.decide(query, details).await??),
         }
     }
 
@@ -325,6 +321,17 @@ impl RedisLimiter {
             level.remaining = (level.remaining + held).min(level.limit.burst());
         }
         standing
+    }
+}
+
+#[inline]
+fn plain(key: &[u8], cost: u64) -> Query<'_> {
+    Query {
+        key,
+        brought: None,
+        cost,
+        max_wait: None,
+        levels: false,
     }
 }
 

@@ -24,6 +24,7 @@ const SOURCE: &str = concat!(
     include_str!("lua/log.lua"),
     include_str!("lua/meter.lua"),
     include_str!("lua/ceiling.lua"),
+    include_str!("lua/marks.lua"),
     include_str!("lua/line.lua"),
     include_str!("lua/open.lua"),
     include_str!("lua/close.lua"),

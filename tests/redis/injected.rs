@@ -38,7 +38,12 @@ end
 local function stand_in(real) return function(name, ...)
   counted({ ... })
   if name == 'TIME' then return { (micros - micros % 1e6) / 1e6, micros % 1e6 } end
-  if name == 'PEXPIREAT' then return real('HSET', 'expiries', ...) end
+  if name == 'PEXPIREAT' then
+    -- As if the script had run for a tenth of a second by now.
+    local key, expiry = ...
+    if expiry * 1000 <= micros + 1e5 then real('DEL', key) end
+    return real('HSET', 'expiries', ...)
+  end
   if name ~= 'SET' then return counted(real(name, ...)) end
   local key, value, unit, expiry = ...
   assert(unit == 'PXAT')

@@ -229,3 +229,30 @@ async fn an_answer_ends_an_outage_even_if_its_request_has_to_wait() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_leased_gateway_decides_a_busy_client_by_itself() {
+    let server = Server::start();
+    let mut command = example("gateway");
+    command.args([
+        "--quota",
+        "100000/3650day",
+        "--leased",
+        "--redis",
+        &server.url(),
+    ]);
+    let (gateway, address) = Process::start(&mut command);
+    assert_eq!(web::Server(address).statuses(["/"; 400]).await, [200; 400]);
+    let observer = builder("100000/3650day").url(&server.url()).unwrap();
+    let name: String = server.query("RANDOMKEY");
+    let (prefix, key) = name.split_once("{}").unwrap();
+    let observer = penstock::RedisLimiter::builder(prefix, observer.quota())
+        .connection_of(&observer)
+        .unwrap();
+    eventually("the unused tokens are back", async || {
+        observer.available(key).await == Ok(99_600)
+    })
+    .await;
+    assert!(server.info("cmdstat_set:calls=") < 300.0);
+    drop(gateway);
+}

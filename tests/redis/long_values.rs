@@ -156,7 +156,7 @@ async fn waiters_leave_a_long_line_without_its_being_copied() {
         }
         // The line takes 85,000 bytes.
         let per_call = (redis.bytes_moved() - before) / 1_000;
-        assert!(per_call < 25_000, "{text}: {per_call}");
+        assert!(per_call < 16_000, "{text}: {per_call}");
         while waiters.pop().is_some() {}
         assert_eq!(wait_for_a_newcomer(&limiter).await, first_wait, "{text}");
     }
@@ -194,4 +194,33 @@ async fn a_long_line_keeps_the_quota_and_reuses_the_places_at_its_end() {
             assert!(judge.try_acquire(1).is_ok(), "{text} at {end:?}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_value_that_expires_while_it_is_written_leaves_nothing_behind() {
+    let (server, redis) = paused();
+    let limiter = redis.limiter("1000/150ms log");
+    for _ in 0..400 {
+        limiter.charge("a", 1).await.unwrap();
+    }
+    advance(100).await;
+    limiter.refund("a", 1).await.unwrap();
+    assert_eq!(server.query::<u64>("EXISTS test{}a"), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_under_several_quotas_can_meet_a_long_value_in_one_script() {
+    let (_server, redis) = paused();
+    let (limiter, other) = (redis.limiter("1000/day log"), quota("2000/day log"));
+    assert_eq!(passes(&limiter, "a", 400).await, 400);
+    let looks = async || {
+        limiter
+            .standing_with("a", &other)
+            .await
+            .unwrap()
+            .remaining()
+    };
+    let takes = async || limiter.try_acquire("a", 1).await.unwrap().remaining();
+    let answers = tokio::join!(takes(), looks(), takes(), looks(), takes());
+    assert_eq!(answers, (599, 1_599, 598, 1_598, 597));
 }

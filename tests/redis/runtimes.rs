@@ -82,3 +82,14 @@ async fn a_loop_that_is_answered_from_memory_lets_other_tasks_run() {
         }
     }
 }
+
+#[test]
+fn a_call_is_a_small_future_that_can_move_between_threads() {
+    fn bytes(future: impl Future + Send) -> usize {
+        size_of_val(&future)
+    }
+    let limiter = builder("1/s").url("redis://127.0.0.1").unwrap();
+    let call = bytes(limiter.try_acquire("a", 1));
+    assert!(call <= 1_280, "{call}");
+    assert!(bytes(limiter.for_each(|_, _| ())) + bytes(limiter.migrate_clear_names()) < 16_384);
+}

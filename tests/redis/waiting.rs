@@ -99,7 +99,7 @@ async fn a_line_that_all_have_left_cost_nothing() {
         let (_server, redis) = paused();
         let limiter = redis.limiter(quota);
         limiter.try_acquire("a", 6).await.unwrap();
-        let waits = join_all([5; 200].map(|cost| limiter.acquire("a", cost)));
+        let waits = join_all((0..200).map(|_| limiter.acquire("a", 5)));
         assert!(timeout(ms(20), waits).await.is_err());
         sleep(ms(1)).await;
         assert_eq!(limiter.available("a").await, Ok(4), "{quota}");

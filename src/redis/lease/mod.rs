@@ -4,6 +4,8 @@
 //! does no I/O. `table` holds the leases, and carries out what the policy decides.
 
 mod demand;
+mod entry;
+mod exit;
 mod policy;
 mod table;
 

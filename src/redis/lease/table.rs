@@ -1,38 +1,47 @@
 //! A limiter's leases: finding a key's, drawing for it, and giving back what is not used.
 
+use std::cell::RefCell;
 use std::sync::Weak;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ahash::{AHashMap, RandomState};
 use crossbeam_utils::CachePadded;
-use futures_util::future::join_all;
 use tokio::runtime::Handle;
 
 use super::demand::Demand;
+use super::entry::Lease;
+use super::exit::send_before_exit;
 use super::policy::{Delivery, MILLISECOND, Policy, leasable_burst};
 use crate::clock::{Clock, Timeline};
 use crate::local::stock::{BALANCE_SHARE, Stock};
-use crate::model::decision::{Granted, Span};
+use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
 use crate::model::standing::Standing;
 use crate::redis::client::Client;
-use crate::redis::decide::Outcome;
 use crate::redis::denials::Query;
-use crate::redis::plan::Plan;
-use crate::redis::request::{Op, Request, receipt};
-use crate::sync::{Arc, AtomicU64, Mutex, Relaxed, RwLock};
+use crate::redis::request::{Op, Request};
+use crate::sync::{Arc, AtomicU64, Mutex, OnceLock, Relaxed, RwLock};
 
 const SHARDS: usize = 16;
 /// Past these bounds on memory, keys go to Redis call by call.
 const SHARD_LEASES: usize = 1_024;
 const MAX_KEY_BYTES: usize = 256;
+const RECENT_LEASES: usize = 128;
 const SWEEP_PAUSE: u64 = 100 * MILLISECOND;
 
 /// Leases by the hash of their key. A key whose hash is taken is not leased.
 type Shard = RwLock<AHashMap<u64, Arc<Lease>>>;
 
+thread_local! {
+    /// The leases that this thread last took from, by hash. Finding one here takes no lock, which
+    /// would cost more than the rest of a grant. One that has ended has no tokens, so it is harmless.
+    static RECENT: RefCell<[Option<Arc<Lease>>; RECENT_LEASES]> =
+        const { RefCell::new([const { None }; RECENT_LEASES]) };
+}
+
 pub(crate) struct Leases {
+    /// Tells this table's leases from those of every other.
+    number: u64,
     client: Arc<Client>,
     time: Timeline,
     hasher: RandomState,
@@ -42,50 +51,13 @@ pub(crate) struct Leases {
     sweeper: Mutex<(u64, Option<u64>)>,
 }
 
-struct Lease {
-    key: Box<[u8]>,
-    plan: Arc<Plan>,
-    burst: u64,
-    stock: Stock,
-    /// Copies of [`Policy::outlook`], so that a grant takes no lock. They may be a step behind.
-    beside_stock: AtomicU64,
-    to_fill: AtomicU64,
-    policy: Mutex<Policy>,
-}
-
-impl Lease {
-    #[inline]
-    fn granted(&self, cost: u64, left: u64) -> Granted {
-        let remaining = self.beside_stock.load(Relaxed).saturating_add(left);
-        Granted {
-            remaining: remaining.min(self.burst.saturating_sub(cost)),
-            reset: Span::from_nanos(self.to_fill.load(Relaxed)),
-        }
-    }
-
-    /// Runs a step of the policy, and gives the requests that return what it no longer needs.
-    fn step<T>(
-        &self,
-        client: &Client,
-        step: impl FnOnce(&mut Policy, &Stock) -> T,
-    ) -> (T, Vec<Request>) {
-        let mut policy = self.policy.lock();
-        let result = step(&mut policy, &self.stock);
-        let (beside_stock, to_fill) = policy.outlook();
-        self.beside_stock.store(beside_stock, Relaxed);
-        self.to_fill.store(to_fill, Relaxed);
-        let unused = policy.unused.drain(..).filter(|drawn| drawn.tokens > 0);
-        let returns = unused.map(|drawn| {
-            let op = Op::RefundGrant(drawn.tokens, receipt(drawn.cost, &drawn.standing, &[]));
-            Request::new(client.names().name(&self.key), self.plan.clone(), op)
-        });
-        (result, returns.collect())
-    }
-}
-
 impl Leases {
     pub(crate) fn new(client: Arc<Client>, clock: Clock) -> Result<Self, Error> {
+        static TABLES: OnceLock<AtomicU64> = OnceLock::new();
         Ok(Self {
+            number: TABLES
+                .get_or_init(|| AtomicU64::new(0))
+                .fetch_add(1, Relaxed),
             client,
             time: Timeline::start(clock)?,
             hasher: RandomState::new(),
@@ -110,34 +82,51 @@ impl Leases {
             .cloned()
     }
 
-    /// Grants from the key's stock, if that has the tokens. `plan` is the one that came with the
-    /// call, if any did.
+    /// Grants from the key's stock, if that has the tokens and the query needs no levels.
     #[inline]
-    pub(crate) fn take(&self, key: &[u8], cost: u64, plan: Option<&Arc<Plan>>) -> Option<Granted> {
-        let (hash, shard) = self.locate(key);
-        let leases = shard.read();
-        let lease = leases.get(&hash).filter(|lease| *lease.key == *key)?;
-        // A change of the limiter's or the key's quota ends the lease, so it needs no check here.
-        if !plan.map_or(!lease.plan.comes_with_calls(), |plan| {
-            Arc::ptr_eq(plan, &lease.plan)
-        }) {
+    pub(crate) fn take(&self, query: Query<'_>) -> Option<Granted> {
+        let Query {
+            key,
+            cost,
+            levels: false,
+            ..
+        } = query
+        else {
             return None;
-        }
-        Some(lease.granted(cost, lease.stock.take(cost, self.time.now())?))
+        };
+        let (hash, shard) = self.locate(key);
+        let take_from = |lease: &Lease| {
+            let is_ours =
+                lease.table == self.number && query.goes_by(&lease.plan) && *lease.key == *key;
+            let left = is_ours.then(|| lease.stock.take(cost, self.time.now()))??;
+            Some(lease.granted(cost, left))
+        };
+        let take = |recent: &RefCell<[Option<Arc<Lease>>; RECENT_LEASES]>| {
+            let recent = &mut recent.try_borrow_mut().ok()?[hash as usize % RECENT_LEASES];
+            recent.as_deref().and_then(take_from).or_else(|| {
+                let lease = shard.read().get(&hash)?.clone();
+                take_from(recent.insert(lease))
+            })
+        };
+        RECENT.try_with(take).ok()?
     }
 
     /// Decides a query on the key's lease if that can be done, and starts a lease or a draw if one
     /// is due. Without `may_draw`, it only spends what is held.
-    pub(crate) fn decide(self: &Arc<Self>, query: Query<'_>, may_draw: bool) -> Option<Outcome> {
+    pub(crate) fn decide(
+        self: &Arc<Self>,
+        query: Query<'_>,
+        may_draw: bool,
+        standing: &mut Standing,
+    ) -> Option<Result<Granted, Denied>> {
         let (cost, now) = (query.cost, self.time.now());
         let lease = self.lease_for(query, now)?;
-        let runtime = Handle::try_current().ok().filter(|_| may_draw);
         let timeout = self.client.batcher.exchange.timeout.as_nanos() as u64;
         let (decided, wanted) = self.step(&lease, |policy, stock| {
             let is_granted = policy.take(stock, cost, now);
-            let wanted = runtime
-                .as_ref()
-                .and_then(|_| policy.start_draw(stock, now, timeout));
+            let wanted = may_draw
+                .then(|| policy.start_draw(stock, now, timeout))
+                .flatten();
             let denied = if is_granted {
                 None
             } else {
@@ -145,34 +134,30 @@ impl Leases {
             };
             // A caller that will wait joins the line on Redis.
             let denied = denied.filter(|_| query.max_wait.is_none());
-            let standing = || match query.levels {
-                true => policy.standing(stock, cost, denied, now),
-                false => Standing::default(),
-            };
-            (
-                (is_granted || denied.is_some()).then(|| (denied, standing())),
-                wanted,
-            )
+            let is_decided = is_granted || denied.is_some();
+            if is_decided && query.levels {
+                *standing = policy.standing(stock, cost, denied, now);
+            }
+            (is_decided.then_some(denied), wanted)
         });
-        if let (Some(runtime), Some(wanted)) = (runtime, wanted) {
+        if let Some(wanted) = wanted
+            && let Ok(runtime) = Handle::try_current()
+        {
             self.keep_sweeping(&runtime, now);
             runtime.spawn(self.clone().draw(lease.clone(), wanted));
         }
-        let (denied, standing) = decided?;
-        let decision = denied.map_or_else(|| Ok(lease.granted(cost, lease.stock.held())), Err);
-        Some(Outcome::at_once(decision, standing))
+        Some(decided?.map_or_else(|| Ok(lease.granted(cost, lease.stock.held())), Err))
     }
 
     /// The key's lease under the query's quota. A key gets one once it is busy.
     fn lease_for(self: &Arc<Self>, query: Query<'_>, now: u64) -> Option<Arc<Lease>> {
-        let Query {
-            key, plan, cost, ..
-        } = query;
-        let burst = leasable_burst(plan).filter(|&burst| (1..=burst).contains(&cost))?;
+        let Query { key, cost, .. } = query;
         match self.find(key) {
-            Some(lease) if Arc::ptr_eq(&lease.plan, plan) => return Some(lease),
+            _ if cost == 0 || key.len() > MAX_KEY_BYTES => return None,
+            Some(lease) if query.goes_by(&lease.plan) => {
+                return (cost <= lease.burst).then_some(lease);
+            }
             Some(_) => self.end(key),
-            None if key.len() > MAX_KEY_BYTES => return None,
             None => {}
         }
         let (hash, shard) = self.locate(key);
@@ -180,22 +165,18 @@ impl Leases {
         let runtime = Handle::try_current().ok()?;
         let mut leases = shard.write();
         // Under the shard's lock, so that a change of quota either shows here or finds this lease.
-        let own = self.client.plans.own(key);
-        let in_force =
-            own.or_else(|| (!plan.comes_with_calls()).then(|| self.client.plans.common()));
-        let is_outdated = in_force.is_some_and(|in_force| !Arc::ptr_eq(&in_force, plan));
-        if is_outdated || leases.len() >= SHARD_LEASES || leases.contains_key(&hash) {
+        let plans = &self.client.plans;
+        let brought = query
+            .brought
+            .filter(|plan| plan.comes_with_calls())
+            .cloned();
+        let plan = plans.own(key).or(brought).unwrap_or_else(|| plans.common());
+        let burst = leasable_burst(&plan).filter(|&burst| cost <= burst)?;
+        if !query.goes_by(&plan) || leases.len() >= SHARD_LEASES || leases.contains_key(&hash) {
             return None;
         }
-        let lease = Arc::new(Lease {
-            key: key.into(),
-            plan: plan.clone(),
-            burst,
-            stock: Stock::default(),
-            beside_stock: AtomicU64::new(0),
-            to_fill: AtomicU64::new(0),
-            policy: Mutex::new(Policy::new(plan, burst, (calls * cost, elapsed), now)),
-        });
+        let policy = Policy::new(&plan, burst, (calls * cost, elapsed), now);
+        let lease = Arc::new(Lease::new(self.number, key, plan, burst, policy));
         leases.insert(hash, lease.clone());
         drop(leases);
         self.keep_sweeping(&runtime, now);
@@ -292,43 +273,8 @@ impl Leases {
     }
 }
 
-/// Waits for a thread when dropped.
-struct Joined(Option<JoinHandle<()>>);
-
-impl Drop for Joined {
-    fn drop(&mut self) {
-        let _ = self.0.take().map(JoinHandle::join);
-    }
-}
-
 impl Drop for Leases {
-    /// The last handle often goes just before its runtime does, so the tokens go back from a thread
-    /// and a connection of their own. A runtime that shuts down waits for that, up to the time-out.
     fn drop(&mut self) {
-        let (returns, client) = (self.end_all(), self.client.clone());
-        if returns.is_empty() {
-            return;
-        }
-        let (running, ended) = tokio::sync::oneshot::channel::<()>();
-        let thread = std::thread::Builder::new()
-            .name("penstock-leases".into())
-            .spawn(move || {
-                let _running = running;
-                if let Ok(runtime) = tokio::runtime::Builder::new_current_thread()
-                    .enable_all()
-                    .build()
-                {
-                    runtime.block_on(join_all(
-                        returns.into_iter().map(|request| client.call(request)),
-                    ));
-                }
-            });
-        let joined = Joined(thread.ok());
-        if let Ok(runtime) = Handle::try_current() {
-            runtime.spawn(async move {
-                let _joined = joined;
-                let _ = ended.await;
-            });
-        }
+        send_before_exit(self.client.clone(), self.end_all());
     }
 }

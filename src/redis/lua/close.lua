@@ -34,7 +34,7 @@ local function parts_of(own, at, extras, expires)
   end
   parts.named = #parts
   if extras.line then
-    add('', '', extras.line.save(0))
+    add('', '', '', extras.line.list())
     parts.line = extras.line
     for _, meter in ipairs(extras.forecast) do add('', '', meter.save()) end
   end
@@ -53,8 +53,8 @@ end
 
 local function whole_value(parts, own, at)
   local pieces = { head_of(parts, own, ''), encode('<d', at) }
-  for _, part in ipairs(parts) do
-    pieces[#pieces + 1] = part.bytes
+  for index, part in ipairs(parts) do
+    pieces[#pieces + 1] = index == parts.named + 1 and parts.line.save(0) or part.bytes
     if part.list then pieces[#pieces + 1] = list_bytes(part.list) end
   end
   return concat(pieces)
@@ -82,34 +82,49 @@ local function padded_value(parts, own, at, afresh)
     if size > LEAST_PADDING then skip(size - LEAST_PADDING) end
     write(encode('<dd', 0, size))
   end
+  local function fits(room) return not afresh and room >= LEAST_PADDING and room % 16 == 0 end
 
-  write(head_of(parts, own, ' +' .. PADDING) .. encode('<d', at))
-  for index, part in ipairs(parts) do
-    local bytes, list, is_line = part.bytes, part.list, index == parts.named + 1
+  -- A list that has to move leaves room for what is before it to grow.
+  local function place(bytes, list)
     local long = list and list.size > LONG_LIST
-    local room = long and not afresh and list.stored > 0 and list.pos - cursor() - #bytes or 0
-    if is_line then
-      local spacers = room % 16
-      growing = growing + list.size / 16 + 128
-      if room - 17 * spacers >= LEAST_PADDING then bytes = parts.line.save(spacers) end
-      room = room - 17 * spacers
-    end
-    local stays = room >= LEAST_PADDING and room % 16 == 0
-    pad(stays and room or LEAST_PADDING + (long and 16 * floor(growing / 4) or 0))
+    local room = long and list.stored > 0 and list.pos - cursor() - #bytes or 0
+    pad(fits(room) and room or LEAST_PADDING + (long and 16 * floor(growing / 4) or 0))
     write(bytes)
-    if stays then
+    if fits(room) then
       skip(16 * list.stored)
       write(added_bytes(list))
       writes.whole = false
     elseif list then
       write(list_bytes(list))
     end
-    if list then growing = growing + list.size + 128 end
-    if is_line then
-      -- A short line's forecast is cheaper to work out again than to move.
-      write(encode('<d', parts.line.is_long() and 1 or 0))
-      if not parts.line.is_long() then break end
+  end
+
+  local function place_line(line, list)
+    local patches = list.size > LONG_LIST and line.patches()
+    if patches and fits(patches[1] - cursor()) then
+      pad(patches[1] - cursor())
+      for index = 1, #patches, 2 do
+        if patches[index] > cursor() then skip(patches[index] - cursor()) end
+        write(patches[index + 1])
+      end
+      writes.whole = false
+    else
+      -- Each spacer takes 17 bytes, and padding comes in sixteens.
+      growing = growing + list.size / 16 + 128
+      place(line.save((list.pos - cursor() - list.size) % 16), list)
     end
+    -- A short line's forecast is cheaper to work out again than to move.
+    write(encode('<d', line.is_long() and 1 or 0))
+  end
+
+  write(head_of(parts, own, ' +' .. PADDING) .. encode('<d', at))
+  for index, part in ipairs(parts) do
+    if index == parts.named + 1 then
+      place_line(parts.line, part.list)
+    elseif index <= parts.named or parts.line.is_long() then
+      place(part.bytes, part.list)
+    end
+    if part.list then growing = growing + part.list.size + 128 end
   end
   if not parts.line then
     local left = writes.whole and 0 or length + 1 - cursor()
@@ -136,10 +151,11 @@ end
 
 -- Stores the parts of a long value, and says whether the key is ours.
 local function store_long(key, parts, own, at, expires)
-  local millis = digits((expires + -expires % 1000) / 1000)
-  -- The first of these changes nothing. An access list may forbid either.
+  local millis = (expires + -expires % 1000) / 1000
+  -- An access list may forbid these. The true expiry is set last: if it has passed while this script
+  -- ran, Redis deletes the key at once, and any later write would make a new one with holes in it.
   local patchable = values[key] and type(redis.pcall('SETRANGE', name, '0', '')) == 'number'
-    and type(redis.pcall('PEXPIREAT', name, millis)) == 'number'
+    and type(redis.pcall('PEXPIREAT', name, digits(millis + 3600e3))) == 'number'
   if not patchable then
     local ours = store(key, whole_value(parts, own, at), expires)
     values[key] = nil
@@ -147,7 +163,7 @@ local function store_long(key, parts, own, at, expires)
   end
 
   local used = 16384
-  for _, part in ipairs(parts) do used = used + #part.bytes + (part.list and 16 * part.list.size or 0) end
+  for _, part in ipairs(parts) do used = used + #part.bytes + (part.list and 17 * part.list.size or 0) end
   local writes, size = padded_value(parts, own, at, length > 2 * used)
   if writes.whole then
     -- Made to size first, so that Redis reserves no room beyond it.
@@ -155,7 +171,7 @@ local function store_long(key, parts, own, at, expires)
     call('SETRANGE', name, digits(size - 1), '\0')
   end
   for index = 1, #writes, 2 do call('SETRANGE', name, digits(writes[index] - 1), writes[index + 1]) end
-  if writes.whole then call('PEXPIREAT', name, millis) end
+  call('PEXPIREAT', name, digits(millis))
   values[key] = nil
   return true
 end

@@ -8,65 +8,75 @@ local SHORT_LINE = 64
 -- No call steps through more bookings than this. Beyond it, neighbours count at the later time.
 local MAX_STEPS = 1024
 
--- Starts an empty line, or loads the one at `pos` and gives the next position too.
-local function new_line(pos)
+-- Starts an empty line, or loads the one at `start` and gives the next position too.
+local function new_line(start)
   local WAITING, GAP, CLOSED = 'w', 'g', 'x'
-  local self, marks, bookings = { queued = 0 }, '', new_list(0, 0)
-  if pos then
-    local size
-    self.queued, size, pos = read_pair(pos)
-    marks, bookings, pos = read_bytes(pos, size), new_list(pos + size, size), pos + 17 * size
-    assert(pos <= length + 1 and sub(marks, -1) == WAITING)
-  end
+  -- The first `past` bookings have had their time. `stored` is how many the value has.
+  local self, past, stored, pos = { queued = 0 }, 0, 0, 0
+  if start then self.queued, stored, pos = read_pair(start) end
+  local marks, bookings = new_marks(pos, stored), new_list(pos + stored, stored)
+  assert(not start or pos + 17 * stored <= length + 1 and marks.find(WAITING, stored, stored))
 
-  local function mark(index, letters)
-    marks = sub(marks, 1, index - 1) .. letters .. sub(marks, index + 1)
-  end
-
-  -- Calls `take(time, cost)` for those of the first `count` bookings whose mark matches `pattern`.
-  local function each(count, pattern, take)
-    local stride, joined, sum = math.ceil(count / MAX_STEPS), 0, 0
-    local index = count > 0 and find(marks, pattern)
-    while index and index <= count do
+  -- Calls `take(time, cost)` for the bookings from `from` to `to` whose mark matches `pattern`.
+  local function each(from, to, pattern, take)
+    local stride, joined, sum = math.ceil((to - from + 1) / MAX_STEPS), 0, 0
+    local index = marks.find(pattern, from, to)
+    while index do
       local time, cost = pair_at(bookings, index)
-      joined, sum, index = joined + 1, sum + cost, find(marks, pattern, index + 1)
-      if joined == stride or not index or index > count then
+      joined, sum, index = joined + 1, sum + cost, marks.find(pattern, index + 1, to)
+      if joined == stride or not index then
         take(time, sum)
         joined, sum = 0, 0
       end
     end
   end
 
-  function self.is_long() return #marks > SHORT_LINE end
+  function self.is_long() return marks.size - past > SHORT_LINE end
 
-  function self.last_time() return (pair_at(bookings, #marks)) end
+  function self.last_time() return (pair_at(bookings, marks.size)) end
 
-  -- `spacers` are closed gaps in the past, which lengthen what comes before the list.
-  function self.save(spacers)
-    local rep = string.rep
-    local start = encode('<dd', self.queued, #marks + spacers) .. rep(CLOSED, spacers)
-    return start .. marks .. rep('\0', 16 * spacers), bookings
+  -- The bookings that are still to come.
+  function self.list()
+    local list = copy_list(bookings)
+    drop_first(list, past)
+    return list
   end
 
-  -- Removes the bookings up to `time`, after `take(time, cost)` for the waiters'.
-  function self.serve(time, take)
-    local due = rank(bookings, time)
-    each(due, WAITING, function(at, cost)
+  -- What is stored before that list. `spacers` are closed gaps in the past, which lengthen it.
+  function self.save(spacers)
+    local counts, rep = encode('<dd', self.queued, marks.size - past + spacers), string.rep
+    return counts .. rep(CLOSED, spacers) .. marks.read(past + 1, marks.size) .. rep('\0', 16 * spacers)
+  end
+
+  -- If only marks have changed, the line can stay where it is. Then this gives a flat list of
+  -- positions and the bytes to write there, the last of which is its end.
+  function self.patches()
+    if marks.size ~= stored or bookings.stored ~= stored or past > stored / 2 then return nil end
+    local list = { start, encode('<dd', self.queued, stored), unpack(marks.changes()) }
+    list[#list + 1] = pos + 17 * stored
+    list[#list + 1] = ''
+    return list
+  end
+
+  -- Calls `take(time, cost)` for the waiters whose time has come, from `since` up to `time`.
+  function self.serve(since, time, take)
+    past = rank(bookings, time)
+    local first = past > 0 and marks.find(WAITING, rank(bookings, since - 1) + 1, past)
+    if not first then return end
+    each(first, past, WAITING, function(at, cost)
       self.queued = self.queued - cost
       take(at, cost)
     end)
-    if due > 0 then
-      marks = sub(marks, due + 1)
-      drop_first(bookings, due)
-    end
+    marks.write(first, string.rep(CLOSED, past - first + 1))
   end
 
   -- Calls `take(time, cost)` for the bookings that may yet be used.
-  function self.play(take) each(#marks, '[wg]', take) end
+  function self.play(take) each(past + 1, marks.size, '[wg]', take) end
 
   function self.push(time, cost)
-    marks, self.queued = marks .. WAITING, self.queued + cost
+    marks.write(marks.size + 1, WAITING)
     push(bookings, time, cost)
+    self.queued = self.queued + cost
   end
 
   -- Makes two gaps of one, the first of which holds `cost`.
@@ -77,20 +87,23 @@ local function new_line(pos)
     push(bookings, time, cost)
     push(bookings, time, room - cost)
     for later = index + 1, old.size do push(bookings, pair_at(old, later)) end
-    mark(index, GAP .. GAP)
+    marks.write(index + 1, marks.read(index, marks.size))
   end
 
   -- Books the first gap between two times that holds `cost`, and gives its time.
   function self.fill_gap(cost, earliest, latest)
-    local index = earliest > now and rank(bookings, earliest - 1) or 0
+    local index = max(earliest > now and rank(bookings, earliest - 1) or 0, past, self.no_gap_up_to or 0)
+    local is_first = earliest <= now
     for _ = 1, SHORT_LINE do
-      index = find(marks, GAP, index + 1, true)
+      index = marks.find(GAP, index + 1, marks.size)
+      -- Remembered, so that a batch of bookings searches the line once.
+      if is_first then self.no_gap_up_to, is_first = (index or marks.size + 1) - 1, false end
       if not index then return nil end
       local time, room = pair_at(bookings, index)
       if time > latest then return nil end
-      if room == cost or room > cost and #marks - index < SHORT_LINE then
+      if room == cost or room > cost and marks.size - index < SHORT_LINE then
         if room > cost then split(index, cost) end
-        mark(index, WAITING)
+        marks.write(index, WAITING)
         self.queued = self.queued + cost
         return time
       end
@@ -99,17 +112,19 @@ local function new_line(pos)
 
   -- For when the tokens that the gaps stood for may no longer be there.
   function self.close_gaps()
-    if find(marks, GAP, 1, true) then marks = string.gsub(marks, GAP, CLOSED) end
+    local first = marks.find(GAP, past + 1, marks.size)
+    if first then marks.write(first, (string.gsub(marks.read(first, marks.size), GAP, CLOSED))) end
   end
 
   -- The last waiting booking of this time and cost. Among many of one time, the first.
   local function find_booking(time, cost)
-    local first, last, found = rank(bookings, time - 1) + 1, rank(bookings, time), nil
-    local index = find(marks, WAITING, first, true)
-    while index and index <= last and not (found and last - first > SHORT_LINE) do
-      local _, booked = pair_at(bookings, index)
-      if booked == cost then found = index end
-      index = find(marks, WAITING, index + 1, true)
+    local last, found = rank(bookings, time), nil
+    local first = last > 1 and pair_at(bookings, last - 1) < time and last or rank(bookings, time - 1) + 1
+    local index = marks.find(WAITING, first, last)
+    while index and not (found and last - first > SHORT_LINE) do
+      local at, booked = pair_at(bookings, index)
+      if at == time and booked == cost then found = index end
+      index = marks.find(WAITING, index + 1, last)
     end
     return found
   end
@@ -117,34 +132,37 @@ local function new_line(pos)
   -- Says whether the line now ends sooner, which only a short one does. A long one keeps the gaps at
   -- its end, and after them a booking of no tokens, since the last mark must be a waiter's.
   function self.cancel(time, cost)
-    local index = find_booking(time, cost)
+    local index, size = find_booking(time, cost), marks.size
     if not index then return false end
-    mark(index, GAP)
-    self.queued = self.queued - cost
-    local size = #marks
+    marks.write(index, GAP)
+    self.queued, self.no_gap_up_to = self.queued - cost, nil
     local last_time, last_cost = pair_at(bookings, size)
+    if last_cost > 0 and index < size then return false end
     local ends = last_cost == 0 and size - 1 or size
-    if ends == size and index < size then return false end
-    if (find(marks, WAITING, SHORT_LINE + 1, true) or ends + 1) <= ends then
+    if marks.find(WAITING, max(past + SHORT_LINE + 1, index - 1), ends)
+      or marks.find(WAITING, past + SHORT_LINE + 1, ends) then
       if index == size then self.push(last_time, 0) end
       return false
     end
-    marks = string.match(sub(marks, 1, min(ends, SHORT_LINE)), '^.*w') or ''
-    keep_first(bookings, #marks)
+    local left = string.match(marks.read(past + 1, min(ends, past + SHORT_LINE)), '^.*w') or ''
+    keep_first(bookings, past + #left)
+    drop_first(bookings, past)
+    marks, past, stored = new_marks(0, 0), 0, -1
+    marks.write(1, left)
     return true
   end
 
   -- The time by which `tokens` of those queued will have been served.
   function self.time_to_serve(tokens)
-    local index = 0
+    local index = past
     for _ = 1, MAX_STEPS do
-      index = find(marks, WAITING, index + 1, true)
+      index = marks.find(WAITING, index + 1, marks.size)
       local time, cost = pair_at(bookings, index)
       tokens = tokens - cost
-      if tokens <= 0 or index == #marks then return time end
+      if tokens <= 0 or index == marks.size then return time end
     end
-    return (pair_at(bookings, min(index + tokens, #marks)))
+    return (pair_at(bookings, min(index + tokens, marks.size)))
   end
 
-  return self, pos
+  return self, pos + 17 * stored
 end

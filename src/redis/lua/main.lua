@@ -77,6 +77,7 @@ local function finish(key, value, expires)
     -- A debt from a faster quota can last longer than any time that Redis or a double can hold.
     expires = min(expires, now + 10 * TEN_YEARS)
     if type(value) == 'table' then return store_long(key, value, own, at, expires) end
+    lengths[key] = nil
     return store(key, value, expires)
   end
   if not text then return call('EXISTS', name) == 0 end

@@ -29,7 +29,7 @@ end
 
 -- Loads the line at `pos` and the forecast after it, and charges the bookings whose time has come.
 -- Gives the time of the last of those.
-local function open_line(own, stored, extras, pos, at, same_limits, padded)
+local function open_line(own, stored, extras, pos, stamp, same_limits, padded)
   local line, served
   line, pos = new_line(pos)
   local has_forecast = same_limits
@@ -44,7 +44,7 @@ local function open_line(own, stored, extras, pos, at, same_limits, padded)
     assert(padded or pos == length + 1)
   end
   if not same_limits then line.close_gaps() end
-  line.serve(at, function(due, cost)
+  line.serve(stamp, max(stamp, now), function(due, cost)
     for _, meter in ipairs(stored) do debit_kept(meter, due, cost, not meter.keep) end
     served, extras.changed = due, true
   end)
@@ -86,7 +86,7 @@ local function open_mixed(own)
   extras.changed = not same_limits or plan ~= own.plan
 
   if mark == '!' then
-    stamp = open_line(own, stored, extras, pos, at, same_limits, padded) or stamp
+    stamp = open_line(own, stored, extras, pos, stamp, same_limits, padded) or stamp
   else
     assert(pos == length + 1)
   end

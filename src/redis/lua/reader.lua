@@ -5,6 +5,8 @@ local FIRST_READ, PAGE = 4096, 512
 
 -- The open key's name, its value or the start of that, its whole length, and the pages fetched.
 local name, text, length, pages
+-- The length of each value of which `values` has only the start.
+local lengths = {}
 
 -- Some versions of Redis would write a round number with an exponent.
 local function digits(number) return string.format('%d', number) end
@@ -21,7 +23,9 @@ local function start_reading(key)
     elseif text == '' then
       text = false
     end
-    values[key] = text
+    values[key], lengths[key] = text, length
+  else
+    length = lengths[key]
   end
   length = length or text and #text or 0
   return text

@@ -1,0 +1,65 @@
+//! One key's lease: the stock that grants take from without a lock, and the policy behind one.
+
+use super::policy::Policy;
+use crate::local::stock::Stock;
+use crate::model::decision::{Granted, Span};
+use crate::redis::client::Client;
+use crate::redis::plan::Plan;
+use crate::redis::request::{Op, Request, receipt};
+use crate::sync::{Arc, AtomicU64, Mutex, Relaxed};
+
+pub(super) struct Lease {
+    /// The number of the table that it is in.
+    pub(super) table: u64,
+    pub(super) key: Box<[u8]>,
+    pub(super) plan: Arc<Plan>,
+    pub(super) burst: u64,
+    pub(super) stock: Stock,
+    /// Copies of [`Policy::outlook`], so that a grant takes no lock. They may be a step behind.
+    beside_stock: AtomicU64,
+    to_fill: AtomicU64,
+    pub(super) policy: Mutex<Policy>,
+}
+
+impl Lease {
+    pub(super) fn new(table: u64, key: &[u8], plan: Arc<Plan>, burst: u64, policy: Policy) -> Self {
+        Self {
+            table,
+            key: key.into(),
+            plan,
+            burst,
+            stock: Stock::default(),
+            beside_stock: AtomicU64::new(0),
+            to_fill: AtomicU64::new(0),
+            policy: Mutex::new(policy),
+        }
+    }
+
+    #[inline]
+    pub(super) fn granted(&self, cost: u64, left: u64) -> Granted {
+        let remaining = self.beside_stock.load(Relaxed).saturating_add(left);
+        Granted {
+            remaining: remaining.min(self.burst.saturating_sub(cost)),
+            reset: Span::from_nanos(self.to_fill.load(Relaxed)),
+        }
+    }
+
+    /// Runs a step of the policy, and gives the requests that return what it no longer needs.
+    pub(super) fn step<T>(
+        &self,
+        client: &Client,
+        step: impl FnOnce(&mut Policy, &Stock) -> T,
+    ) -> (T, Vec<Request>) {
+        let mut policy = self.policy.lock();
+        let result = step(&mut policy, &self.stock);
+        let (beside_stock, to_fill) = policy.outlook();
+        self.beside_stock.store(beside_stock, Relaxed);
+        self.to_fill.store(to_fill, Relaxed);
+        let unused = policy.unused.drain(..).filter(|drawn| drawn.tokens > 0);
+        let returns = unused.map(|drawn| {
+            let op = Op::RefundGrant(drawn.tokens, receipt(drawn.cost, &drawn.standing, &[]));
+            Request::new(client.names().name(&self.key), self.plan.clone(), op)
+        });
+        (result, returns.collect())
+    }
+}
