@@ -1,5 +1,9 @@
 //! The contract suite on each way into a local limiter.
 
+#[cfg(target_family = "wasm")]
+#[macro_use]
+extern crate penstock_test_wasm;
+
 #[macro_use]
 mod suite;
 

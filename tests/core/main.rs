@@ -1,10 +1,16 @@
 //! What the contract suite leaves: text, clocks, the table, leases, threads and waiting.
 
+#[cfg(target_family = "wasm")]
+#[macro_use]
+extern crate penstock_test_wasm;
+
 mod blocking;
 mod cap;
 mod claims;
 mod clocks;
 mod leases;
+#[cfg(feature = "tokio")]
+mod llm;
 mod overrides;
 #[cfg(feature = "tokio")]
 mod pacing;
