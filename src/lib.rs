@@ -13,15 +13,57 @@
 //! # Ok::<(), penstock::Error>(())
 //! ```
 //!
-//! A [`Quota`] picks the algorithm: see [`Kind`]. A [`Limiter`] has one bucket, and a
-//! [`KeyedLimiter`] has one for each key. Neither ever grants more than its quota allows.
+//! A [`Quota`] says how much is allowed, and picks the algorithm: see [`Kind`]. Build one in code, or
+//! parse text such as `10/s and 1000/day fixed aligned`. No limiter grants more than its quota
+//! allows, and all of them are shared by reference or in an `Arc`.
+//!
+//! # Pick a type
+//!
+//! | To limit | Use |
+//! |---|---|
+//! | one thing: a whole service, a connection, your calls to a provider | [`Limiter`] |
+//! | each address, user or API key | [`KeyedLimiter`] |
+//! | how many requests each key has open at once | [`InFlightLimiter`] |
+//! | requests to an HTTP or gRPC server | `http::Gate`, which is also `http::RateLimitLayer` |
+//! | keys across many servers | `RedisLimiter` |
+//! | the items of a stream or sink, or the bytes of a socket | `PacedStream`, `PacedSink`, `PacedIo` |
+//!
+//! # Pick a verb
+//!
+//! A `KeyedLimiter` has the same methods as a `Limiter`, with the key in front.
+//!
+//! | To | Call |
+//! |---|---|
+//! | refuse what is over the limit | [`try_acquire`](Limiter::try_acquire) |
+//! | wait for it instead | `acquire(..).await`, or [`acquire_blocking`](Limiter::acquire_blocking) |
+//! | take as much as there is | [`take_up_to`](Limiter::take_up_to) |
+//! | take from several limiters, all or nothing | [`try_acquire_all`]; to wait, `acquire_all` |
+//! | pay an estimate, and settle it later | [`try_acquire_refundable`](Limiter::try_acquire_refundable), then [`refund_grant`](Limiter::refund_grant) or [`charge`](Limiter::charge) |
+//! | see what is left | [`standing`](Limiter::standing); for every key, [`for_each`](KeyedLimiter::for_each) |
+//! | apply a customer's plan | [`try_acquire_with`](KeyedLimiter::try_acquire_with) |
+//! | change the quota while serving | [`set_quota`](Limiter::set_quota) |
+//! | lock a caller out, or obey a `Retry-After` | [`block`](Limiter::block) |
+//! | test without real time | [`MockClock`] |
+//!
+//! # Features
+//!
+//! Only `std` is on by default.
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `tokio` | `acquire().await`, `PacedStream`, `PacedIo`, `Clock::tokio` |
-//! | `tower` | `http`: middleware for axum, hyper and tonic |
-//! | `redis` | `RedisLimiter`: one limit across many servers |
+//! | `std` | keys, blocking waits and the default clock. Without it, a `Limiter` needs only `alloc` and [`Clock::from_fn`]. |
+//! | `tokio` | `acquire` and `acquire_all` on tokio's timer, the paced adapters, and `Clock::tokio` |
+//! | `async` | `acquire`, `acquire_all`, `PacedStream` and `PacedSink` on any executor |
 //! | `serde` | `Quota` as text in configuration files |
+//! | `snapshot` | `save` and `restore`, so that a restart refills nobody |
+//! | `calendar` | quotas by the month, in time zones and from a billing day |
+//! | `http` | the module `http`: the gate and its tower layer, with no framework |
+//! | `axum`, `tonic` | `http`, and the client's address from that framework |
+//! | `tower` | both `axum` and `tonic` |
+//! | `actix` | `http`, and the gate as actix-web middleware |
+//! | `redis` | `RedisLimiter`, for Redis or Valkey |
+//!
+//! The manual is in the repository's `docs` folder. `docs/recipes.md` has a program for each common job.
 
 #![cfg_attr(not(feature = "std"), no_std, allow(dead_code, unused_imports))]
 #![deny(unsafe_code)]
@@ -74,6 +116,16 @@ mod pages {
     struct Readme;
     #[doc = include_str!("../docs/quotas.md")]
     struct Quotas;
+    #[doc = include_str!("../docs/quota-text.md")]
+    struct QuotaText;
+    #[doc = include_str!("../docs/plans.md")]
+    struct Plans;
+    #[doc = include_str!("../docs/keys.md")]
+    struct Keys;
+    #[doc = include_str!("../docs/clocks.md")]
+    struct Clocks;
+    #[doc = include_str!("../docs/targets.md")]
+    struct Targets;
     #[doc = include_str!("../docs/algorithms.md")]
     struct Algorithms;
     #[cfg(feature = "tokio")]
