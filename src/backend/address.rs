@@ -1,5 +1,6 @@
 //! IP addresses, and which of them count as one client.
 
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 /// An address as 128 bits, IPv4 in its mapped form. So the two spellings of one are equal, and it
@@ -81,6 +82,17 @@ impl Address {
 
     pub(crate) fn to_ip(self) -> IpAddr {
         Ipv6Addr::from_bits(self.bits()).to_canonical()
+    }
+}
+
+impl Hash for Address {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        // All of an IPv4 address is in the low half.
+        if self.high != 0 {
+            hasher.write_u64(self.high);
+        }
+        hasher.write_u64(self.low);
     }
 }
 

@@ -97,7 +97,7 @@ pub(crate) fn decide_now(bills: &[Bill<'_>], answers: &mut [Answer]) -> Progress
         if progress == Progress::Refused && !is_short(bill) {
             continue;
         }
-        bill.store.decide_now(bill.ask, answer);
+        bill.store.decide_now(&bill.ask, answer);
         if answer.is_refusal() {
             progress = Progress::Refused;
         } else if matches!(answer.state, State::Open) && progress == Progress::Granted {
@@ -116,7 +116,7 @@ pub(crate) fn decide_now(bills: &[Bill<'_>], answers: &mut [Answer]) -> Progress
 /// Whether a look, which takes nothing, finds too few tokens.
 fn is_short(bill: &Bill<'_>) -> bool {
     let mut look = Answer::open();
-    bill.store.decide_now(bill.ask.with_cost(0), &mut look);
+    bill.store.decide_now(&bill.ask.with_cost(0), &mut look);
     look.state != State::Open && look.standing.remaining() < bill.ask.cost
 }
 

@@ -111,7 +111,7 @@ impl Hash for KeyRef<'_> {
             scope.hash(hasher);
         }
         match self.client {
-            Identity::Address(address) => hasher.write_u128(address.bits()),
+            Identity::Address(address) => address.hash(hasher),
             Identity::Name(name) => hasher.write(name),
             Identity::Global => hasher.write_u8(0),
         }
@@ -128,10 +128,9 @@ impl Hash for ClientKey {
 impl Lookup<ClientKey> for KeyRef<'_> {
     #[inline(always)]
     fn is(&self, key: &ClientKey) -> bool {
-        match (self.scope, &key.0) {
-            (None, Stored::Plain(client)) => self.client == client.with_name(),
-            (Some(_), Stored::Scoped(_)) => *self == key.borrowed(),
-            _ => false,
+        match (self.scope, self.client, &key.0) {
+            (None, Identity::Address(a), Stored::Plain(Identity::Address(b))) => a == *b,
+            _ => is_same(self, key),
         }
     }
 
@@ -141,6 +140,11 @@ impl Lookup<ClientKey> for KeyRef<'_> {
             Some(scope) => Stored::Scoped(Arc::new(Scoped(scope.into(), self.client.with_name()))),
         })
     }
+}
+
+#[inline(never)]
+fn is_same(a: &KeyRef<'_>, b: &ClientKey) -> bool {
+    *a == b.borrowed()
 }
 
 impl From<&[u8]> for ClientKey {

@@ -16,7 +16,7 @@ use crate::{KeyedLimiter, Quota, Reason, Receipt};
 /// and leaves the answer open, as it does for a plan that is not valid. A denial always has its
 /// standing, and a grant if `ask` needs it.
 #[inline(always)]
-pub(super) fn decide_now(limiter: &KeyedLimiter<ClientKey>, ask: Ask<'_>, answer: &mut Answer) {
+pub(super) fn decide_now(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>, answer: &mut Answer) {
     let (call, standing) = ((&ask.key, ask.cost, ask.quota), &mut answer.standing);
     answer.state = match limiter.decide_reporting(call, standing, ask.needs_standing) {
         Some(Ok(_)) => State::Granted,
@@ -43,7 +43,7 @@ async fn wait(limiter: &KeyedLimiter<ClientKey>, ask: Ask<'_>) -> Answer {
 impl Backend for KeyedLimiter<ClientKey> {
     fn decide_now(&self, ask: Ask<'_>) -> Option<Answer> {
         let mut answer = Answer::open();
-        decide_now(self, ask, &mut answer);
+        decide_now(self, &ask, &mut answer);
         (answer.state != State::Open).then_some(answer)
     }
 

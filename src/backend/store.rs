@@ -70,11 +70,11 @@ impl Store {
 
     /// Fills in an open `answer`, or leaves it open if that would take time.
     #[inline(always)]
-    pub(super) fn decide_now(&self, ask: Ask<'_>, answer: &mut Answer) {
+    pub(super) fn decide_now(&self, ask: &Ask<'_>, answer: &mut Answer) {
         match &self.0 {
             Kind::Local(limiter) => local::decide_now(limiter, ask, answer),
             Kind::Other(fallback) => {
-                if let Some(given) = fallback.backend().decide_now(ask) {
+                if let Some(given) = fallback.backend().decide_now(*ask) {
                     *answer = given;
                 }
             }

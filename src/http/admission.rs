@@ -58,11 +58,6 @@ impl Admission {
         rest.grants.0.push(grant);
     }
 
-    #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        matches!(self.fields, Fields::None) && self.permit.is_none() && self.rest.is_none()
-    }
-
     /// `passes` shows the response to the gate's test, if there is one.
     #[inline(always)]
     pub(super) fn refund_if(&mut self, passes: impl FnOnce(&RefundFn) -> bool) {

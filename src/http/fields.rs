@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
 use super::policy::{MAX_INTEGER, Policy, SECOND};
-use super::text::{number, printable};
+use super::text::{number, printable, steady_number};
 use crate::{LimitStanding, Standing};
 
 /// Which rate-limit headers go on admitted and denied replies. `Retry-After` is sent regardless.
@@ -51,7 +51,7 @@ pub(super) trait HeaderSink {
     fn append(&mut self, field: Field, value: Bytes);
 
     /// Sets a header to a number, and gives the number that it had.
-    fn replace(&mut self, field: Field, value: u64) -> Option<u64>;
+    fn replace(&mut self, field: Field, value: Bytes) -> Option<u64>;
 }
 
 impl HeaderSink for HeaderMap {
@@ -61,8 +61,8 @@ impl HeaderSink for HeaderMap {
     }
 
     #[inline(always)]
-    fn replace(&mut self, field: Field, value: u64) -> Option<u64> {
-        let before = self.insert(field_name!(field, HeaderName), printable(number(value)))?;
+    fn replace(&mut self, field: Field, value: Bytes) -> Option<u64> {
+        let before = self.insert(field_name!(field, HeaderName), printable(value))?;
         before.to_str().ok()?.parse().ok()
     }
 }
@@ -160,8 +160,15 @@ impl Fields {
     }
 
     /// An inner gate may have written its own. Lists are added to; of single values the tighter stay.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, headers: &mut impl HeaderSink) {
+        if !matches!(self, Self::None) {
+            self.write_some(headers);
+        }
+    }
+
+    #[inline]
+    fn write_some(&mut self, headers: &mut impl HeaderSink) {
         match std::mem::take(self) {
             Self::None => {}
             Self::Standard { policy, standing } => {
@@ -172,11 +179,13 @@ impl Fields {
                 limit,
                 remaining,
                 reset,
-            } => match headers.replace(Field::Remaining, remaining) {
-                Some(inner) if inner <= remaining => _ = headers.replace(Field::Remaining, inner),
+            } => match headers.replace(Field::Remaining, number(remaining)) {
+                Some(inner) if inner <= remaining => {
+                    _ = headers.replace(Field::Remaining, number(inner))
+                }
                 _ => {
-                    headers.replace(Field::Limit, limit);
-                    headers.replace(Field::Reset, reset);
+                    headers.replace(Field::Limit, steady_number(limit));
+                    headers.replace(Field::Reset, number(reset));
                 }
             },
         }

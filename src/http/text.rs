@@ -1,5 +1,7 @@
 //! Header values and JSON, put together several times faster than by `format!`.
 
+use std::cell::RefCell;
+
 use bytes::Bytes;
 use http::HeaderValue;
 
@@ -23,6 +25,23 @@ pub(super) fn number(value: u64) -> Bytes {
     let end = 3 * value as usize + 3;
     let length = 1 + usize::from(value >= 10) + usize::from(value >= 100);
     Bytes::from_static(&DIGITS[end - length..end])
+}
+
+/// The same for a number that seldom changes, such as a limit's burst.
+#[inline(always)]
+pub(super) fn steady_number(value: u64) -> Bytes {
+    thread_local! {
+        static LAST: RefCell<(u64, Bytes)> = const { RefCell::new((0, Bytes::from_static(b"0"))) };
+    }
+    if value < 1_000 {
+        return number(value);
+    }
+    LAST.with_borrow_mut(|last| {
+        if last.0 != value {
+            *last = (value, number(value));
+        }
+        last.1.clone()
+    })
 }
 
 #[inline(always)]
@@ -54,6 +73,7 @@ impl Text {
 fn numbers_read_as_they_print() {
     for value in (0..1_100).chain([u64::MAX]) {
         assert_eq!(number(value), value.to_string());
+        assert_eq!(steady_number(value), value.to_string());
         assert_eq!(
             Text(Vec::new()).push_number(value).0,
             value.to_string().as_bytes()

@@ -13,7 +13,7 @@ use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Response, Sta
 use crate::backend::Address;
 use crate::http::fields::{Field, HeaderSink, field_name};
 use crate::http::head::Head;
-use crate::http::text::{PRINTABLE, number};
+use crate::http::text::PRINTABLE;
 
 /// A request, with each part that has been asked for in the gate's types.
 pub(super) struct ActixHead<'a> {
@@ -133,8 +133,8 @@ impl HeaderSink for actix::HeaderMap {
     }
 
     #[inline(always)]
-    fn replace(&mut self, field: Field, value: u64) -> Option<u64> {
-        let value = actix::HeaderValue::from_maybe_shared(number(value)).expect(PRINTABLE);
+    fn replace(&mut self, field: Field, value: Bytes) -> Option<u64> {
+        let value = actix::HeaderValue::from_maybe_shared(value).expect(PRINTABLE);
         let before = self
             .insert(field_name!(field, actix::HeaderName), value)
             .next()?;

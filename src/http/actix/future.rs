@@ -120,17 +120,15 @@ where
         loop {
             match this.stage.as_mut().project() {
                 StageProjection::Called { future } => {
-                    let result = ready!(future.poll(context));
+                    let mut result = ready!(future.poll(context));
                     let permit = this.admission.permit.take();
-                    let mut response = result?;
-                    if !this.admission.is_empty() {
+                    if let Ok(response) = &mut result {
                         this.admission
                             .refund_if(|test| test(&convert::parts(response.response())));
                         this.admission.fields.write(response.headers_mut());
                     }
-                    return Poll::Ready(Ok(
-                        response.map_body(|_, body| ResponseBody::inner(body, permit))
-                    ));
+                    let wrap = |_: &mut _, body| ResponseBody::inner(body, permit);
+                    return Poll::Ready(result.map(|response| response.map_body(wrap)));
                 }
                 StageProjection::Refused { reply, request } => {
                     let response = convert::response(*ready!(reply::poll(reply, context)));

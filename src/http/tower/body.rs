@@ -25,7 +25,8 @@ pin_project! {
     #[derive(Debug)]
     enum Source<B> {
         Inner { #[pin] body: B },
-        Own { rest: Bytes },
+        // Boxed, so that it takes no room in the responses that are admitted.
+        Own { rest: Box<Bytes> },
     }
 }
 
@@ -37,7 +38,7 @@ impl<B> ResponseBody<B> {
     }
 
     pub(super) fn own(rest: Bytes) -> Self {
-        let (source, permit) = (Source::Own { rest }, None);
+        let (source, permit) = (Source::Own { rest: rest.into() }, None);
         Self { source, permit }
     }
 }
@@ -68,9 +69,9 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
                 }
                 Poll::Ready(frame)
             }
-            SourceProjection::Own { rest } => {
-                Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest)))))
-            }
+            SourceProjection::Own { rest } => Poll::Ready(
+                (!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(&mut **rest)))),
+            ),
         }
     }
 

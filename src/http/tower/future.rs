@@ -4,6 +4,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use http::response::Parts;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
@@ -12,7 +13,7 @@ use super::body::ResponseBody;
 use crate::http::admission::Admission;
 use crate::http::judge::Hold;
 use crate::http::reply::{self, Reply};
-use crate::http::settings::Settings;
+use crate::http::settings::{RefundFn, Settings};
 
 const FINISHED: &str = "a future is not polled after it has finished";
 
@@ -119,20 +120,15 @@ where
         let mut this = self.project();
         loop {
             match this.stage.as_mut().project() {
-                StageProjection::Called { future } if this.admission.is_empty() => {
-                    return (future.poll(context))
-                        .map_ok(|reply| reply.map(|body| ResponseBody::inner(body, None)));
-                }
                 StageProjection::Called { future } => {
-                    let result = ready!(future.poll(context));
+                    let mut result = ready!(future.poll(context));
                     let permit = this.admission.permit.take();
-                    let (mut parts, body) = result?.into_parts();
-                    this.admission.refund_if(|test| test(&parts));
-                    this.admission.fields.write(&mut parts.headers);
-                    return Poll::Ready(Ok(Response::from_parts(
-                        parts,
-                        ResponseBody::inner(body, permit),
-                    )));
+                    if let Ok(response) = &mut result {
+                        this.admission.refund_if(|test| passes(test, response));
+                        this.admission.fields.write(response.headers_mut());
+                    }
+                    let wrap = |body| ResponseBody::inner(body, permit);
+                    return Poll::Ready(result.map(|response| response.map(wrap)));
                 }
                 StageProjection::Refused { reply } => {
                     return reply::poll(reply, context)
@@ -145,6 +141,21 @@ where
             }
         }
     }
+}
+
+/// Lends the response's head to the test of `refund_if`.
+#[inline(never)]
+fn passes<B>(test: &RefundFn, response: &mut Response<B>) -> bool {
+    let (mut parts, ()) = Response::new(()).into_parts();
+    (parts.status, parts.version) = (response.status(), response.version());
+    let mut swap = |parts: &mut Parts| {
+        std::mem::swap(&mut parts.headers, response.headers_mut());
+        std::mem::swap(&mut parts.extensions, response.extensions_mut());
+    };
+    swap(&mut parts);
+    let passes = test(&parts);
+    swap(&mut parts);
+    passes
 }
 
 impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {
