@@ -1,7 +1,11 @@
 //! The gateway example, run as its docs say.
 
+use penstock::KeyedLimiter;
+use penstock::http::ClientKey;
+
 use crate::process::{Process, example};
 use crate::server::*;
+use crate::watch::until;
 
 #[tokio::test]
 async fn the_gateway_has_its_defaults() {
@@ -68,4 +72,58 @@ fn the_gateway_explains_itself() {
         assert_eq!(output.status.success(), succeeds, "{said}");
         assert!(said.contains(text), "{said}");
     }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn the_gateway_keeps_its_buckets_through_a_stop_and_a_crash() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let file = folder.path().join("state");
+    let start = |seconds| {
+        let mut command = example("gateway");
+        command.args(["--quota", "3/day", "--save-every", seconds, "--state"]);
+        let (process, address) = Process::start(command.arg(&file));
+        (process, Server(address))
+    };
+    let (mut process, server) = start("3600");
+    assert_eq!(server.statuses(["/"]).await, [200]);
+    let mut kill = std::process::Command::new("sh");
+    kill.arg("-c")
+        .arg(format!("kill -TERM {}", process.0.id()))
+        .status()
+        .unwrap();
+    assert!(process.0.wait().unwrap().success());
+
+    let (process, server) = start("1");
+    assert_eq!(server.statuses(["/"; 3]).await, [200, 200, 429]);
+    let is_saved = async || {
+        let saved = KeyedLimiter::<ClientKey>::new("3/day".parse().unwrap()).unwrap();
+        saved.restore(std::fs::File::open(&file).unwrap()).unwrap();
+        saved.available(&layer("1/s").address_key(server.0.ip())) == 0
+    };
+    until(is_saved).await;
+    drop(process);
+    let (_process, server) = start("3600");
+    assert_eq!(server.statuses(["/"]).await, [429]);
+}
+
+#[test]
+fn the_gateway_names_a_state_file_that_it_cannot_use_and_leaves_it_alone() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let notes = folder.path().join("notes");
+    std::fs::write(&notes, "not a snapshot").unwrap();
+    for (file, text) in [
+        (&notes, "cannot restore"),
+        (&folder.path().join("no/state"), "cannot save"),
+    ] {
+        let mut command = example("gateway");
+        let output = command
+            .args(["--listen", "127.0.0.1:0", "--state"])
+            .arg(file)
+            .output()
+            .unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && said.contains(text), "{said}");
+    }
+    assert_eq!(std::fs::read(notes).unwrap(), b"not a snapshot");
 }

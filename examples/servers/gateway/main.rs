@@ -6,11 +6,14 @@
 //! ```
 
 mod metrics;
+mod state;
 
 use std::error::Error;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
@@ -20,6 +23,7 @@ use axum::{Router, ServiceExt};
 use clap::{Parser, ValueEnum};
 use penstock::http::{Gate, Headers, Store, TrustedProxies};
 use penstock::{KeyedLimiter, Quota, RedisLimiter};
+use state::State;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tower::ServiceBuilder;
@@ -35,6 +39,10 @@ struct Options {
     /// Each client's quota; with a queue, as in '10/s leaky queue 20', requests are delayed
     #[arg(long, default_value = "10/s burst 100")]
     quota: Quota,
+
+    /// The most requests that each client may have in progress
+    #[arg(long, value_name = "COUNT")]
+    max_in_flight: Option<u32>,
 
     /// A proxy, or range of them, whose X-Forwarded-For is believed; may be repeated
     #[arg(long, value_name = "CIDR")]
@@ -52,6 +60,15 @@ struct Options {
     #[arg(long, value_name = "ADDRESS:PORT")]
     metrics: Option<String>,
 
+    /// Restore the buckets from this file, and save them to it on a timer and on SIGTERM or Ctrl-C
+    #[arg(long, value_name = "FILE", conflicts_with = "redis")]
+    state: Option<PathBuf>,
+
+    /// The time between saves
+    #[arg(long, value_name = "SECONDS", default_value_t = 10, requires = "state")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    save_every: u32,
+
     /// Share the limit with other gateways through Redis, as in redis://127.0.0.1:6379
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
@@ -61,8 +78,8 @@ struct Options {
     leased: bool,
 
     /// Serve without the gate, as a baseline for load tests
-    #[arg(long, conflicts_with_all = ["quota", "trusted_proxy", "headers"])]
-    #[arg(conflicts_with_all = ["shadow", "metrics", "redis"])]
+    #[arg(long, conflicts_with_all = ["quota", "max_in_flight", "trusted_proxy", "headers"])]
+    #[arg(conflicts_with_all = ["shadow", "metrics", "state", "redis"])]
     no_limit: bool,
 }
 
@@ -102,7 +119,15 @@ fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         return Ok(runtime.block_on(limiter.return_leases())?);
     }
     let limiter = Arc::new(KeyedLimiter::new(options.quota.clone())?);
-    runtime.block_on(serve(options, limiter.into()))
+    let open = |path| State::open(limiter.clone(), path);
+    let state = options.state.clone().map(open).transpose()?;
+    if let Some(state) = state.clone() {
+        runtime.spawn(state.keep_saving(Duration::from_secs(options.save_every.into())));
+    }
+    runtime.block_on(serve(options, limiter.into()))?;
+    // This ends every request and any save in progress, so the last save misses nothing.
+    drop(runtime);
+    Ok(state.map_or(Ok(()), |state| state.save())?)
 }
 
 fn gate(options: &Options, store: Store) -> Result<Gate<Store>, penstock::Error> {
@@ -113,6 +138,9 @@ fn gate(options: &Options, store: Store) -> Result<Gate<Store>, penstock::Error>
             HeaderStyle::Legacy => Headers::Legacy,
             HeaderStyle::None => Headers::None,
         });
+    if let Some(requests) = options.max_in_flight {
+        gate = gate.max_in_flight(requests)?;
+    }
     if options.metrics.is_some() {
         gate = gate.on_decision(metrics::record);
     }
