@@ -4,8 +4,8 @@
 use std::cell::Cell;
 use std::hash::{Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -210,27 +210,31 @@ fn readers_race_rebuilds_without_touching_freed_keys() {
     }
 }
 
+thread_local! {
+    /// Runs in the middle of this thread's next comparison.
+    static STALL: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) };
+}
+
+#[derive(Clone)]
+struct Stalling(Counted);
+
+impl Hash for Stalling {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.hash(hasher);
+    }
+}
+
+impl PartialEq for Stalling {
+    fn eq(&self, other: &Self) -> bool {
+        STALL.take().into_iter().for_each(|stall| stall());
+        self.0 == other.0
+    }
+}
+
+impl Eq for Stalling {}
+
 #[test]
 fn a_stalled_reader_keeps_the_key_that_it_compares() {
-    thread_local! {
-        /// Runs in the middle of this thread's next comparison.
-        static STALL: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) };
-    }
-    #[derive(Clone)]
-    struct Stalling(Counted);
-    impl Hash for Stalling {
-        fn hash<H: Hasher>(&self, hasher: &mut H) {
-            self.0.hash(hasher);
-        }
-    }
-    impl PartialEq for Stalling {
-        fn eq(&self, other: &Self) -> bool {
-            STALL.take().into_iter().for_each(|stall| stall());
-            self.0 == other.0
-        }
-    }
-    impl Eq for Stalling {}
-
     type Call = fn(&KeyedLimiter<Stalling>, &Stalling) -> bool;
     let calls: [Call; 3] = [
         |limiter, key| limiter.try_acquire(key, 3).is_ok(),
@@ -300,4 +304,150 @@ fn queues_are_freed_with_their_waiters() {
         let threads = [0, 0, 1, 1].map(|key| scope.spawn(move || wait(key)));
         assert!(threads.into_iter().all(|thread| thread.join().unwrap()));
     });
+}
+
+/// Calls that are suspended in their user's code, on stacks of their own but on one thread.
+#[cfg(all(unix, not(miri)))]
+mod coroutines {
+    use std::rc::Rc;
+
+    use corosensei::{Coroutine, CoroutineResult, Yielder};
+
+    use super::*;
+
+    type Table = KeyedLimiter<Stalling>;
+    type Call = fn(&Table, &Stalling, &Yielder<(), ()>) -> bool;
+
+    fn in_the_iterator(table: &Table, key: &Stalling, yielder: &Yielder<(), ()>) -> bool {
+        // Past the first group of keys, so that the batch is well under way.
+        let requests = (0..70).map(|index| {
+            if index == 66 {
+                yielder.suspend(());
+            }
+            (key, u64::from(index == 69))
+        });
+        table.try_acquire_batch(requests).iter().all(Result::is_ok)
+    }
+
+    fn in_a_comparison(table: &Table, key: &Stalling, yielder: &Yielder<(), ()>) -> bool {
+        let yielder = std::ptr::from_ref(yielder);
+        // SAFETY: the call below compares a known key, and so runs this, while `yielder` lives.
+        STALL.set(Some(Box::new(move || unsafe { &*yielder }.suspend(()))));
+        table.try_acquire(key, 1).is_ok()
+    }
+
+    #[test]
+    fn suspended_calls_can_end_or_be_dropped_in_any_order() {
+        let calls: [Call; 2] = [in_the_iterator, in_a_comparison];
+        for case in 0..32 {
+            let [call_a, call_b, swaps, drops_a, drops_b] = [0, 1, 2, 3, 4].map(|b| case >> b & 1);
+            let (census, (table, clock)) = (Arc::<Census>::default(), keyed("3/h", 9));
+            let (table, key) = (Rc::new(table), Rc::new(Stalling(census.key(0))));
+            table.try_acquire(&*key, 1).unwrap();
+            let mut suspended = [(call_a, drops_a), (call_b, drops_b)].map(|(call, drops)| {
+                let (table, key) = (table.clone(), key.clone());
+                let mut task =
+                    Coroutine::new(move |yielder, ()| calls[call](&table, &key, yielder));
+                assert_eq!(task.resume(()), CoroutineResult::Yield(()));
+                (task, drops == 1)
+            });
+            suspended.rotate_left(swaps);
+            for (mut task, is_dropped) in suspended {
+                // This replaces the array that the suspended calls are reading, and frees what it may.
+                clock.advance(TWO_DAYS);
+                (0..3).for_each(|_| table.sweep());
+                if !is_dropped {
+                    assert_eq!(task.resume(()), CoroutineResult::Return(true));
+                    assert_eq!(table.available(&*key), 2);
+                }
+            }
+            census.settles_at(1 + table.len(), || table.sweep());
+        }
+    }
+}
+
+#[test]
+fn a_batch_that_waits_for_its_iterator_keeps_no_memory_from_being_freed() {
+    let (other, (requests, received)) = (keyed::<u32>("3/h", 9).0, mpsc::sync_channel(0));
+    thread::scope(|scope| {
+        let batch = scope.spawn(|| other.try_acquire_batch(received));
+        (0..70).for_each(|_| requests.send((&7, 1)).unwrap());
+
+        let (census, (limiter, _)) = (Arc::<Census>::default(), keyed::<Counted>("3/h", 20));
+        (0..300).for_each(|n| _ = limiter.take_up_to(&census.key(n), 1));
+        // Each replaced array has copies of keys, so none is left if only the keys held are alive.
+        census.settles_at(limiter.len(), || limiter.sweep());
+
+        drop(requests);
+        assert_eq!(batch.join().unwrap().iter().flatten().count(), 3);
+    });
+}
+
+/// A table whose every sweep finds most of its keys gone, and panics as it clones one of the rest.
+fn with_a_sweep_that_panics() -> (Arc<Census>, KeyedLimiter<Counted>, MockClock) {
+    let (census, (limiter, clock)) = (Arc::<Census>::default(), keyed("3/h", 1_000));
+    (1..20).for_each(|n| limiter.charge(&census.key(n), 1).unwrap());
+    limiter.charge(&census.key(2), 100).unwrap();
+    (3..20).for_each(|n| limiter.reset(&census.key(n)));
+    census.every[Method::Clone as usize].store(1, SeqCst);
+    clock.advance(Duration::from_secs(10));
+    (census, limiter, clock)
+}
+
+#[test]
+fn a_panic_in_the_sweep_does_not_reach_the_call_that_ran_it() {
+    let (census, limiter, _) = with_a_sweep_that_panics();
+    let granted = limiter.try_acquire(&census.key(1), 1).unwrap();
+    assert_eq!((granted.remaining(), census.panics.load(SeqCst)), (1, 1));
+    assert_eq!((limiter.available(&census.key(1)), limiter.len()), (1, 2));
+}
+
+#[cfg(any(feature = "tokio", feature = "async"))]
+#[test]
+fn a_panic_in_the_sweep_does_not_stop_a_line() {
+    use futures_util::FutureExt;
+
+    let (census, limiter, clock) = with_a_sweep_that_panics();
+    let key = census.key(1);
+    let mut line = [3, 1].map(|cost| Box::pin(limiter.acquire(&key, cost)));
+    assert!(line.iter_mut().all(|wait| wait.now_or_never().is_none()));
+    for wait in line {
+        clock.advance(Duration::from_secs(1_200));
+        let before = census.panics.load(SeqCst);
+        assert!(wait.now_or_never().unwrap().is_ok());
+        assert!(census.panics.load(SeqCst) > before);
+    }
+    assert_eq!(limiter.available(&key), 0);
+}
+
+#[test]
+fn a_keys_drop_may_call_its_limiter() {
+    static LIMITER: OnceLock<KeyedLimiter<Calling>> = OnceLock::new();
+    static CALLS: AtomicI64 = AtomicI64::new(0);
+    #[derive(Clone, PartialEq, Eq, Hash)]
+    struct Calling(u32);
+    impl Drop for Calling {
+        fn drop(&mut self) {
+            if let Some(limiter) = LIMITER.get().filter(|_| self.0 > 0) {
+                assert!(limiter.stats().keys <= 20);
+                // A key that is not there is looked for under its shard's lock.
+                limiter.available(&Calling(0));
+                CALLS.fetch_add(1, SeqCst);
+            }
+        }
+    }
+
+    let (limiter, clock) = keyed("3/h", 20);
+    let limiter = LIMITER.get_or_init(|| limiter);
+    for key in (1..=60).map(Calling) {
+        limiter.take_up_to(&key, 1);
+        limiter.try_acquire(&key, 4).unwrap_err();
+    }
+    limiter.set_key_quota(&Calling(1), quota("5/h")).unwrap();
+    limiter.remove_key_quota(&Calling(1)).unwrap();
+    limiter.set_quota(quota("4/h")).unwrap();
+    limiter.for_each(|_, _| ());
+    clock.advance(TWO_DAYS);
+    limiter.sweep();
+    assert!(limiter.is_empty() && CALLS.load(SeqCst) > 62);
 }

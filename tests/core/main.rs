@@ -8,19 +8,29 @@ mod blocking;
 mod cap;
 mod claims;
 mod clocks;
+#[cfg(feature = "tokio")]
+mod executors;
+mod floor;
+mod in_flight;
+#[cfg(feature = "tokio")]
+mod joint;
 mod leases;
 #[cfg(feature = "tokio")]
 mod llm;
 mod overrides;
+mod own_clock;
 #[cfg(feature = "tokio")]
 mod pacing;
 mod quotas;
 mod stress;
+mod stripes;
 mod table;
 #[cfg(feature = "tokio")]
 mod tasks;
 #[cfg(feature = "tokio")]
 mod timers;
+mod traits;
+mod visits;
 #[cfg(feature = "tokio")]
 mod waiting;
 #[cfg(feature = "tokio")]
