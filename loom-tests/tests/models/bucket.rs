@@ -3,13 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use penstock_loom::{KeyedLimiter, Limiter};
+use penstock_loom::Limiter;
 
-use crate::{check, check_within, drained, keyed, lone, ms, race, spawn};
-
-fn take(limiter: &Limiter) -> u64 {
-    limiter.try_acquire(1).is_ok().into()
-}
+use crate::{check, check_within, drained, lone, ms, race, spawn, take};
 
 /// Loom switches threads only at its own operations. On any other atomics, this would see one
 /// order of the two calls.
@@ -79,18 +75,31 @@ fn a_stale_time_mints_nothing() {
     }
 }
 
-/// Guard: `Cell::load` acquires, so the clock read after it is no older than the word.
+/// Guard: the driver doubts a denial that it made at the time of a race which it lost.
 #[test]
 fn a_pre_empted_thread_is_not_denied_what_is_due() {
+    for quota in ["1/s burst 3", "9/s and 1/s burst 3"] {
+        check(move || {
+            let (limiter, clock) = lone(quota);
+            let later = move |limiter: &Limiter| {
+                clock.advance(ms(10_000));
+                take(limiter)
+            };
+            assert_eq!(race(&limiter, take, later), (1, 1));
+        });
+    }
+}
+
+/// Guard: `Held` puts its word back with a release, which hands over the slot's other words.
+#[test]
+fn a_change_to_the_second_word_alone_is_not_overwritten() {
     check(|| {
-        let (table, clock) = keyed("1/s burst 3", 9);
-        let take = |table: &KeyedLimiter<u8>| table.try_acquire(&0, 1).is_ok();
-        take(&table);
-        let later = move |table: &KeyedLimiter<u8>| {
-            clock.advance(ms(10_000));
-            take(table)
-        };
-        assert_eq!(race(&table, take, later), (true, true));
+        let (limiter, clock) = lone("5/s and 3/day fixed");
+        limiter.try_acquire(2).unwrap();
+        clock.advance(ms(10_000));
+        limiter.refund(0);
+        assert_eq!(race(&limiter, take, |limiter| limiter.refund(1)).0, 1);
+        assert_eq!(limiter.available(), 1);
     });
 }
 

@@ -1,16 +1,25 @@
 //! Model checks of penstock's own source, built on loom's atomics and locks.
 //!
-//! This build has one shard, one key a chunk, one overflow bucket and no routine sweep. Time is a
-//! [`MockClock`], whose reading is itself a loom atomic, so threads also see stale times.
+//! This build has two slots a chunk, two stripes and no routine sweep. A table's second, third and
+//! fifth keys each rebuild its shard, and the fifth splits it. Replaced shards are reclaimed as in
+//! any other build, with readers running their own fence, and any later use of one fails the model.
+//! Time is a [`MockClock`], whose reading is itself a loom atomic, so threads also see stale times.
 //!
 //! No model has a cap on its duration or permutations. [`check`] has no bound on pre-emptions
 //! either; [`check_within`] has the one that it is given. Each model's comment
 //! names the guard without which it fails.
 
 mod bucket;
+mod cap;
 mod changes;
+mod in_flight;
+mod joint;
+mod lock_free;
 mod queue;
+mod reclamation;
+mod stripes;
 mod table;
+mod waiter;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -18,7 +27,7 @@ use std::time::Duration;
 
 use loom::model::Builder;
 use loom::thread::{self, JoinHandle};
-use penstock_loom::{KeyedLimiter, Limiter, MockClock};
+use penstock_loom::{Key, KeyedLimiter, Limiter, MockClock};
 
 thread_local! {
     /// Which side of a [`race`] gets the model's own thread, and so runs first. Loom looks for new
@@ -66,10 +75,26 @@ fn drained(quota: &str) -> (Arc<Limiter>, MockClock) {
     (limiter, clock)
 }
 
-fn keyed(quota: &str, max_keys: usize) -> (Arc<KeyedLimiter<u8>>, MockClock) {
+type Table = KeyedLimiter<u8>;
+
+fn keyed(quota: &str) -> (Arc<Table>, MockClock) {
+    capped(quota, 99)
+}
+
+fn capped<K: Key>(quota: &str, max_keys: usize) -> (Arc<KeyedLimiter<K>>, MockClock) {
     let clock = MockClock::new();
     let builder = KeyedLimiter::builder(quota.parse().unwrap()).clock(clock.clone());
     (Arc::new(builder.max_keys(max_keys).build().unwrap()), clock)
+}
+
+/// Asks for one token, and gives the number granted.
+fn take(limiter: &Limiter) -> u64 {
+    limiter.try_acquire(1).is_ok().into()
+}
+
+/// [`take`], for one key of a table.
+fn take_key(key: u8) -> impl Fn(&Table) -> u64 + Copy {
+    move |table| table.try_acquire(&key, 1).is_ok().into()
 }
 
 /// Runs `work` on another thread.

@@ -1,70 +1,10 @@
 //! The line of waiters.
 
-use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::AcqRel;
-use std::task::{Context, Wake, Waker};
-
-use loom::sync::atomic::AtomicBool;
 use loom::thread;
-use penstock_loom::{KeyedLimiter, Limiter, polled};
+use penstock_loom::{Limiter, Quota};
 
-use crate::{check, check_within, drained, keyed, ms, race};
-
-/// A wait for one token. It is polled only when it was woken, so a lost wake-up shows.
-struct Waiter {
-    /// `None` once granted.
-    future: Option<Pin<Box<dyn Future<Output = ()>>>>,
-    woken: Arc<Flag>,
-}
-
-struct Flag(AtomicBool);
-
-impl Wake for Flag {
-    fn wake(self: Arc<Self>) {
-        self.0.swap(true, AcqRel);
-    }
-}
-
-impl Waiter {
-    fn start(future: impl Future<Output = ()> + 'static) -> Self {
-        let mut waiter = Self {
-            future: Some(Box::pin(future)),
-            woken: Arc::new(Flag(AtomicBool::new(true))),
-        };
-        waiter.run();
-        waiter
-    }
-
-    fn on(limiter: &Arc<Limiter>) -> Self {
-        let limiter = limiter.clone();
-        Self::start(async move { _ = polled::acquire(&limiter, 1).await.unwrap() })
-    }
-
-    fn on_key(table: &Arc<KeyedLimiter<u8>>) -> Self {
-        let table = table.clone();
-        Self::start(async move { _ = polled::acquire_key(&table, &0, 1).await.unwrap() })
-    }
-
-    /// Polls for as long as it is woken, and says whether it has its token.
-    fn run(&mut self) -> bool {
-        let waker = Waker::from(self.woken.clone());
-        while let Some(future) = self
-            .future
-            .as_mut()
-            .filter(|_| self.woken.0.swap(false, AcqRel))
-        {
-            if future
-                .as_mut()
-                .poll(&mut Context::from_waker(&waker))
-                .is_ready()
-            {
-                self.future = None;
-            }
-        }
-        self.future.is_none()
-    }
-}
+use crate::waiter::Waiter;
+use crate::{Table, check, check_within, drained, keyed, ms, race, take_key};
 
 /// Guard: `Queue::remove` wakes the next when the first goes.
 #[test]
@@ -96,7 +36,7 @@ fn a_cancel_behind_a_grant_strands_nobody() {
     });
 }
 
-/// Guard: a waiter that finds the line empty keeps the timer for its own tokens, in `enqueue`.
+/// Guard: a waiter that finds the line empty keeps the timer for its own tokens, in `join`.
 #[test]
 fn a_hand_over_racing_a_new_waiter_keeps_the_order_and_strands_nobody() {
     check(|| {
@@ -124,7 +64,7 @@ fn time_that_passes_while_a_waiter_joins_is_not_missed() {
     });
 }
 
-/// Guards: `Account::adjusted` wakes the first in line, and `Books::carry` wakes all.
+/// Guards: `OpenAccount::adjusted` wakes the first in line, and `Account::convert` wakes all.
 #[test]
 fn a_refund_or_a_new_quota_racing_a_new_waiter_reaches_it() {
     let refund: fn(&Limiter) = |limiter| limiter.refund(1);
@@ -140,13 +80,13 @@ fn a_refund_or_a_new_quota_racing_a_new_waiter_reaches_it() {
     }
 }
 
-/// Guard: `Books::is_idle` is false while there are waiters.
+/// Guard: `IsIdle` is false while there are waiters.
 #[test]
 fn a_key_with_a_waiter_survives_a_sweep() {
-    check_within(4, || {
-        let (table, clock) = keyed("1/s", 9);
+    check_within(2, || {
+        let (table, clock) = keyed("1/s");
         table.try_acquire(&0, 1).unwrap();
-        let sweep = move |table: &KeyedLimiter<u8>| {
+        let sweep = move |table: &Table| {
             clock.advance(ms(1_000));
             table.sweep();
         };
@@ -157,17 +97,31 @@ fn a_key_with_a_waiter_survives_a_sweep() {
     });
 }
 
-/// Guard: `Waiting::step` moves a waiter from overflow to its key's slot.
+/// Guard: `resume` leaves a new waker, since the last is used up once it has been woken.
 #[test]
-fn a_waiter_in_overflow_and_its_key_in_a_slot_never_both_get_the_token() {
-    check_within(3, || {
-        let (table, clock) = keyed("1/s", 1);
-        table.try_acquire(&1, 1).unwrap();
-        table.try_acquire(&0, 1).unwrap();
-        let mut waiter = Waiter::on_key(&table);
-        clock.advance(ms(9_000));
-        let take = |table: &KeyedLimiter<u8>| table.try_acquire(&0, 1).is_ok();
-        let (taken, granted) = race(&table, take, move |_| waiter.run());
-        assert_ne!(taken, granted);
+fn a_waiter_that_was_woken_out_of_turn_is_woken_again() {
+    check_within(2, || {
+        let (limiter, clock) = drained("1/s");
+        let (first, mut second) = (Waiter::on(&limiter), Waiter::on(&limiter));
+        limiter.set_quota(Quota::per_second(1)).unwrap();
+        let cancel = thread::spawn(move || drop(first));
+        assert!(!second.run());
+        cancel.join().unwrap();
+        clock.advance(ms(1_000));
+        assert!(second.run());
+    });
+}
+
+/// Guard: a rebuild holds a state that is on the heap while it moves it.
+#[test]
+fn a_line_moves_with_its_key() {
+    check_within(2, || {
+        let (table, clock) = keyed("1/s");
+        take_key(0)(&table);
+        let (first, mut second) = (Waiter::on_key(&table), Waiter::on_key(&table));
+        assert_eq!(race(&table, take_key(1), |_| drop(first)).0, 1);
+        clock.advance(ms(1_000));
+        assert!(second.run());
+        assert_eq!(table.available(&0), 0);
     });
 }

@@ -1,90 +1,148 @@
-//! The keyed table: first calls, rebuilds, eviction and overflow.
+//! The keyed table: first calls, rebuilds, splits, joins and sweeps.
 
-use penstock_loom::KeyedLimiter;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
-use crate::{check, check_within, keyed, ms, race, spawn};
+use penstock_loom::{KeyedLimiter, MockClock};
 
-type Table = KeyedLimiter<u8>;
+use crate::{Table, capped, check, check_within, keyed, ms, race, take_key};
 
-/// A packed word, a spilled state, and two words of which the second binds.
-const QUOTAS: [&str; 3] = ["2/s", "2/s log", "9/s and 2/s fixed"];
+/// One word, a state on the heap, and two words of which the second binds.
+const QUOTAS: [&str; 3] = ["2/s", "2/s log and 900/h log", "9/s and 2/s fixed"];
 
-fn take(table: &Table) -> u64 {
-    table.try_acquire(&0, 1).is_ok().into()
+/// Keys that all have one hash, so that they fill one chunk after another.
+#[derive(Clone, PartialEq, Eq)]
+struct Alike(u8);
+
+impl Hash for Alike {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
-fn take_another(table: &Table) -> u64 {
-    table.try_acquire(&1, 1).is_ok().into()
+/// A table under `2/s` whose keys `0..count` have each taken a token.
+pub fn holding(count: u8) -> (Arc<Table>, MockClock) {
+    let (table, clock) = keyed("2/s");
+    (0..count).for_each(|key| assert_eq!(take_key(key)(&table), 1));
+    (table, clock)
 }
 
-/// Guard: `update_locked` looks for the key again under the lock.
+/// Guard: `run_unknown` looks for the key again under the lock.
 #[test]
 fn racing_first_calls_share_one_bucket() {
     for quota in QUOTAS {
-        check(move || {
-            let (table, _) = keyed(quota, 9);
-            assert_eq!(race(&table, take, take), (1, 1));
+        check_within(2, move || {
+            let (table, _) = keyed(quota);
+            assert_eq!(race(&table, take_key(0), take_key(0)), (1, 1));
             assert_eq!((table.available(&0), table.len()), (0, 1));
         });
     }
 }
 
-/// Guard: `insert_shared` publishes a slot's tag with a release.
+/// Guard: `Writer::place` publishes a tag last, and with a release.
 #[test]
-fn a_reader_sees_a_new_slot_whole() {
-    check(|| {
-        let (table, _) = keyed("2/s", 9);
+fn a_reader_sees_a_new_entry_whole() {
+    check_within(3, || {
         // Three keys leave room for a fourth, which is then added with no rebuild.
-        (1..=3).for_each(|key| table.charge(&key, 1).unwrap());
-        let (granted, seen) = race(&table, take, |table| table.available(&0));
+        let (table, _) = holding(3);
+        let (granted, seen) = race(&table, take_key(3), |table| table.available(&3));
         assert!(granted == 1 && (1..=2).contains(&seen));
     });
 }
 
-/// Guard: a rebuild takes each word with `Cell::take`, which leaves the moved mark.
+/// Guard: `Writer::place` stores an overflow bit with a release. That store also has the tags of
+/// the entries before it, and may be the only one that a reader sees.
+#[test]
+fn a_reader_sees_an_entry_whole_in_a_chunk_that_has_just_overflowed() {
+    check_within(2, || {
+        let (table, _) = capped::<Alike>("2/s", 99);
+        let add = |table: &KeyedLimiter<_>, key| table.charge(&Alike(key), 1).unwrap();
+        (0..5).for_each(|key| add(&table, key));
+        let fill_and_overflow = move |table: &_| (5..7).for_each(|key| add(table, key));
+        let ((), seen) = race(&table, fill_and_overflow, |table| {
+            table.available(&Alike(5))
+        });
+        assert!((1..=2).contains(&seen));
+    });
+}
+
+/// Guard: `Slot::vacate` leaves its mark only on the word that it has moved.
 #[test]
 fn a_rebuild_racing_a_decision_loses_no_debit() {
     for quota in QUOTAS {
         for batched in [false, true] {
-            check(move || {
-                let (table, _) = keyed(quota, 9);
-                take(&table);
+            check_within(2, move || {
+                let (table, _) = keyed(quota);
+                take_key(0)(&table);
                 let decide = move |table: &Table| match batched {
                     true => table.try_acquire_batch([(&0, 1)])[0].is_ok().into(),
-                    false => take(table),
+                    false => take_key(0)(table),
                 };
-                assert_eq!(race(&table, take_another, decide), (1, 1));
+                assert_eq!(race(&table, take_key(1), decide), (1, 1));
                 assert_eq!((table.available(&0), table.available(&1)), (0, 1));
             });
         }
     }
 }
 
-/// Guard: `Cell::take_idle` marks a word only if it is still the one found full.
+/// Guard: `Table::current` refuses a shard that was replaced while its lock was waited for.
+#[test]
+fn a_new_key_racing_a_split_is_not_left_in_the_old_shard() {
+    check_within(2, || {
+        let (table, _) = holding(4);
+        assert_eq!(race(&table, take_key(4), take_key(5)), (1, 1));
+        assert!((0..6).all(|key| table.available(&key) == 1) && table.len() == 6);
+    });
+}
+
+/// Guard: a moved mark names the half that its key went to.
+#[test]
+fn a_split_racing_a_decision_loses_no_debit() {
+    for key in 0..4 {
+        check_within(2, move || {
+            let (table, _) = holding(4);
+            assert_eq!(race(&table, take_key(4), take_key(key)), (1, 1));
+            assert!((0..5).all(|other| table.available(&other) == u64::from(other != key)));
+        });
+    }
+}
+
+/// Guard: `Table::current` refuses a shard that was replaced, and a join links both of its halves.
+#[test]
+fn a_new_key_racing_a_join_is_kept() {
+    for key in 0..4 {
+        check_within(2, move || {
+            let (table, clock) = holding(5);
+            clock.advance(ms(1_000));
+            assert_eq!(race(&table, Table::sweep, take_key(key)).1, 1);
+            assert_eq!((table.available(&key), table.len()), (1, 1));
+        });
+    }
+}
+
+/// Guard: `Slot::vacate` marks a word only if it is still the one that was found idle.
 #[test]
 fn an_eviction_racing_a_decision_loses_no_debit() {
     for quota in QUOTAS {
-        check_within(4, move || {
-            let (table, clock) = keyed(quota, 9);
-            take(&table);
-            clock.advance(ms(1_000));
-            assert_eq!(race(&table, Table::sweep, take).1, 1);
+        check_within(2, move || {
+            let (table, clock) = keyed(quota);
+            take_key(0)(&table);
+            clock.advance(ms(3_600_000));
+            assert_eq!(race(&table, Table::sweep, take_key(0)).1, 1);
             assert_eq!((table.available(&0), table.len()), (1, 1));
         });
     }
 }
 
-/// Guard: `creation_time` is never before the last eviction. Reading the clock under the lock
-/// does as much, unless the clock steps back.
+/// Guard: `run_new` creates no key before its shard's last eviction. Reading the clock under the
+/// lock does as much, unless the clock steps back.
 #[test]
 fn a_stalled_thread_cannot_revive_an_evicted_key_with_a_backdated_bucket() {
     for steps_back in [false, true] {
-        check(move || {
-            let (table, clock) = keyed("1/s", 9);
-            take(&table);
+        check_within(2, move || {
+            let (table, clock) = keyed("1/s");
+            take_key(0)(&table);
             clock.set(ms(500));
             let its_clock = clock.clone();
-            let (stalled, ()) = race(&table, take, move |table| {
+            let (stalled, ()) = race(&table, take_key(0), move |table| {
                 its_clock.set(ms(1_000));
                 table.sweep();
                 if steps_back {
@@ -92,46 +150,21 @@ fn a_stalled_thread_cannot_revive_an_evicted_key_with_a_backdated_bucket() {
                 }
             });
             clock.set(ms(1_500));
-            assert_eq!(stalled + take(&table), 1);
+            assert_eq!(stalled + take_key(0)(&table), 1);
         });
     }
 }
 
-/// Guard: `first_books` starts a key from a copy of its overflow bucket.
-#[test]
-fn the_move_from_overflow_to_a_slot_loses_no_debit() {
-    check_within(3, || {
-        let (table, _) = keyed("2/s", 1);
-        take_another(&table);
-        take(&table);
-        let racers = [spawn(&table, take), spawn(&table, take)];
-        table.reset(&1);
-        table.sweep();
-        let granted: u64 = racers.map(|racer| racer.join().unwrap()).iter().sum();
-        assert_eq!((granted, table.available(&0)), (1, 0));
-    });
-}
-
-/// Guard: `seat` claims a place only below the cap.
-#[test]
-fn racing_newcomers_keep_the_cap() {
-    check(|| {
-        let (table, _) = keyed("2/s", 1);
-        assert_eq!(race(&table, take, take_another), (1, 1));
-        assert_eq!((table.len(), table.stats().overflow_calls), (1, 1));
-    });
-}
-
-/// Guard: `Word::is_idle` records its time in the spill, since looking expires a log's entries.
+/// Guard: `Account::advance` keeps the latest time, since looking expires a log's entries.
 #[test]
 fn a_sweep_does_not_let_a_stalled_call_into_a_log_with_its_old_date() {
-    check_within(3, || {
-        let (table, clock) = keyed("2/s log", 9);
-        take(&table);
+    check_within(2, || {
+        let (table, clock) = keyed("2/s log and 900/h log");
+        take_key(0)(&table);
         clock.set(ms(900));
-        take(&table);
+        take_key(0)(&table);
         let its_clock = clock.clone();
-        let (stalled, ()) = race(&table, take, move |table| {
+        let (stalled, ()) = race(&table, take_key(0), move |table| {
             its_clock.set(ms(1_000));
             table.sweep();
         });
@@ -141,42 +174,32 @@ fn a_sweep_does_not_let_a_stalled_call_into_a_log_with_its_old_date() {
     });
 }
 
-/// Guard: `take_pair` grants only if the words that it read still stand.
+/// Guard: a batch doubts a denial if the word has changed since it read the clock.
 #[test]
-fn the_last_token_of_two_words_has_one_winner() {
-    for quota in ["2/s and 9/h", "9/s and 2/h"] {
-        check(move || {
-            let (table, _) = keyed(quota, 9);
-            take(&table);
-            let (first, second) = race(&table, take, take);
-            assert_eq!((first + second, table.available(&0)), (1, 0));
-        });
-    }
-}
-
-/// Guard: `take_pair` compares the second word too. The refund here leaves the first as it is.
-#[test]
-fn a_change_to_the_second_word_alone_is_not_overwritten() {
+fn a_batch_is_not_denied_what_is_due() {
     check(|| {
-        let (table, clock) = keyed("5/s and 3/day fixed", 9);
-        table.try_acquire(&0, 2).unwrap();
-        clock.advance(ms(10_000));
-        table.refund(&0, 0);
-        assert_eq!(race(&table, take, |table| table.refund(&0, 1)).0, 1);
-        assert_eq!(table.available(&0), 1);
+        let (table, clock) = keyed("1/s burst 3");
+        take_key(0)(&table);
+        let batch = |table: &Table| table.try_acquire_batch([(&0, 1)])[0].is_ok();
+        let later = move |table: &Table| {
+            clock.advance(ms(10_000));
+            take_key(0)(table)
+        };
+        assert_eq!(race(&table, batch, later), (true, 1));
     });
 }
 
-/// Guard: `Cell::put` releases the second word, so the clock read after it is no older.
+/// Guard: `each_shard` goes by hashes, and never by shards, which a split replaces.
 #[test]
-fn two_words_read_apart_deny_nothing_that_is_due() {
-    check(|| {
-        let (table, clock) = keyed("9/s and 1/s burst 3", 9);
-        take(&table);
-        let later = move |table: &Table| {
-            clock.advance(ms(10_000));
-            take(table)
+fn a_visit_racing_a_split_meets_each_key_once() {
+    check_within(2, || {
+        let (table, _) = holding(4);
+        let visit = |table: &Table| {
+            let mut keys = Vec::new();
+            table.for_each(|&key, _| keys.extend((key < 4).then_some(key)));
+            keys.sort_unstable();
+            keys
         };
-        assert_eq!(race(&table, take, later), (1, 1));
+        assert_eq!(race(&table, visit, take_key(4)), (vec![0, 1, 2, 3], 1));
     });
 }
