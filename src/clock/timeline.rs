@@ -10,6 +10,8 @@ use super::mock::Alarm;
 use super::source::{Clock, Source};
 use crate::model::error::Error;
 use crate::model::time::Now;
+#[cfg(feature = "std")]
+use crate::raw::cpu::less_likely;
 use crate::sync::{Acquire, AtomicU64, Relaxed};
 
 #[derive(Debug)]
@@ -47,10 +49,12 @@ impl Timeline {
     #[inline(always)]
     pub(crate) fn now(&self) -> u64 {
         #[cfg(feature = "std")]
-        if !matches!(self.source, Source::Inline)
-            && let Source::Coarse(coarse) = &self.source
-        {
-            return coarse.cached().saturating_sub(self.origin);
+        if !matches!(self.source, Source::Inline) {
+            less_likely();
+            if let Source::Coarse(coarse) = &self.source {
+                return coarse.cached().saturating_sub(self.origin);
+            }
+            return self.now_by_call();
         }
         self.now_uncached()
     }

@@ -118,7 +118,7 @@ impl Operation for Step<'_> {
 
     /// The reading may be older than the word.
     #[inline(always)]
-    fn doubts(&self, _: &Timeline, _: u64, _: &Denied) -> bool {
+    fn doubts(&self, _: &Timeline, _: Option<u64>, _: &Denied) -> bool {
         true
     }
 

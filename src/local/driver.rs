@@ -3,7 +3,7 @@
 //! | The state is | The driver |
 //! |---|---|
 //! | one word | works on a copy and stores it by compare-and-swap. It never waits for another thread. |
-//! | several words | holds the slot for a moment, works on a copy and stores it |
+//! | several words | works on a copy, and holds the slot just to store it. A denial writes nothing. |
 //! | on the heap | holds the slot and works on the account |
 //!
 //! A state moves to the heap when an operation needs that, and back as soon as it fits again.
@@ -14,10 +14,10 @@
 use super::account::{Account, OpenAccount, Wakeups};
 use crate::clock::Timeline;
 use crate::model::decision::Denied;
-use crate::model::meter::Meter;
 use crate::model::packed::{Effect, Work, run_on_word, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
-use crate::raw::slot::{Cell, Rest, Slot, Word};
+use crate::model::time::Now;
+use crate::raw::slot::{Cell, Held, Rest, Slot, Word};
 use crate::sync::{AtomicU64, lost_race};
 
 /// Something to do to one bucket. Its [`Work`] may run more than once, on copies, and the last run
@@ -45,9 +45,9 @@ pub(crate) trait Operation: Work {
         None
     }
 
-    /// Whether a denial at [`Operation::time`], on the state `_word`, has to be made again.
+    /// Whether a denial at [`Operation::time`], on the state `_word` if that is one word, has to be made again.
     #[inline(always)]
-    fn doubts(&self, _time: &Timeline, _word: u64, denied: &Denied) -> bool {
+    fn doubts(&self, _time: &Timeline, _word: Option<u64>, denied: &Denied) -> bool {
         denied.wait.is_brief()
     }
 
@@ -83,45 +83,95 @@ pub(crate) fn first_try<O: Operation>(
     time: &Timeline,
     operation: &mut O,
 ) -> Result<Timed<O>, Miss> {
-    match (rule.lone_bucket(), cell.load().packed()) {
-        (Some(meter), Some(word)) => {
-            try_word((cell, word), (rule, meter), time, operation, Miss::NotTried)
-        }
-        _ => Err(Miss::NotTried),
-    }
+    let Some((meter, bucket)) = rule.lone_bucket() else {
+        return Err(Miss::NotTried);
+    };
+    let word = cell.load().packed().ok_or(Miss::NotTried)?;
+    let (mut new, mono) = (word, operation.time(time));
+    let effect = run_on_word(
+        (rule, meter, bucket),
+        &mut new,
+        Now { mono, wall: 0 },
+        operation,
+    );
+    conclude(
+        (operation, Miss::NotTried),
+        (effect, Some(word)),
+        (time, mono),
+        || cell.replace(word, Word::packed(new)),
+    )
 }
 
-/// One try on a state of one word, after the miss `last`. The clock is read after the word.
+/// One try on a state that is packed, after the miss `last`. The clock is read after the words.
 #[inline(always)]
-fn try_word<O: Operation>(
-    (cell, word): (&Cell<Account>, u64),
-    (rule, meter): (&Rule, &Meter),
+fn try_packed<O: Operation>(
+    (slot, rule, width): (Slot<'_, Account>, &Rule, usize),
     time: &Timeline,
-    operation: &mut O,
-    last: Miss,
+    (operation, last): (&mut O, Miss),
 ) -> Result<Timed<O>, Miss> {
+    // The first word is loaded between two equal readings of the others, so all belong together.
+    let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
+    slot.rest.read(&mut old[1..width]);
+    let seen = slot.cell.load();
+    old[0] = (seen.packed().filter(|_| slot.rest.equal(&old[1..width]))).ok_or(last)?;
     let mono = match last {
         Miss::NotTried => operation.time(time),
         Miss::Lost(then) if !lost_race(then) && O::DECIDES => then,
         Miss::Lost(_) => time.now_uncached(),
         Miss::Doubted | Miss::NeedsHeap => time.now_exact(),
     };
-    let (mut new, now) = (
-        word,
-        time.moment(mono, !meter.is_smooth() && rule.is_aligned),
+    let effect = run_on_words(
+        rule,
+        (&old, &mut new),
+        time.moment(mono, rule.is_aligned),
+        operation,
     );
-    match run_on_word((rule, meter), &mut new, now, operation) {
-        Effect::Wrote(output) if cell.replace(word, Word::packed(new)) => Ok((output, mono)),
-        Effect::Wrote(_) => Err(Miss::Lost(mono)),
+    let word = (width == 1).then_some(old[0]);
+    conclude(
+        (operation, last),
+        (effect, word),
+        (time, mono),
+        #[inline(always)]
+        || match word {
+            Some(word) => slot.cell.replace(word, Word::packed(new[0])),
+            None => {
+                let held = slot
+                    .cell
+                    .hold(seen)
+                    .filter(|_| slot.rest.equal(&old[1..width]));
+                let store = |mut held: Held<'_, Account>| {
+                    slot.rest.write(&new[1..width]);
+                    held.word = Word::packed(new[0]);
+                };
+                held.map(store).is_some()
+            }
+        },
+    )
+}
+
+/// Ends a try that had this effect, on the state `word` if that is one word. `commit` stores it.
+#[inline(always)]
+fn conclude<O: Operation>(
+    (operation, last): (&O, Miss),
+    (effect, word): (Effect<O::Output>, Option<u64>),
+    (time, mono): (&Timeline, u64),
+    commit: impl FnOnce() -> bool,
+) -> Result<Timed<O>, Miss> {
+    match effect {
+        Effect::Wrote(output) => match commit() {
+            true => Ok((output, mono)),
+            false => Err(Miss::Lost(mono)),
+        },
         Effect::Read(output) => {
-            let doubts = |denied| match last {
-                Miss::NotTried => operation.doubts(time, word, denied),
-                Miss::Lost(_) => true,
-                Miss::Doubted | Miss::NeedsHeap => false,
+            let is_doubted = match (O::denial(&output), last) {
+                (Some(denied), Miss::NotTried) => operation.doubts(time, word, denied),
+                (Some(_), Miss::Lost(_)) => true,
+                _ => false,
             };
-            match O::denial(&output).is_some_and(doubts) {
-                true => Err(Miss::Doubted),
-                false => Ok((output, mono)),
+            if is_doubted {
+                Err(Miss::Doubted)
+            } else {
+                Ok((output, mono))
             }
         }
         Effect::NeedsHeap => Err(Miss::NeedsHeap),
@@ -138,70 +188,64 @@ pub(crate) fn run<O: Operation>(
 ) -> Option<Timed<O>> {
     loop {
         let seen = slot.cell.settled();
-        let tried = if seen.has_left() {
-            return None;
-        } else if let (Some(word), Some(meter)) = (seen.packed(), rule.one_word())
+        if let (Some(_), Some(width)) = (seen.packed(), rule.width())
             && last != Miss::NeedsHeap
         {
-            try_word((slot.cell, word), (rule, meter), time, operation, last)
+            match try_packed((slot, rule, width), time, (operation, last)) {
+                Ok(timed) => return Some(timed),
+                Err(miss) => last = miss,
+            }
+        } else if seen.has_left() {
+            return None;
         } else if let Some(mut held) = slot.cell.hold(seen) {
-            let is_exact = matches!(last, Miss::Doubted | Miss::NeedsHeap);
-            let mono = if is_exact {
+            // An account never lets its time run back, but a packed state may be newer than this.
+            let mono = if seen.packed().is_some() {
                 time.now_exact()
             } else {
                 time.now_uncached()
             };
-            let state = (&mut held.word, slot.rest);
-            let done = run_owned(state, rule, (time, mono, is_exact), operation, wakeups);
-            done.map(|(output, _)| (output, mono)).ok_or(Miss::Doubted)
-        } else {
-            continue;
-        };
-        match tried {
-            Ok(timed) => return Some(timed),
-            Err(miss) => last = miss,
+            let (output, _) = run_on_heap(
+                (&mut held.word, slot.rest),
+                rule,
+                (time, mono),
+                operation,
+                wakeups,
+            );
+            return Some((output, mono));
         }
     }
 }
 
-/// Applies `operation` to a slot's state that this thread has to itself, and says whether that
-/// changed it. `None` if the time is not `exact`, and that is needed.
+/// Applies `operation` at the time `mono` to a slot's state that this thread has to itself, and
+/// says whether that changed it.
 #[inline(always)]
-pub(crate) fn run_owned<O: Operation>(
+pub(crate) fn run_at<O: Operation>(
     (word, rest): (&mut Word<Account>, &[AtomicU64]),
     rule: &Rule,
-    (time, mono, is_exact): (&Timeline, u64, bool),
+    (time, mono): (&Timeline, u64),
     operation: &mut O,
     wakeups: &mut Wakeups,
-) -> Option<(O::Output, bool)> {
+) -> (O::Output, bool) {
     if let (Some(first), Some(width)) = (word.seen().packed(), rule.width()) {
-        let mut words = [0; MAX_WIDTH];
-        let words = &mut words[..width];
-        words[0] = first;
-        rest.read(&mut words[1..]);
-        match run_on_words(rule, words, time.moment(mono, rule.is_aligned), operation) {
+        let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
+        old[0] = first;
+        rest.read(&mut old[1..width]);
+        match run_on_words(
+            rule,
+            (&old, &mut new),
+            time.moment(mono, rule.is_aligned),
+            operation,
+        ) {
             Effect::Wrote(output) => {
-                rest.write(&words[1..]);
-                *word = Word::packed(words[0]);
-                return Some((output, true));
+                rest.write(&new[1..width]);
+                *word = Word::packed(new[0]);
+                return (output, true);
             }
-            Effect::Read(output) => {
-                let is_doubted = O::denial(&output).is_some_and(|denied| denied.wait.is_brief());
-                return (is_exact || !is_doubted).then_some((output, false));
-            }
-            Effect::NeedsHeap if is_exact => {
-                *word = Word::boxed(Account::unpack((word, rest), rule))
-            }
-            Effect::NeedsHeap => return None,
+            Effect::Read(output) => return (output, false),
+            Effect::NeedsHeap => {}
         }
     }
-    Some(run_on_heap(
-        (word, rest),
-        rule,
-        (time, mono),
-        operation,
-        wakeups,
-    ))
+    run_on_heap((word, rest), rule, (time, mono), operation, wakeups)
 }
 
 #[inline(never)]
@@ -212,6 +256,9 @@ fn run_on_heap<O: Operation>(
     operation: &mut O,
     wakeups: &mut Wakeups,
 ) -> (O::Output, bool) {
+    if word.seen().packed().is_some() {
+        *word = Word::boxed(Account::unpack((word, rest), rule));
+    }
     let account = word
         .heap()
         .expect("a state that is not packed is on the heap");
@@ -222,17 +269,4 @@ fn run_on_heap<O: Operation>(
         *word = packed;
     }
     result
-}
-
-/// [`run_owned`] at a time that is not in doubt.
-#[inline(always)]
-pub(crate) fn run_at<O: Operation>(
-    state: (&mut Word<Account>, &[AtomicU64]),
-    rule: &Rule,
-    (time, mono): (&Timeline, u64),
-    operation: &mut O,
-    wakeups: &mut Wakeups,
-) -> (O::Output, bool) {
-    let done = run_owned(state, rule, (time, mono, true), operation, wakeups);
-    done.expect("an exact time is never doubted")
 }

@@ -36,7 +36,7 @@ pub struct Lease<'a> {
 }
 
 impl<'a> Lease<'a> {
-    pub(crate) fn new(bucket: &'a Unkeyed, block: u64) -> Self {
+    pub(super) fn new(bucket: &'a Unkeyed, block: u64) -> Self {
         Self {
             bucket,
             block,

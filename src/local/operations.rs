@@ -55,7 +55,7 @@ impl Operation for Take {
     }
 
     #[inline(always)]
-    fn doubts(&self, time: &Timeline, _word: u64, denied: &Denied) -> bool {
+    fn doubts(&self, time: &Timeline, _: Option<u64>, denied: &Denied) -> bool {
         time.doubts(denied.wait.is_brief())
     }
 

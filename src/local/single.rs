@@ -164,18 +164,15 @@ impl Single {
         )?);
         let mut migrate = |new: &RuledSlot| {
             let change = Change::new(&old.rule, &new.rule);
-            old.slot().move_to(
-                (new.slot(), 0),
-                old.rule.one_word().is_some(),
-                |mut word| {
+            old.slot()
+                .move_to((new.slot(), 0), old.rule.width() == Some(1), |mut word| {
                     Account::convert(
                         (&mut word, &old.rest),
                         (&change, &new.rest),
                         &self.time,
                         wakeups,
                     )
-                },
-            );
+                });
         };
         match latest {
             Some(shard) => {

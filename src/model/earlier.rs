@@ -81,8 +81,7 @@ pub(super) fn debit(list: &mut [Earlier], now: Now, tokens: u64) {
 #[cold]
 pub(super) fn allowance(list: &mut [Earlier], now: Now) -> u64 {
     let envelopes = list.iter_mut().filter(|earlier| earlier.limit.is_none());
-    let tokens =
-        envelopes.map(|envelope| envelope.open(now, |balance| balance.tokens().max(0) as u64));
+    let tokens = envelopes.map(|envelope| envelope.open(now, |balance| balance.room()));
     tokens.fold(u64::MAX, u64::min)
 }
 
@@ -99,7 +98,7 @@ pub(super) fn check(
         // A leaky bucket lets a heavy call through on one token.
         let (limit, cost) = (index as u8, cost.min(rule.meters()[index].limit.burst()));
         envelope.open(now, |balance| {
-            let room = (balance.tokens().max(0) as u64).saturating_sub(ahead);
+            let room = balance.room().saturating_sub(ahead);
             if cost > room {
                 let denied = Denied {
                     limit,

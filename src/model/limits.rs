@@ -1,9 +1,10 @@
 //! Operations on all the limits of a bucket together. "All limits or none" is written here, once.
 
 use super::algorithm::{Balance, Grant};
-use super::decision::{Decision, Denied, Granted, Span};
+use super::decision::{Decision, Denied, Granted};
 use super::error::Error;
 use super::meter::Meter;
+use super::quota::Limit;
 use super::rule::{Rule, Scope};
 use super::standing::{LimitStanding, Receipt, Standing};
 use super::time::Now;
@@ -13,6 +14,13 @@ use super::time::Now;
 /// An implementation says how to reach each limit's [`Balance`]. The closures here are inlined into
 /// it, so each algorithm gets code of its own and no call goes through the `dyn`.
 pub(crate) trait Limits {
+    /// Whether it is a copy that can be thrown away, so that a take needs to open each limit only once.
+    const CAN_UNDO: bool = false;
+
+    /// Forgets every change, if it [can](Limits::CAN_UNDO).
+    #[inline(always)]
+    fn undo(&mut self) {}
+
     fn rule(&self) -> &Rule;
 
     fn now(&self) -> Now;
@@ -27,7 +35,7 @@ pub(crate) trait Limits {
         self.each(
             false,
             #[inline(always)]
-            |_, _, balance| fewest = fewest.min(balance.tokens().max(0) as u64),
+            |_, _, balance| fewest = fewest.min(balance.room()),
         );
         fewest
     }
@@ -47,30 +55,33 @@ pub(crate) trait Limits {
     /// Whether `cost` fits every limit once `ahead` tokens have gone to waiters. Takes nothing.
     #[inline(always)]
     fn check(&mut self, ahead: u64, cost: u64) -> Result<(), Denied> {
-        let (mut verdict, mut fewest): (Result<(), Denied>, _) = (Ok(()), i64::MAX);
+        let mut verdict = Verdict::new(ahead, cost);
         self.each(
             false,
             #[inline(always)]
-            |index, meter, balance| {
-                fewest = fewest.min(balance.tokens());
-                if let Err(mut denied) = check(meter, balance, ahead, cost) {
-                    denied.limit = index as u8;
-                    verdict = Err(verdict.err().map_or(denied, |worst| worst.and(denied)));
-                }
-            },
+            |index, meter, balance| _ = verdict.fits(index, meter, balance),
         );
-        let remaining = (fewest.max(0) as u64).saturating_sub(ahead);
-        verdict.map_err(|denied| Denied {
-            remaining,
-            ..denied
-        })
+        verdict.result()
     }
 
     /// Takes `cost` from every limit if it fits them all.
     #[inline(always)]
     fn take(&mut self, cost: u64) -> Decision {
-        self.check(0, cost)?;
-        Ok(self.debit(cost))
+        if !Self::CAN_UNDO {
+            self.check(0, cost)?;
+            return Ok(self.debit(cost));
+        }
+        let (mut verdict, mut all) = (Verdict::new(0, cost), Granted::UNLIMITED);
+        self.each(
+            cost > 0,
+            #[inline(always)]
+            |index, meter, balance| {
+                if verdict.fits(index, meter, balance) {
+                    debit(index, balance, cost, &mut all);
+                }
+            },
+        );
+        verdict.result().map(|()| all).inspect_err(|_| self.undo())
     }
 
     /// Takes `tokens` from every limit, into debt if need be, and says how they stand then.
@@ -80,18 +91,7 @@ pub(crate) trait Limits {
         self.each(
             tokens > 0,
             #[inline(always)]
-            |index, _, balance| {
-                balance.debit(tokens);
-                let granted = Granted {
-                    remaining: balance.tokens().max(0) as u64,
-                    reset: balance.wait(balance.burst()),
-                };
-                all = if index == 0 {
-                    granted
-                } else {
-                    all.and(granted)
-                };
-            },
+            |index, _, balance| debit(index, balance, tokens, &mut all),
         );
         all
     }
@@ -151,7 +151,7 @@ pub(crate) trait Limits {
             false,
             #[inline(always)]
             |_, meter, balance| {
-                let remaining = (balance.tokens().max(0) as u64).saturating_sub(ahead);
+                let remaining = balance.room().saturating_sub(ahead);
                 standing.limits.push(LimitStanding {
                     limit: meter.limit,
                     remaining,
@@ -163,6 +163,68 @@ pub(crate) trait Limits {
     }
 }
 
+/// What the limits that have been looked at say to a cost.
+struct Verdict {
+    ahead: u64,
+    cost: u64,
+    fewest: u64,
+    denied: Option<Denied>,
+}
+
+impl Verdict {
+    #[inline(always)]
+    fn new(ahead: u64, cost: u64) -> Self {
+        let (fewest, denied) = (u64::MAX, None);
+        Self {
+            ahead,
+            cost,
+            fewest,
+            denied,
+        }
+    }
+
+    /// Looks at one more limit, and says whether the cost fits all so far.
+    #[inline(always)]
+    fn fits(&mut self, index: usize, meter: &Meter, balance: &dyn Balance) -> bool {
+        self.fewest = self.fewest.min(balance.room());
+        if let Err(mut denied) = check(meter, balance, self.ahead, self.cost) {
+            denied.limit = index as u8;
+            self.denied = Some(match self.denied {
+                Some(worst) => worst.and(denied),
+                None => denied,
+            });
+        }
+        self.denied.is_none()
+    }
+
+    #[inline(always)]
+    fn result(self) -> Result<(), Denied> {
+        let remaining = self.fewest.saturating_sub(self.ahead);
+        match self.denied {
+            Some(denied) => Err(Denied {
+                remaining,
+                ..denied
+            }),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Takes `tokens` from the limit at `index`, and adds how it stands then to `all`.
+#[inline(always)]
+fn debit(index: usize, balance: &mut dyn Balance, tokens: u64, all: &mut Granted) {
+    balance.debit(tokens);
+    let granted = Granted {
+        remaining: balance.room(),
+        reset: balance.wait(balance.burst()),
+    };
+    *all = if index == 0 {
+        granted
+    } else {
+        all.and(granted)
+    };
+}
+
 /// Whether `cost` fits one limit.
 #[inline(always)]
 pub(super) fn check(
@@ -171,21 +233,28 @@ pub(super) fn check(
     ahead: u64,
     cost: u64,
 ) -> Result<(), Denied> {
-    let room = (balance.tokens().max(0) as u64).saturating_sub(ahead);
+    let room = balance.room().saturating_sub(ahead);
     if cost <= room {
         return Ok(());
     }
-    let wait: Option<Span> = if cost <= balance.burst() {
-        Some(balance.wait_behind(ahead, cost))
-    } else if cost > meter.limit.max_cost() {
-        None
-    } else if room >= balance.burst() {
-        // A leaky bucket lets a heavy call through when it is full, and is in debt for the rest.
+    if cost <= balance.burst() {
+        return Err(Denied::new(Some(balance.wait_behind(ahead, cost)), room));
+    }
+    // A leaky bucket lets a heavy call through when it is full, and is in debt for the rest.
+    let can_fit = may_be_heavy(&meter.limit, cost);
+    if can_fit && room >= balance.burst() {
         return Ok(());
-    } else {
-        Some(balance.wait_behind(ahead, balance.burst()))
-    };
+    }
+    let wait = can_fit.then(
+        #[inline(always)]
+        || balance.wait_behind(ahead, balance.burst()),
+    );
     Err(Denied::new(wait, room))
+}
+
+#[cold]
+fn may_be_heavy(limit: &Limit, cost: u64) -> bool {
+    cost <= limit.max_cost()
 }
 
 /// Tokens to give back for a grant, which is worth only what it still costs.

@@ -89,6 +89,14 @@ impl Meter {
     }
 
     #[inline(always)]
+    pub(crate) fn smooth(&self) -> Option<&TokenBucket<Smooth>> {
+        match &self.algorithm {
+            Algorithm::Smooth(bucket) => Some(bucket),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn is_log(&self) -> bool {
         matches!(self.algorithm, Algorithm::Log(_))
     }
@@ -168,27 +176,21 @@ impl Meter {
         now: Now,
         visit: impl FnOnce(&mut dyn Balance) -> bool,
     ) -> bool {
-        let now = self.time(now);
-        macro_rules! visit {
-            ($open:expr, |$balance:ident| $word:expr) => {{
-                let Some(mut $balance) = $open else {
-                    return false;
-                };
-                !visit(&mut $balance) || $word.map(|word| words[0] = word).is_some()
-            }};
-        }
         // The commonest comes first, so that it takes a branch and not a jump table.
-        if let Algorithm::Smooth(bucket) = &self.algorithm {
-            return visit!(bucket.open_word(words[0], now), |level| level.word());
+        if let Some(bucket) = self.smooth() {
+            return bucket.visit_word(&mut words[0], now.mono, visit);
         }
+        let now = self.time(now);
         match &self.algorithm {
             Algorithm::Smooth(_) => false,
-            Algorithm::Stepped(bucket) => {
-                visit!(bucket.open_word(words[0], now), |level| level.word())
-            }
+            Algorithm::Stepped(bucket) => bucket.visit_word(&mut words[0], now, visit),
             Algorithm::Sliding(sliding) => {
-                let counter = sliding.open(sliding.unpack(words[0]), now);
-                visit!(Some(counter), |counter| sliding.pack(counter.counts))
+                let mut counter = sliding.open(sliding.unpack(words[0]), now);
+                !visit(&mut counter)
+                    || sliding
+                        .pack(counter.counts)
+                        .map(|word| words[0] = word)
+                        .is_some()
             }
             Algorithm::Log(log) => {
                 let mut entries = ShortLog::new(words, now);

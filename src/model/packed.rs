@@ -1,10 +1,13 @@
 //! A bucket that is packed into words, as it is in a slot.
 
-use super::algorithm::Balance;
+use super::algorithm::{Balance, Smooth, TokenBucket};
 use super::limits::Limits;
 use super::meter::Meter;
-use super::rule::Rule;
+use super::rule::{MAX_WIDTH, Rule};
 use super::time::Now;
+
+/// A slot's words, and zeros after as many as its rule takes.
+pub(crate) type Words = [u64; MAX_WIDTH];
 
 /// What an operation did to a copy of a slot's words.
 pub(crate) enum Effect<T> {
@@ -23,18 +26,18 @@ pub(crate) trait Work {
     fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output>;
 }
 
-/// Runs `work` on a bucket of one word.
+/// Runs `work` on the word of a rule that is one token bucket.
 #[inline(always)]
 pub(crate) fn run_on_word<W: Work>(
-    (rule, meter): (&Rule, &Meter),
+    (rule, meter, bucket): (&Rule, &Meter, &TokenBucket<Smooth>),
     word: &mut u64,
     now: Now,
     work: &mut W,
 ) -> Effect<W::Output> {
     let (mut output, mut wrote) = (None, false);
-    let fits = meter.open_words(
-        core::slice::from_mut(word),
-        now,
+    let fits = bucket.visit_word(
+        word,
+        now.mono,
         #[inline(always)]
         |balance| {
             let mut limits = One {
@@ -49,26 +52,27 @@ pub(crate) fn run_on_word<W: Work>(
             wrote
         },
     );
-    effect(output.filter(|_| fits), wrote)
+    effect(output, fits, wrote)
 }
 
-/// Runs `work` on a bucket of as many words as its rule takes.
+/// Runs `work` on a copy of a bucket's `old` words, which it leaves in `new`.
 #[inline(always)]
 pub(crate) fn run_on_words<W: Work>(
     rule: &Rule,
-    words: &mut [u64],
+    (old, new): (&Words, &mut Words),
     now: Now,
     work: &mut W,
 ) -> Effect<W::Output> {
     let mut limits = Several {
         rule,
-        words,
+        old,
+        new,
         now,
         wrote: false,
         fits: true,
     };
     let output = work.run(&mut limits);
-    effect(output.filter(|_| limits.fits), limits.wrote)
+    effect(output, limits.fits, limits.wrote)
 }
 
 /// Writes a full bucket into words that are all 0, and says whether they can hold it.
@@ -88,8 +92,9 @@ pub(crate) fn fill_words(rule: &Rule, words: &mut [u64], now: Now) -> bool {
 }
 
 #[inline(always)]
-fn effect<T>(output: Option<T>, wrote: bool) -> Effect<T> {
+fn effect<T>(output: Option<T>, fits: bool, wrote: bool) -> Effect<T> {
     match output {
+        _ if !fits => Effect::NeedsHeap,
         Some(output) if wrote => Effect::Wrote(output),
         Some(output) => Effect::Read(output),
         None => Effect::NeedsHeap,
@@ -136,13 +141,22 @@ impl Limits for One<'_> {
 /// Any number of limits, each opened in its turn.
 struct Several<'a> {
     rule: &'a Rule,
-    words: &'a mut [u64],
+    old: &'a Words,
+    /// The words as they are, once anything has been written.
+    new: &'a mut Words,
     now: Now,
     wrote: bool,
     fits: bool,
 }
 
 impl Limits for Several<'_> {
+    const CAN_UNDO: bool = true;
+
+    #[inline(always)]
+    fn undo(&mut self) {
+        self.wrote = false;
+    }
+
     #[inline(always)]
     fn rule(&self) -> &Rule {
         self.rule
@@ -155,7 +169,10 @@ impl Limits for Several<'_> {
 
     #[inline(always)]
     fn each(&mut self, store: bool, mut visit: impl FnMut(usize, &Meter, &mut dyn Balance)) {
-        for (index, (meter, words)) in shares(self.rule, self.words).enumerate() {
+        if !self.wrote {
+            *self.new = *self.old;
+        }
+        for (index, (meter, words)) in shares(self.rule, self.new).enumerate() {
             self.wrote |= store;
             self.fits &= meter.open_words(
                 words,

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 
+use super::algorithm::{Smooth, TokenBucket};
 use super::error::Error;
 use super::meter::Meter;
 use super::quota::{Limit, Quota};
@@ -15,8 +16,6 @@ pub(crate) const MAX_WIDTH: usize = 12;
 pub(crate) struct Rule {
     /// The words that its buckets take, or 0 if they are always on the heap.
     width: u8,
-    /// Whether it is one limit with one word of state.
-    is_one_word: bool,
     pub(crate) is_aligned: bool,
     /// Whether a denial can start a block.
     pub(crate) can_block: bool,
@@ -51,7 +50,6 @@ impl Rule {
         let meter = |&limit| Meter::new(limit, now, start);
         let mut rule = Self {
             width: 0,
-            is_one_word: false,
             is_aligned: quota.is_aligned(),
             can_block: quota.limits().iter().any(|limit| limit.block().is_some()),
             scope,
@@ -64,7 +62,6 @@ impl Rule {
         let width: Option<usize> = rule.meters().iter().map(Meter::width).sum();
         // Even `unlimited` takes a word, since a slot has at least one.
         rule.width = width.filter(|&w| w <= MAX_WIDTH).map_or(0, |w| w.max(1)) as u8;
-        rule.is_one_word = rule.meters().len() == 1 && rule.width == 1;
         Ok(rule)
     }
 
@@ -76,21 +73,12 @@ impl Rule {
         }
     }
 
-    /// The meter, if the rule is one continuous token bucket.
+    /// The meter and its algorithm, if the rule is one continuous token bucket.
     #[inline(always)]
-    pub(crate) fn lone_bucket(&self) -> Option<&Meter> {
+    pub(crate) fn lone_bucket(&self) -> Option<(&Meter, &TokenBucket<Smooth>)> {
         match &self.meters {
-            Meters::One(meter) if meter.is_smooth() => Some(meter),
-            _ => None,
-        }
-    }
-
-    /// The meter, if there is just one and its state is one word.
-    #[inline(always)]
-    pub(crate) fn one_word(&self) -> Option<&Meter> {
-        match &self.meters {
-            Meters::One(meter) if self.is_one_word => Some(meter),
-            _ => None,
+            Meters::One(meter) => Some((meter, meter.smooth()?)),
+            Meters::Other(_) => None,
         }
     }
 

@@ -32,7 +32,7 @@ struct Record {
 #[cfg(not(penstock_loom))]
 static EPOCH: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
 #[cfg(penstock_loom)]
-lazy_static! {
+loom::lazy_static! {
     static ref EPOCH: AtomicU64 = AtomicU64::new(0);
 }
 

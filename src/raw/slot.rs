@@ -19,7 +19,7 @@ use core::ptr;
 
 use super::checked::Checked;
 use super::cpu::prefetch;
-use crate::sync::{AcqRel, Acquire, AtomicU64, Backoff, Mutex, Relaxed, store_release};
+use crate::sync::{AcqRel, Acquire, AtomicU64, Backoff, Mutex, Release, store_release};
 
 /// Set above an address that is shifted right by one. An alignment of 8 keeps the low two bits of
 /// such a word clear, and the marks set them.
@@ -206,7 +206,7 @@ impl<T> Drop for Held<'_, T> {
     }
 }
 
-/// A cell and the words after it. Those are used only by the thread that holds the cell.
+/// A cell and the words after it. Those are written only by the thread that holds the cell.
 pub(crate) struct Slot<'a, T> {
     pub(crate) cell: &'a Cell<T>,
     pub(crate) rest: &'a [AtomicU64],
@@ -283,31 +283,43 @@ pub(crate) trait Rest {
     /// Copies them into `words`, as far as both go.
     fn read(&self, words: &mut [u64]);
 
+    /// Whether they are `words`, as far as both go.
+    fn equal(&self, words: &[u64]) -> bool;
+
     fn write(&self, words: &[u64]);
 
     fn copy_from(&self, other: &Self);
 }
 
-// The slot's cell orders each use, so all are relaxed.
+// The loads pair with the stores: whoever reads a word that a holder wrote then finds the cell held,
+// or as that holder left it, and reads a clock no older than the holder's.
 impl Rest for [AtomicU64] {
     #[inline(always)]
     fn read(&self, words: &mut [u64]) {
         for (word, stored) in words.iter_mut().zip(self) {
-            *word = stored.load(Relaxed);
+            *word = stored.load(Acquire);
         }
+    }
+
+    #[inline(always)]
+    fn equal(&self, words: &[u64]) -> bool {
+        words
+            .iter()
+            .zip(self)
+            .all(|(&word, stored)| stored.load(Acquire) == word)
     }
 
     #[inline(always)]
     fn write(&self, words: &[u64]) {
         for (&word, stored) in words.iter().zip(self) {
-            stored.store(word, Relaxed);
+            stored.store(word, Release);
         }
     }
 
     #[inline(always)]
     fn copy_from(&self, other: &Self) {
         for (stored, word) in self.iter().zip(other) {
-            stored.store(word.load(Relaxed), Relaxed);
+            stored.store(word.load(Acquire), Release);
         }
     }
 }

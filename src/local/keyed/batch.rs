@@ -51,8 +51,8 @@ impl Operation for TakeAt {
 
     /// A word that has changed since may be newer than the time.
     #[inline(always)]
-    fn doubts(&self, _: &Timeline, word: u64, _: &Denied) -> bool {
-        self.seen != Some(word)
+    fn doubts(&self, _: &Timeline, word: Option<u64>, _: &Denied) -> bool {
+        word.is_none() || word != self.seen
     }
 
     #[inline(always)]

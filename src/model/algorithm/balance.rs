@@ -18,6 +18,12 @@ pub(crate) trait Balance {
     /// Whole tokens, rounded down; negative in debt.
     fn tokens(&self) -> i64;
 
+    /// Whole tokens, or 0 in debt.
+    #[inline(always)]
+    fn room(&self) -> u64 {
+        self.tokens().max(0) as u64
+    }
+
     /// The time until the balance reaches `tokens`, which is at most 2^62. Past the burst, the
     /// excess counts as taken the moment that it arrives, so no queue that long is served sooner.
     fn wait(&self, tokens: u64) -> Span;

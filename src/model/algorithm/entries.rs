@@ -67,9 +67,11 @@ impl Entries for ShortLog<'_> {
     #[inline(always)]
     fn push(&mut self, expires: u64, tokens: u64) {
         let expires = self.words.last().map_or(0, |&newest| newest.max(expires));
-        for index in 0..self.words.len() {
-            let later = self.words.get(index + tokens as usize);
-            self.words[index] = later.copied().unwrap_or(expires);
+        for _ in 0..tokens {
+            // Each word takes the value of the next.
+            self.words
+                .iter_mut()
+                .rfold(expires, |next, word| core::mem::replace(word, next));
         }
         self.free -= tokens as usize;
     }

@@ -72,16 +72,26 @@ impl<R: Refill> TokenBucket<R> {
         }
     }
 
-    /// `None` if `now` is too late for a word's timestamp.
+    /// Shows `visit` the state in `word`, and if it returns true, stores its changes. False if the
+    /// word cannot hold them, or if `now` is too late for its timestamp.
     #[inline(always)]
-    pub(crate) fn open_word(&self, word: u64, now: u64) -> Option<Level<'_, R>> {
+    pub(crate) fn visit_word(
+        &self,
+        word: &mut u64,
+        now: u64,
+        visit: impl FnOnce(&mut dyn Balance) -> bool,
+    ) -> bool {
         let (gained, progress) = self.refill.gained(now);
-        (gained < END_OF_TIME).then(|| Level {
+        if gained >= END_OF_TIME {
+            return false;
+        }
+        let mut level = Level {
             bucket: self,
-            level: (self.decode(word) + gained as i64).min(self.capacity),
+            level: (self.decode(*word) + gained as i64).min(self.capacity),
             gained,
             progress,
-        })
+        };
+        !visit(&mut level) || level.word().map(|new| *word = new).is_some()
     }
 
     pub(crate) fn unpack(&self, word: u64) -> Base {
@@ -155,16 +165,20 @@ impl<R: Refill> Balance for Level<'_, R> {
 
     #[inline(always)]
     fn wait(&self, tokens: u64) -> Span {
-        // Further off than 2^65 units is further than a span can say.
-        match self.units(tokens).min(1 << 65) - i128::from(self.level) {
-            ..=0 => Span::ZERO,
-            missing => self.bucket.refill.span(self.progress, missing as u128),
+        // Up to the burst it all fits 64 bits. Past 2^65 units is further than a span can say.
+        let missing = match tokens <= self.bucket.burst {
+            true => (((tokens << self.fraction_bits()) as i64 - self.level).max(0) as u64).into(),
+            false => (self.units(tokens).min(1 << 65) - i128::from(self.level)) as u128,
+        };
+        match missing {
+            0 => Span::ZERO,
+            _ => self.bucket.refill.span(self.progress, missing),
         }
     }
 
     #[inline(always)]
     fn debit(&mut self, tokens: u64) {
-        match tokens <= self.tokens().max(0) as u64 {
+        match tokens <= self.room() {
             true => self.level -= (tokens << self.fraction_bits()) as i64,
             false => self.add(-self.units(tokens)),
         }
