@@ -19,15 +19,15 @@ use crate::{KeyedLimiter, Quota, Reason, Receipt};
 pub(super) fn decide_now(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>, answer: &mut Answer) {
     let (call, standing) = ((&ask.key, ask.cost, ask.quota), &mut answer.standing);
     answer.state = match limiter.decide_reporting(call, standing, ask.needs_standing) {
-        Some(Ok(_)) => State::Granted,
-        Some(Err(denied)) => {
+        Ok(_) => State::Granted,
+        Err(denied) if denied.reason() == Reason::InvalidQuota => State::Open,
+        Err(denied) => {
             let has_queue = || standing.iter().any(|limit| limit.limit().queue().is_some());
             match denied.reason() == Reason::Exhausted && has_queue() {
                 true => State::Open,
                 false => State::Denied(denied),
             }
         }
-        None => State::Open,
     };
 }
 

@@ -14,10 +14,10 @@
 use super::account::{Account, OpenAccount, Wakeups};
 use crate::clock::Timeline;
 use crate::model::decision::Denied;
-use crate::model::packed::{Effect, Work, run_on_word, run_on_words};
+use crate::model::meter::Meter;
+use crate::model::packed::{Effect, OneWord, Work, run_on_word, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
-use crate::model::time::Now;
-use crate::raw::slot::{Cell, Held, Rest, Slot, Word};
+use crate::raw::slot::{Cell, Rest, Slot, Word};
 use crate::sync::{AtomicU64, lost_race};
 
 /// Something to do to one bucket. Its [`Work`] may run more than once, on copies, and the last run
@@ -48,7 +48,12 @@ pub(crate) trait Operation: Work {
     /// Whether a denial at [`Operation::time`], on the state `_word` if that is one word, has to be made again.
     #[inline(always)]
     fn doubts(&self, _time: &Timeline, _word: Option<u64>, denied: &Denied) -> bool {
-        denied.wait.is_brief()
+        denied.is_brief
+    }
+
+    /// The output for a call that names a quota which is not valid.
+    fn for_invalid_quota() -> Self::Output {
+        unreachable!("the quota of any other operation has been checked")
     }
 
     /// The same output, copied field by field.
@@ -83,68 +88,82 @@ pub(crate) fn first_try<O: Operation>(
     time: &Timeline,
     operation: &mut O,
 ) -> Result<Timed<O>, Miss> {
-    let Some((meter, bucket)) = rule.lone_bucket() else {
-        return Err(Miss::NotTried);
-    };
-    let word = cell.load().packed().ok_or(Miss::NotTried)?;
-    let (mut new, mono) = (word, operation.time(time));
+    match (rule.lone_bucket(), cell.load().packed()) {
+        (Some((meter, bucket)), Some(word)) => try_word(
+            (cell, word),
+            (rule, meter, bucket),
+            time,
+            (operation, Miss::NotTried),
+        ),
+        _ => Err(Miss::NotTried),
+    }
+}
+
+/// The time for a try after the miss `last`. It is read after the state.
+#[inline(always)]
+fn time_after<O: Operation>(last: Miss, operation: &mut O, time: &Timeline) -> u64 {
+    match last {
+        Miss::NotTried => operation.time(time),
+        Miss::Lost(then) if !lost_race(then) && O::DECIDES => then,
+        Miss::Lost(_) => time.now_uncached(),
+        Miss::Doubted | Miss::NeedsHeap => time.now_exact(),
+    }
+}
+
+/// One try on a state of one word.
+#[inline(always)]
+fn try_word<O: Operation, A: OneWord>(
+    (cell, word): (&Cell<Account>, u64),
+    limit: (&Rule, &Meter, &A),
+    time: &Timeline,
+    (operation, last): (&mut O, Miss),
+) -> Result<Timed<O>, Miss> {
+    let (mut new, mono) = (word, time_after(last, operation, time));
     let effect = run_on_word(
-        (rule, meter, bucket),
+        limit,
         &mut new,
-        Now { mono, wall: 0 },
+        time.moment(mono, A::CAN_ALIGN && limit.0.is_aligned),
         operation,
     );
     conclude(
-        (operation, Miss::NotTried),
+        (operation, last),
         (effect, Some(word)),
         (time, mono),
         || cell.replace(word, Word::packed(new)),
     )
 }
 
-/// One try on a state that is packed, after the miss `last`. The clock is read after the words.
+/// One try on a state of `width` words.
 #[inline(always)]
-fn try_packed<O: Operation>(
+fn try_words<O: Operation>(
     (slot, rule, width): (Slot<'_, Account>, &Rule, usize),
     time: &Timeline,
     (operation, last): (&mut O, Miss),
 ) -> Result<Timed<O>, Miss> {
     // The first word is loaded between two equal readings of the others, so all belong together.
-    let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
-    slot.rest.read(&mut old[1..width]);
+    let (mut old, mut new, rest) = ([0; MAX_WIDTH], [0; MAX_WIDTH], &slot.rest[..width - 1]);
+    rest.read(&mut old[1..]);
     let seen = slot.cell.load();
-    old[0] = (seen.packed().filter(|_| slot.rest.equal(&old[1..width]))).ok_or(last)?;
-    let mono = match last {
-        Miss::NotTried => operation.time(time),
-        Miss::Lost(then) if !lost_race(then) && O::DECIDES => then,
-        Miss::Lost(_) => time.now_uncached(),
-        Miss::Doubted | Miss::NeedsHeap => time.now_exact(),
-    };
+    old[0] = (seen.packed().filter(|_| rest.equal(&old[1..]))).ok_or(last)?;
+    let mono = time_after(last, operation, time);
     let effect = run_on_words(
         rule,
         (&old, &mut new),
         time.moment(mono, rule.is_aligned),
         operation,
     );
-    let word = (width == 1).then_some(old[0]);
     conclude(
         (operation, last),
-        (effect, word),
+        (effect, None),
         (time, mono),
         #[inline(always)]
-        || match word {
-            Some(word) => slot.cell.replace(word, Word::packed(new[0])),
-            None => {
-                let held = slot
-                    .cell
-                    .hold(seen)
-                    .filter(|_| slot.rest.equal(&old[1..width]));
-                let store = |mut held: Held<'_, Account>| {
-                    slot.rest.write(&new[1..width]);
-                    held.word = Word::packed(new[0]);
-                };
-                held.map(store).is_some()
+        || match slot.cell.hold(seen) {
+            Some(mut held) if rest.equal(&old[1..]) => {
+                rest.write(&new[1..]);
+                held.word = Word::packed(new[0]);
+                true
             }
+            _ => false,
         },
     )
 }
@@ -188,10 +207,19 @@ pub(crate) fn run<O: Operation>(
 ) -> Option<Timed<O>> {
     loop {
         let seen = slot.cell.settled();
-        if let (Some(_), Some(width)) = (seen.packed(), rule.width())
+        if let (Some(word), Some(width)) = (seen.packed(), rule.width())
             && last != Miss::NeedsHeap
         {
-            match try_packed((slot, rule, width), time, (operation, last)) {
+            let tried = match rule.meters() {
+                [meter] if width == 1 => try_word(
+                    (slot.cell, word),
+                    (rule, meter, meter),
+                    time,
+                    (operation, last),
+                ),
+                _ => try_words((slot, rule, width), time, (operation, last)),
+            };
+            match tried {
                 Ok(timed) => return Some(timed),
                 Err(miss) => last = miss,
             }
@@ -218,7 +246,7 @@ pub(crate) fn run<O: Operation>(
 
 /// Applies `operation` at the time `mono` to a slot's state that this thread has to itself, and
 /// says whether that changed it.
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn run_at<O: Operation>(
     (word, rest): (&mut Word<Account>, &[AtomicU64]),
     rule: &Rule,

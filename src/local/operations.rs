@@ -7,7 +7,7 @@ use super::account::{Mode, OpenAccount};
 use super::driver::Operation;
 use crate::clock::Timeline;
 use crate::model::change::Change;
-use crate::model::decision::{Decision, Denied, in_registers};
+use crate::model::decision::{Decision, Denied, Reason, in_registers};
 use crate::model::error::Error;
 use crate::model::limits::{Limits, Refund};
 use crate::model::packed::Work;
@@ -56,7 +56,15 @@ impl Operation for Take {
 
     #[inline(always)]
     fn doubts(&self, time: &Timeline, _: Option<u64>, denied: &Denied) -> bool {
-        time.doubts(denied.wait.is_brief())
+        time.doubts(denied.is_brief)
+    }
+
+    fn for_invalid_quota() -> Decision {
+        let reason = Reason::InvalidQuota;
+        Err(Denied {
+            reason,
+            ..Denied::new(None, 0)
+        })
     }
 
     #[inline(always)]
@@ -103,6 +111,10 @@ impl Operation for Reported<'_> {
     #[inline(always)]
     fn denial(decision: &Decision) -> Option<&Denied> {
         Take::denial(decision)
+    }
+
+    fn for_invalid_quota() -> Decision {
+        Take::for_invalid_quota()
     }
 
     #[inline(always)]

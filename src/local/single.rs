@@ -111,7 +111,7 @@ impl Single {
     }
 
     /// Leaves the waking of waiters to the caller, who may hold a lock.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn run_deferring<O: Operation>(
         &self,
         operation: &mut O,

@@ -23,6 +23,7 @@ pub(crate) fn in_registers(decision: Decision) -> Decision {
             claim: denied.claim,
             limit: denied.limit,
             reason: denied.reason,
+            is_brief: denied.is_brief,
         }),
     }
 }
@@ -61,6 +62,9 @@ impl Span {
     /// Whole nanoseconds. Only a queue of centuries reaches `u64::MAX`, which then stands for more.
     #[inline]
     pub(crate) fn nanos(self) -> u64 {
+        if self.high == 0 {
+            return self.low.div_ceil(self.denominator);
+        }
         let nanos = self.numerator().div_ceil(self.denominator.into());
         nanos.try_into().unwrap_or(u64::MAX)
     }
@@ -72,7 +76,7 @@ impl Span {
 
     /// Whether it is under 4 µs, which is more than a CPU can read its counter early.
     #[inline(always)]
-    pub(crate) fn is_brief(self) -> bool {
+    fn is_brief(self) -> bool {
         self.numerator() >> 12 < u128::from(self.denominator)
     }
 
@@ -152,11 +156,13 @@ pub struct Denied {
     pub(crate) claim: u32,
     pub(crate) limit: u8,
     pub(crate) reason: Reason,
+    /// Whether the wait is under 4 µs. It is worked out apart from `wait`, which few callers read.
+    pub(crate) is_brief: bool,
 }
 
 impl Denied {
     /// A denial by a quota's first limit. `None` is a cost that never fits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(wait: Option<Span>, remaining: u64) -> Self {
         Self {
             wait: wait.unwrap_or(Span::ZERO),
@@ -164,6 +170,7 @@ impl Denied {
             claim: 0,
             limit: 0,
             reason: wait.map_or(Reason::NeverFits, |_| Reason::Exhausted),
+            is_brief: wait.is_some_and(Span::is_brief),
         }
     }
 

@@ -26,18 +26,59 @@ pub(crate) trait Work {
     fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output>;
 }
 
-/// Runs `work` on the word of a rule that is one token bucket.
+/// What opens a state of one word: any meter that has one, or a token bucket that is known as such.
+pub(crate) trait OneWord {
+    const CAN_ALIGN: bool;
+
+    /// As [`Meter::open_words`].
+    fn open_word(
+        &self,
+        word: &mut u64,
+        now: Now,
+        visit: impl FnOnce(&mut dyn Balance) -> bool,
+    ) -> bool;
+}
+
+impl OneWord for Meter {
+    const CAN_ALIGN: bool = true;
+
+    #[inline(always)]
+    fn open_word(
+        &self,
+        word: &mut u64,
+        now: Now,
+        visit: impl FnOnce(&mut dyn Balance) -> bool,
+    ) -> bool {
+        self.open_words(core::slice::from_mut(word), now, visit)
+    }
+}
+
+impl OneWord for TokenBucket<Smooth> {
+    const CAN_ALIGN: bool = false;
+
+    #[inline(always)]
+    fn open_word(
+        &self,
+        word: &mut u64,
+        now: Now,
+        visit: impl FnOnce(&mut dyn Balance) -> bool,
+    ) -> bool {
+        self.visit_word(word, now.mono, visit)
+    }
+}
+
+/// Runs `work` on the word of a rule that is one limit.
 #[inline(always)]
 pub(crate) fn run_on_word<W: Work>(
-    (rule, meter, bucket): (&Rule, &Meter, &TokenBucket<Smooth>),
+    (rule, meter, algorithm): (&Rule, &Meter, &impl OneWord),
     word: &mut u64,
     now: Now,
     work: &mut W,
 ) -> Effect<W::Output> {
     let (mut output, mut wrote) = (None, false);
-    let fits = bucket.visit_word(
+    let fits = algorithm.open_word(
         word,
-        now.mono,
+        now,
         #[inline(always)]
         |balance| {
             let mut limits = One {
@@ -169,10 +210,16 @@ impl Limits for Several<'_> {
 
     #[inline(always)]
     fn each(&mut self, store: bool, mut visit: impl FnMut(usize, &Meter, &mut dyn Balance)) {
-        if !self.wrote {
-            *self.new = *self.old;
-        }
-        for (index, (meter, words)) in shares(self.rule, self.new).enumerate() {
+        let (is_fresh, mut start) = (!self.wrote, 0);
+        for (index, meter) in self.rule.meters().iter().enumerate() {
+            let share = start..start + meter.width().unwrap_or(0);
+            start = share.end;
+            let (words, old) = (&mut self.new[share.clone()], &self.old[share]);
+            match (&mut *words, old) {
+                _ if !is_fresh => {}
+                ([word], [old]) => *word = *old,
+                (words, old) => words.copy_from_slice(old),
+            }
             self.wrote |= store;
             self.fits &= meter.open_words(
                 words,

@@ -225,25 +225,43 @@ impl<P: Parts> Array<P> {
         is_key: impl Fn(Entry<'_, P>) -> bool,
     ) -> Option<Entry<'_, P>> {
         self.prefetch_favourite(hash, is_wide);
+        match self.candidates(self.home(hash), hash).0.next() {
+            Some(entry) if is_key(entry) => Some(entry),
+            _ => {
+                less_likely();
+                self.find_further(hash, is_key)
+            }
+        }
+    }
+
+    /// For a key that is not the first with its tag in its home chunk.
+    #[inline(always)]
+    fn find_further(
+        &self,
+        hash: u64,
+        is_key: impl Fn(Entry<'_, P>) -> bool,
+    ) -> Option<Entry<'_, P>> {
         let mut chunk = self.home(hash);
         // This ends, because a chunk that is not full has not overflowed, and one always exists.
         loop {
-            // SAFETY: `home` and `after` give chunks that exist. `Acquire` pairs with `place`.
-            let tags = Tags(unsafe { self.tags.get_unchecked(chunk) }.load(Acquire));
-            for slot in tags.matching(hash) {
-                // SAFETY: its tag says that it is written.
-                let entry = unsafe { self.entry(chunk * SLOTS + slot) };
-                if is_key(entry) {
-                    return Some(entry);
-                }
-                less_likely();
-            }
-            less_likely();
-            if !tags.has_overflowed(hash) {
+            let (mut candidates, tags) = self.candidates(chunk, hash);
+            if let Some(entry) = candidates.find(|&entry| is_key(entry)) {
+                return Some(entry);
+            } else if !tags.has_overflowed(hash) {
                 return None;
             }
             chunk = self.after(chunk);
         }
+    }
+
+    /// A chunk's entries that have the tag of `hash`, and its tags.
+    #[inline(always)]
+    fn candidates(&self, chunk: usize, hash: u64) -> (impl Iterator<Item = Entry<'_, P>>, Tags) {
+        // SAFETY: `home` and `after` give chunks that exist. `Acquire` pairs with `place`.
+        let tags = Tags(unsafe { self.tags.get_unchecked(chunk) }.load(Acquire));
+        // SAFETY: its tag says that it is written.
+        let entry = move |slot| unsafe { self.entry(chunk * SLOTS + slot) };
+        (tags.matching(hash).map(entry), tags)
     }
 
     /// The live entries, each with its [`Entry::index`].

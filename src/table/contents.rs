@@ -76,7 +76,7 @@ impl<K: Key, C: Contents> Parts for Types<K, C> {
     type Locked = ShardState<C::Floor>;
 }
 
-pub(super) type Shard<K, C> = directory::Shard<Array<Types<K, C>>>;
+pub(crate) type Shard<K, C> = directory::Shard<Array<Types<K, C>>>;
 pub(crate) type Entry<'a, K, C> = array::Entry<'a, Types<K, C>>;
 
 /// What a shard's lock guards, besides inserts.

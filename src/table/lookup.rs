@@ -69,7 +69,7 @@ pub struct Stats {
 
 /// A key's entry, and the shard that it is in.
 pub(crate) struct Found<'a, K: Key, C: Contents> {
-    pub(super) shard: &'a Shard<K, C>,
+    pub(crate) shard: &'a Shard<K, C>,
     pub(crate) entry: Entry<'a, K, C>,
 }
 

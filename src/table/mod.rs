@@ -21,7 +21,7 @@ mod lookup;
 mod rebuild;
 mod sweep;
 
-pub(crate) use contents::{Contents, State};
+pub(crate) use contents::{Contents, Entry, Shard, State};
 pub use key::{Key, Lookup};
 pub(crate) use locked::{Locked, Probe};
 pub use lookup::Stats;

@@ -26,7 +26,7 @@ use crate::sync::{Arc, LOOM, Relaxed};
 pub(super) const MAX_SHARD: usize = if LOOM { 2 } else { 2_048 };
 /// A table with more keys than this is packed more tightly. In a smaller one the time goes to the
 /// mispredicted branch for a key outside its home chunk, and memory matters little.
-const SPARSE_UP_TO: usize = 500_000;
+const SPARSE_UP_TO: usize = 20_000;
 /// Replaced arrays are freed in lots of at most this size, since each lot interrupts other cores.
 const GARBAGE_BYTES: usize = 128 << 10;
 

@@ -35,7 +35,7 @@ struct Tidied {
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
-    /// Call it with no lock or guard held.
+    /// Call it with no lock held. Under a guard it cannot yet free what it replaces.
     #[inline(always)]
     pub(crate) fn sweep_if_due(&self, now: u64) {
         if now >= self.sweep_due.load(Relaxed) {

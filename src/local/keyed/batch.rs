@@ -2,10 +2,10 @@
 
 use arrayvec::ArrayVec;
 
-use super::route::Keys;
+use super::route::{Keys, suitable};
 use crate::clock::Timeline;
 use crate::local::account::{Mode, OpenAccount};
-use crate::local::driver::Operation;
+use crate::local::driver::{self, Miss, Operation};
 use crate::local::operations::Take;
 use crate::model::decision::{Decision, Denied};
 use crate::model::limits::Limits;
@@ -53,11 +53,6 @@ impl Operation for TakeAt {
     #[inline(always)]
     fn doubts(&self, _: &Timeline, word: Option<u64>, _: &Denied) -> bool {
         word.is_none() || word != self.seen
-    }
-
-    #[inline(always)]
-    fn reload(decision: Decision) -> Decision {
-        Take::reload(decision)
     }
 }
 
@@ -107,11 +102,23 @@ impl<K: Key> Keys<K> {
                 .zip(entries)
                 .map(|(&(key, cost), (found, seen))| {
                     let take = Take(cost, Mode::Try);
-                    match self.run_known(found, None, TakeAt { take, now, seen }) {
+                    let Some((found, rule)) = suitable::<K, Take>(found, None) else {
+                        return Take::reload(self.run_unknown(key, None, take));
+                    };
+                    match driver::first_try(
+                        found.entry.cell(),
+                        rule,
+                        self.time(),
+                        &mut TakeAt { take, now, seen },
+                    ) {
                         Ok((decision, _)) => decision,
-                        Err(_) => Take::reload(
-                            self.run_unknown(key, None, take).expect("there is no plan"),
-                        ),
+                        Err(_) => Take::reload(self.run_known(
+                            (key, None),
+                            found.shard,
+                            found.entry,
+                            take,
+                            Miss::NotTried,
+                        )),
                     }
                 }),
         );

@@ -18,7 +18,7 @@ use crate::local::operations::{
     Available, Charge, Credit, QuotaInForce, Report, ReportUnder, Reset, Take, TakeUpTo,
 };
 use crate::local::wait;
-use crate::model::decision::{Denied, Granted, Reason};
+use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
 use crate::model::quota::Quota;
 use crate::model::rule::{Rule, Scope};
@@ -144,7 +144,7 @@ impl<K: Key> KeyedLimiter<K> {
     /// [`Limiter::set_quota`](crate::Limiter::set_quota). Calls that only read or adjust use the
     /// quota of its last decision, for as long as the key is held. One given by
     /// [`set_key_quota`](Self::set_key_quota) wins over this. A quota that is out of range is denied
-    /// with [`Reason::InvalidQuota`].
+    /// with [`Reason::InvalidQuota`](crate::Reason::InvalidQuota).
     ///
     /// ```
     /// # use penstock::{KeyedLimiter, Quota};
@@ -160,9 +160,7 @@ impl<K: Key> KeyedLimiter<K> {
         cost: u64,
         quota: &Quota,
     ) -> Result<Granted, Denied> {
-        let mut invalid = Denied::new(None, 0);
-        invalid.reason = Reason::InvalidQuota;
-        (self.keys.run(key, Some(quota), Take(cost, Mode::Try))).unwrap_or(Err(invalid))
+        self.keys.run(key, Some(quota), Take(cost, Mode::Try))
     }
 
     /// Like [`try_acquire`](Self::try_acquire), with a receipt for [`refund_grant`](Self::refund_grant).

@@ -15,14 +15,14 @@ use crate::table::{Key, Lookup};
 
 impl<K: Key> KeyedLimiter<K> {
     /// Decides from one look-up, and overwrites `standing` for a denial or if `on_grant` is set.
-    /// Under a quota with a queue, a denial starts no block. `None` if `plan` is not valid.
+    /// Under a quota with a queue, a denial starts no block.
     #[inline(always)]
     pub(crate) fn decide_reporting<Q: Lookup<K> + ?Sized>(
         &self,
         (key, cost, plan): (&Q, u64, Option<&Quota>),
         standing: &mut Standing,
         on_grant: bool,
-    ) -> Option<Decision> {
+    ) -> Decision {
         let take = Take(cost, Mode::TryOrQueue);
         self.keys.run(
             key,

@@ -19,7 +19,7 @@ use crate::model::time::Now;
 use crate::raw::epoch;
 use crate::raw::slot::Rest;
 use crate::sync::{Arc, AtomicU64};
-use crate::table::{Contents, Found, Key, Locked, Lookup, Probe, Table};
+use crate::table::{Contents, Entry, Found, Key, Locked, Lookup, Probe, Shard, Table};
 
 /// The buckets of one limiter.
 pub(crate) struct Keys<K: Key> {
@@ -41,8 +41,7 @@ impl<K: Key, Q: Lookup<K> + ?Sized> Access for KeyBucket<'_, K, Q> {
 
     #[inline(always)]
     fn run<O: Operation>(&self, operation: O) -> O::Output {
-        let output = self.keys.run(self.key, self.plan, operation);
-        output.expect("the plan is valid")
+        self.keys.run(self.key, self.plan, operation)
     }
 }
 
@@ -54,6 +53,17 @@ fn suits<O: Operation>(rule: &Rule, plan: Option<&Quota>) -> bool {
         None => rule.scope != Scope::Call,
         Some(quota) => rule.is_for(quota) || rule.scope == Scope::Key,
     }
+}
+
+/// A key's entry and its rule, if an operation that names `plan` can run on it.
+#[inline(always)]
+pub(super) fn suitable<'a, K: Key, O: Operation>(
+    found: Option<Found<'a, K, Buckets>>,
+    plan: Option<&Quota>,
+) -> Option<(Found<'a, K, Buckets>, &'a Rule)> {
+    let (found, rule) = found.map(|found| (found, &**found.entry.rule()))?;
+    let is_plain = plan.is_none() && found.entry.own_rule().is_none();
+    (is_plain || suits::<O>(rule, plan)).then_some((found, rule))
 }
 
 /// What has to happen, once the shard is unlocked, before an attempt can succeed.
@@ -68,77 +78,58 @@ impl<K: Key> Keys<K> {
         &self.table.contents.time
     }
 
-    /// Applies `operation` to a key's bucket. `None` if `plan` is not valid.
+    /// Applies `operation` to a key's bucket.
     #[inline(always)]
     pub(crate) fn run<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
         key: &Q,
         plan: Option<&Quota>,
-        operation: O,
-    ) -> Option<O::Output> {
-        let guard = epoch::pin();
-        let done = self.run_known(self.table.find(key, &guard), plan, operation);
-        drop(guard);
-        match done {
-            Ok((output, now)) => {
-                self.table.sweep_if_due(now);
-                Some(output)
-            }
-            Err(operation) => self.run_unknown(key, plan, operation).map(O::reload),
-        }
-    }
-
-    /// Gives the operation back if the key was not found, has gone, or is under another quota.
-    #[inline(always)]
-    pub(super) fn run_known<O: Operation>(
-        &self,
-        found: Option<Found<'_, K, Buckets>>,
-        plan: Option<&Quota>,
         mut operation: O,
-    ) -> Result<Timed<O>, O> {
-        let Some(found) = found else {
-            return Err(operation);
-        };
-        let rule = match found.entry.own_rule() {
-            None if plan.is_none() => found.entry.rule(),
-            _ if suits::<O>(found.entry.rule(), plan) => found.entry.rule(),
-            _ => return Err(operation),
+    ) -> O::Output {
+        let guard = epoch::pin();
+        let Some((found, rule)) = suitable::<K, O>(self.table.find(key, &guard), plan) else {
+            drop(guard);
+            return O::reload(self.run_unknown(key, plan, operation));
         };
         match driver::first_try(found.entry.cell(), rule, self.time(), &mut operation) {
-            Ok(timed) => Ok(timed),
+            Ok((output, now)) => {
+                drop(guard);
+                self.table.sweep_if_due(now);
+                output
+            }
             Err(miss) => {
-                let done = self.run_found(found, plan, operation, miss);
-                done.map(|(output, now)| (O::reload(output), now))
+                O::reload(self.run_known((key, plan), found.shard, found.entry, operation, miss))
             }
         }
     }
 
+    /// Goes on after a first try on a key that was found.
     #[inline(never)]
-    fn run_found<O: Operation>(
+    pub(super) fn run_known<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
-        mut found: Found<'_, K, Buckets>,
-        plan: Option<&Quota>,
+        (key, plan): (&Q, Option<&Quota>),
+        shard: &Shard<K, Buckets>,
+        entry: Entry<'_, K, Buckets>,
         mut operation: O,
         miss: Miss,
-    ) -> Result<Timed<O>, O> {
-        let mut wakeups = Wakeups::default();
+    ) -> O::Output {
+        let (mut found, mut wakeups) = (Found { shard, entry }, Wakeups::default());
         loop {
             let state = (found.entry.slot(), &**found.entry.rule());
-            if let Some(timed) =
+            if let Some((output, now)) =
                 driver::run(state, self.time(), (&mut operation, miss), &mut wakeups)
             {
-                return Ok(timed);
+                self.table.sweep_if_due(now);
+                return output;
             }
-            match found
-                .follow()
-                .filter(|moved| suits::<O>(moved.entry.rule(), plan))
-            {
-                Some(moved) => found = moved,
-                None => return Err(operation),
+            match suitable::<K, O>(found.follow(), plan) {
+                Some((moved, _)) => found = moved,
+                None => return self.run_unknown(key, plan, operation),
             }
         }
     }
 
+    /// For a key that was not found, has gone, or is under another quota.
     #[cold]
     #[inline(never)]
     pub(super) fn run_unknown<Q: Lookup<K> + ?Sized, O: Operation>(
@@ -146,12 +137,14 @@ impl<K: Key> Keys<K> {
         key: &Q,
         plan: Option<&Quota>,
         mut operation: O,
-    ) -> Option<O::Output> {
+    ) -> O::Output {
         let plan = plan.filter(|_| O::DECIDES);
-        let rule = plan
+        let Ok(rule) = plan
             .map(|quota| self.rule_for(quota, Scope::Call))
             .transpose()
-            .ok()?;
+        else {
+            return O::for_invalid_quota();
+        };
         let mut probe = self.table.probe(key);
         let (output, now) = loop {
             let done = self.locked(&mut probe, |shard, probe, wakeups| {
@@ -170,19 +163,18 @@ impl<K: Key> Keys<K> {
             }
             // The key is there after all, and under the right quota.
             let guard = epoch::pin();
-            let found = self
-                .table
-                .find(key, &guard)
-                .filter(|found| suits::<O>(found.entry.rule(), plan));
-            if let Some(found) = found {
-                match self.run_found(found, plan, operation, Miss::NotTried) {
-                    Ok(timed) => break timed,
-                    Err(again) => operation = again,
-                }
+            if let Some((found, _)) = suitable::<K, O>(self.table.find(key, &guard), plan) {
+                return self.run_known(
+                    (key, plan),
+                    found.shard,
+                    found.entry,
+                    operation,
+                    Miss::NotTried,
+                );
             }
         };
         self.table.sweep_if_due(now);
-        Some(output)
+        output
     }
 
     /// Runs `attempt` with a key's shard locked, until it asks for no retry.
