@@ -11,7 +11,8 @@ use crate::model::time::nanos;
 use crate::raw::cpu;
 use crate::sync::{Acquire, OnceLock, Relaxed, Release, StaticU64};
 
-/// Fraction bits of the nanoseconds in a tick. Leaves room for a counter as slow as 1 MHz.
+/// Fraction bits of the nanoseconds in a tick. Leaves room for a counter as slow as 1 MHz. One that
+/// is read in line is faster than 1 GHz and has 64, which saves a shift.
 const SCALE_BITS: u32 = 48;
 /// How far behind an earlier reading the counter may be, before it counts as having restarted.
 const SKEW: u64 = 10_000_000;
@@ -21,7 +22,7 @@ const CHECK_EVERY: u64 = 100_000_000;
 const DISTRUSTED: u64 = u64::MAX - SKEW - CHECK_EVERY;
 
 static COUNTER: Counter = Counter::new();
-static QUANTA: OnceLock<Option<quanta::Clock>> = OnceLock::new();
+static QUANTA: OnceLock<(Precise, Option<quanta::Clock>)> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Precise {
@@ -55,28 +56,29 @@ impl Counter {
     }
 
     #[inline(always)]
-    fn scaled(&self, ticks: u64) -> u64 {
-        ((u128::from(ticks) * u128::from(self.scale.load(Relaxed))) >> SCALE_BITS) as u64
+    fn scaled<const BITS: u32>(&self, ticks: u64) -> u64 {
+        ((u128::from(ticks) * u128::from(self.scale.load(Relaxed))) >> BITS) as u64
     }
 
+    /// `BITS` are the fraction bits of the scale.
     #[inline(always)]
-    fn now(&self, ticks: impl Fn() -> u64) -> u64 {
-        let now = self.scaled(ticks());
+    fn now<const BITS: u32>(&self, ticks: impl Fn() -> u64) -> u64 {
+        let now = self.scaled::<BITS>(ticks());
         match now.wrapping_sub(self.earliest.load(Relaxed)) < SKEW + CHECK_EVERY {
             true => now,
-            false => self.check(ticks),
+            false => self.check::<BITS>(ticks),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn check(&self, ticks: impl Fn() -> u64) -> u64 {
+    fn check<const BITS: u32>(&self, ticks: impl Fn() -> u64) -> u64 {
         // Pairs with the updates below. The counter is read again after it, so a thread that was
         // merely pre-empted is not taken for a restart.
         let earliest = self.earliest.load(Acquire);
         if earliest != DISTRUSTED {
             cpu::finish_loads();
-            let now = self.scaled(ticks());
+            let now = self.scaled::<BITS>(ticks());
             if now >= earliest {
                 self.earliest.fetch_max(now.saturating_sub(SKEW), Release);
                 return now;
@@ -98,32 +100,30 @@ fn system_now() -> u64 {
 /// The time on [`Precise::Inline`].
 #[inline(always)]
 pub(super) fn inline_now() -> u64 {
-    COUNTER.now(|| cpu::ticks().unwrap_or(0))
+    COUNTER.now::<64>(|| cpu::ticks().unwrap_or(0))
 }
 
 impl Precise {
     #[inline]
     pub(super) fn fastest() -> Self {
         let calibrate = || {
-            let clock = counter_is_trusted().then(quanta::Clock::new)?;
-            (COUNTER.scale).store(clock.delta_as_nanos(0, 1 << SCALE_BITS), Relaxed);
-            Some(clock)
+            let Some(clock) = counter_is_trusted().then(quanta::Clock::new) else {
+                return (Self::System, None);
+            };
+            // Where quanta has fallen back to the system's clock, its tick is a whole nanosecond.
+            let scale = clock.delta_as_nanos(0, 1 << SCALE_BITS);
+            let inline = cpu::ticks().and(scale.checked_mul(1 << (64 - SCALE_BITS)));
+            COUNTER.scale.store(inline.unwrap_or(scale), Relaxed);
+            (inline.map_or(Self::Quanta, |_| Self::Inline), Some(clock))
         };
-        if QUANTA.get_or_init(calibrate).is_none() {
-            return Self::System;
-        }
-        // Where quanta has fallen back to the system's clock, its tick is a whole nanosecond.
-        match cfg!(target_arch = "x86_64") && COUNTER.scale.load(Relaxed) < 1 << SCALE_BITS {
-            true => Self::Inline,
-            false => Self::Quanta,
-        }
+        QUANTA.get_or_init(calibrate).0
     }
 
     #[inline]
     pub(super) fn now(self) -> u64 {
         match (self, QUANTA.get()) {
             (Self::Inline, _) => inline_now(),
-            (Self::Quanta, Some(Some(clock))) => COUNTER.now(|| clock.raw()),
+            (Self::Quanta, Some((_, Some(clock)))) => COUNTER.now::<SCALE_BITS>(|| clock.raw()),
             _ => system_now(),
         }
     }
@@ -168,7 +168,7 @@ mod tests {
     fn time_goes_on_after_the_counter_restarts() {
         let (counter, ticks) = (Counter::new(), Cell::new(3_600 * SECOND));
         counter.scale.store(1 << SCALE_BITS, Relaxed);
-        let now = || counter.now(|| ticks.get());
+        let now = || counter.now::<SCALE_BITS>(|| ticks.get());
         assert_eq!(now(), 3_600 * SECOND);
         ticks.set(ticks.get() + CHECK_EVERY - 1);
         let before = now();
@@ -189,7 +189,7 @@ mod tests {
         counter.scale.store(1 << SCALE_BITS, Relaxed);
         for time in [10 * SECOND, 10 * SECOND - SKEW, 20 * SECOND] {
             ticks.set(time);
-            assert_eq!(counter.now(|| ticks.get()), time);
+            assert_eq!(counter.now::<SCALE_BITS>(|| ticks.get()), time);
         }
     }
 

@@ -9,9 +9,9 @@ use super::counter::{Precise, SystemTime, inline_now};
 use super::mock::Alarm;
 use super::source::{Clock, Source};
 use crate::model::error::Error;
-use crate::model::time::Now;
 #[cfg(feature = "std")]
-use crate::raw::cpu::less_likely;
+use crate::model::hint::less_likely;
+use crate::model::time::Now;
 use crate::sync::{Acquire, AtomicU64, Relaxed};
 
 #[derive(Debug)]
@@ -72,7 +72,9 @@ impl Timeline {
         if let Source::Inline = self.source {
             let now = reading.0.unwrap_or_else(inline_now);
             reading.0 = Some(now);
-            return now.saturating_sub(self.origin);
+            if let Some(now) = now.checked_sub(self.origin) {
+                return now;
+            }
         }
         let _ = reading.0;
         self.now_by_call()
@@ -115,7 +117,10 @@ impl Timeline {
     pub(crate) fn doubts(&self, soon: bool) -> bool {
         match self.source {
             #[cfg(feature = "std")]
-            Source::Coarse(_) => Coarse::check_is_due(),
+            Source::Coarse(_) => {
+                less_likely();
+                Coarse::check_is_due()
+            }
             _ => soon,
         }
     }

@@ -14,6 +14,7 @@
 use super::account::{Account, OpenAccount, Wakeups};
 use crate::clock::Timeline;
 use crate::model::decision::Denied;
+use crate::model::hint::less_likely;
 use crate::model::meter::Meter;
 use crate::model::packed::{Effect, OneWord, Work, run_on_word, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
@@ -80,7 +81,7 @@ pub(crate) enum Miss {
 /// An operation's output, and the time at which it ran.
 pub(crate) type Timed<O> = (<O as Work>::Output, u64);
 
-/// The first round of [`run`], in line, for the commonest rule: one token bucket.
+/// The first round of [`run`], in line, for a state of one word.
 #[inline(always)]
 pub(crate) fn first_try<O: Operation>(
     cell: &Cell<Account>,
@@ -88,14 +89,38 @@ pub(crate) fn first_try<O: Operation>(
     time: &Timeline,
     operation: &mut O,
 ) -> Result<Timed<O>, Miss> {
-    match (rule.lone_bucket(), cell.load().packed()) {
-        (Some((meter, bucket)), Some(word)) => try_word(
+    let tried = try_one_word(cell, rule, time, (operation, Miss::NotTried));
+    tried
+        .unwrap_or(Err(Miss::NotTried))
+        .inspect_err(|_| less_likely())
+}
+
+/// One try, if the rule is one limit with one word, and the state is in it.
+#[inline(always)]
+fn try_one_word<O: Operation>(
+    cell: &Cell<Account>,
+    rule: &Rule,
+    time: &Timeline,
+    operation: (&mut O, Miss),
+) -> Option<Result<Timed<O>, Miss>> {
+    let (meter, word) = (rule.only()?, cell.load().packed()?);
+    if let Some(bucket) = meter.smooth() {
+        return Some(try_word(
             (cell, word),
             (rule, meter, bucket),
             time,
-            (operation, Miss::NotTried),
-        ),
-        _ => Err(Miss::NotTried),
+            operation,
+        ));
+    }
+    less_likely();
+    match meter.has_windows() {
+        true => Some(try_word(
+            (cell, word),
+            (rule, meter, meter),
+            time,
+            operation,
+        )),
+        false => None,
     }
 }
 
@@ -179,7 +204,10 @@ fn conclude<O: Operation>(
     match effect {
         Effect::Wrote(output) => match commit() {
             true => Ok((output, mono)),
-            false => Err(Miss::Lost(mono)),
+            false => {
+                less_likely();
+                Err(Miss::Lost(mono))
+            }
         },
         Effect::Read(output) => {
             let is_doubted = match (O::denial(&output), last) {
@@ -188,12 +216,16 @@ fn conclude<O: Operation>(
                 _ => false,
             };
             if is_doubted {
+                less_likely();
                 Err(Miss::Doubted)
             } else {
                 Ok((output, mono))
             }
         }
-        Effect::NeedsHeap => Err(Miss::NeedsHeap),
+        Effect::NeedsHeap => {
+            less_likely();
+            Err(Miss::NeedsHeap)
+        }
     }
 }
 
@@ -207,17 +239,12 @@ pub(crate) fn run<O: Operation>(
 ) -> Option<Timed<O>> {
     loop {
         let seen = slot.cell.settled();
-        if let (Some(word), Some(width)) = (seen.packed(), rule.width())
+        if let (Some(_), Some(width)) = (seen.packed(), rule.width())
             && last != Miss::NeedsHeap
         {
-            let tried = match rule.meters() {
-                [meter] if width == 1 => try_word(
-                    (slot.cell, word),
-                    (rule, meter, meter),
-                    time,
-                    (operation, last),
-                ),
-                _ => try_words((slot, rule, width), time, (operation, last)),
+            let tried = match rule.only().is_some_and(|meter| !meter.is_log()) {
+                true => try_one_word(slot.cell, rule, time, (operation, last)).unwrap_or(Err(last)),
+                false => try_words((slot, rule, width), time, (operation, last)),
             };
             match tried {
                 Ok(timed) => return Some(timed),

@@ -64,7 +64,7 @@ fn thread_number() -> usize {
 
     NUMBER.with(|number| {
         if number.get() == 0 {
-            crate::raw::cpu::less_likely();
+            crate::model::hint::less_likely();
             number.set(THREADS.fetch_add(1, Relaxed) as usize);
         }
         number.get()

@@ -76,7 +76,7 @@ impl Span {
 
     /// Whether it is under 4 µs, which is more than a CPU can read its counter early.
     #[inline(always)]
-    fn is_brief(self) -> bool {
+    pub(crate) fn is_brief(self) -> bool {
         self.numerator() >> 12 < u128::from(self.denominator)
     }
 

@@ -238,7 +238,10 @@ pub(super) fn check(
         return Ok(());
     }
     if cost <= balance.burst() {
-        return Err(Denied::new(Some(balance.wait_behind(ahead, cost)), room));
+        return Err(Denied {
+            is_brief: balance.is_due_soon(ahead, cost),
+            ..Denied::new(Some(balance.wait_behind(ahead, cost)), room)
+        });
     }
     // A leaky bucket lets a heavy call through when it is full, and is in debt for the rest.
     let can_fit = may_be_heavy(&meter.limit, cost);

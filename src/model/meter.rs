@@ -97,6 +97,14 @@ impl Meter {
     }
 
     #[inline(always)]
+    pub(crate) fn has_windows(&self) -> bool {
+        matches!(
+            self.algorithm,
+            Algorithm::Stepped(_) | Algorithm::Sliding(_)
+        )
+    }
+
+    #[inline(always)]
     pub(crate) fn is_log(&self) -> bool {
         matches!(self.algorithm, Algorithm::Log(_))
     }
@@ -180,23 +188,38 @@ impl Meter {
         if let Some(bucket) = self.smooth() {
             return bucket.visit_word(&mut words[0], now.mono, visit);
         }
-        let now = self.time(now);
+        let Algorithm::Log(log) = &self.algorithm else {
+            return self.open_windows(&mut words[0], now, visit);
+        };
+        let mut entries = ShortLog::new(words, now.mono);
+        visit(&mut log.open(&mut entries, now.mono));
+        entries.fits()
+    }
+
+    /// [`Meter::open_words`] for a limit that [has windows](Meter::has_windows).
+    #[inline(always)]
+    pub(crate) fn open_windows(
+        &self,
+        word: &mut u64,
+        now: Now,
+        visit: impl FnOnce(&mut dyn Balance) -> bool,
+    ) -> bool {
+        let now = if self.limit.is_aligned() {
+            now.wall
+        } else {
+            now.mono
+        };
         match &self.algorithm {
-            Algorithm::Smooth(_) => false,
-            Algorithm::Stepped(bucket) => bucket.visit_word(&mut words[0], now, visit),
+            Algorithm::Stepped(bucket) => bucket.visit_word(word, now, visit),
             Algorithm::Sliding(sliding) => {
-                let mut counter = sliding.open(sliding.unpack(words[0]), now);
+                let mut counter = sliding.open(sliding.unpack(*word), now);
                 !visit(&mut counter)
                     || sliding
                         .pack(counter.counts)
-                        .map(|word| words[0] = word)
+                        .map(|new| *word = new)
                         .is_some()
             }
-            Algorithm::Log(log) => {
-                let mut entries = ShortLog::new(words, now);
-                visit(&mut log.open(&mut entries, now));
-                entries.fits()
-            }
+            Algorithm::Smooth(_) | Algorithm::Log(_) => false,
         }
     }
 

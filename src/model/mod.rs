@@ -16,6 +16,7 @@ pub(crate) mod change;
 pub(crate) mod decision;
 pub(crate) mod earlier;
 pub(crate) mod error;
+pub(crate) mod hint;
 pub(crate) mod limits;
 pub(crate) mod meter;
 pub(crate) mod packed;

@@ -26,7 +26,7 @@ pub(crate) trait Work {
     fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output>;
 }
 
-/// What opens a state of one word: any meter that has one, or a token bucket that is known as such.
+/// What opens a state of one word: the meter of a limit with windows, or a token bucket.
 pub(crate) trait OneWord {
     const CAN_ALIGN: bool;
 
@@ -49,7 +49,7 @@ impl OneWord for Meter {
         now: Now,
         visit: impl FnOnce(&mut dyn Balance) -> bool,
     ) -> bool {
-        self.open_words(core::slice::from_mut(word), now, visit)
+        self.open_windows(word, now, visit)
     }
 }
 

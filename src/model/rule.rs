@@ -2,7 +2,6 @@
 
 use alloc::boxed::Box;
 
-use super::algorithm::{Smooth, TokenBucket};
 use super::error::Error;
 use super::meter::Meter;
 use super::quota::{Limit, Quota};
@@ -73,11 +72,11 @@ impl Rule {
         }
     }
 
-    /// The meter and its algorithm, if the rule is one continuous token bucket.
+    /// The meter, if there is just one.
     #[inline(always)]
-    pub(crate) fn lone_bucket(&self) -> Option<(&Meter, &TokenBucket<Smooth>)> {
+    pub(crate) fn only(&self) -> Option<&Meter> {
         match &self.meters {
-            Meters::One(meter) => Some((meter, meter.smooth()?)),
+            Meters::One(meter) => Some(meter),
             Meters::Other(_) => None,
         }
     }

@@ -17,9 +17,10 @@ use std::ptr::NonNull;
 use crossbeam_utils::CachePadded;
 
 use super::checked::Checked;
-use super::cpu::{less_likely, prefetch};
+use super::cpu::prefetch;
 use super::slot::{Cell, Slot, Word};
-use super::tags::{SLOTS, Tags, favourite};
+use super::tags::{SLOTS, Tags};
+use crate::model::hint::less_likely;
 use crate::sync::{Acquire, Arc, AtomicU64, Mutex, MutexGuard, Relaxed, Release, contain_panic};
 
 /// The types in an array.
@@ -55,12 +56,13 @@ pub(crate) struct Array<P: Parts> {
     tags: Box<[AtomicU64]>,
     /// `SLOTS` for each chunk, each `stride` bytes.
     entries: NonNull<u8>,
+    slots: usize,
     stride: usize,
     pub(crate) rule: Arc<P::Rule>,
+    shape: Shape,
     /// Where in an entry the further words and the rule are.
     rest_offset: usize,
     rule_offset: usize,
-    shape: Shape,
     capacity: usize,
     checked: Box<[Checked]>,
     locked: CachePadded<Mutex<Locked<P::Locked>>>,
@@ -110,9 +112,9 @@ impl<P: Parts> Array<P> {
         rule: Arc<P::Rule>,
         state: P::Locked,
     ) -> Self {
-        let per_chunk = if dense { SLOTS - 1 } else { SLOTS * 3 / 4 };
+        let per_chunk = if dense { SLOTS * 7 / 8 } else { SLOTS * 5 / 8 };
         let chunks = entries.div_ceil(per_chunk).max(1);
-        assert!(shape.width > 0 && u32::try_from(chunks).is_ok());
+        assert!(shape.width > 0 && u32::try_from(chunks.saturating_mul(SLOTS)).is_ok());
         let key_bytes = match shape.key_words {
             0 => size_of::<P::Key>(),
             words => 8 * usize::from(words),
@@ -129,6 +131,7 @@ impl<P: Parts> Array<P> {
         Self {
             tags: (0..chunks).map(|_| AtomicU64::new(0)).collect(),
             entries: entries.unwrap_or_else(|| alloc::handle_alloc_error(layout)),
+            slots: chunks * SLOTS,
             stride,
             rule,
             rest_offset,
@@ -157,17 +160,23 @@ impl<P: Parts> Array<P> {
 
     /// One more than the highest [`Entry::index`].
     pub(crate) fn slots(&self) -> usize {
-        self.tags.len() * SLOTS
+        self.slots
     }
 
     pub(crate) fn bytes(&self) -> usize {
         size_of::<Self>() + size_of_val(&*self.tags) + self.slots() * self.stride
     }
 
+    /// The entry that a key takes if it is free, which a lookup can fetch without waiting for the tags.
+    #[inline(always)]
+    fn favourite(&self, hash: u64) -> usize {
+        ((u64::from(hash as u32) * self.slots as u64) >> 32) as usize
+    }
+
     /// The first chunk to look in. It is under `tags.len()`.
     #[inline(always)]
     fn home(&self, hash: u64) -> usize {
-        ((u64::from(hash as u32) * self.tags.len() as u64) >> 32) as usize
+        self.favourite(hash) / SLOTS
     }
 
     #[inline(always)]
@@ -196,7 +205,8 @@ impl<P: Parts> Array<P> {
         // Pairs with the stores in `place` and `remove`.
         let tags = Tags(self.tags.get(index / SLOTS)?.load(Acquire));
         // SAFETY: its tag says that it is written.
-        (tags.written().any(|slot| slot == index % SLOTS)).then(|| unsafe { self.entry(index) })
+        tags.is_written(index % SLOTS)
+            .then(|| unsafe { self.entry(index) })
     }
 
     /// Starts to fetch what a lookup of `hash` most likely reads.
@@ -208,7 +218,7 @@ impl<P: Parts> Array<P> {
 
     #[inline(always)]
     fn prefetch_favourite(&self, hash: u64, is_wide: bool) {
-        let index = self.home(hash) * SLOTS + favourite(hash);
+        let index = self.favourite(hash);
         let start = self.entries.as_ptr().wrapping_add(index * self.stride);
         prefetch(start);
         if is_wide {
@@ -242,12 +252,12 @@ impl<P: Parts> Array<P> {
         is_key: impl Fn(Entry<'_, P>) -> bool,
     ) -> Option<Entry<'_, P>> {
         let mut chunk = self.home(hash);
-        // This ends, because a chunk that is not full has not overflowed, and one always exists.
+        // This ends, because a chunk that is not full always exists.
         loop {
             let (mut candidates, tags) = self.candidates(chunk, hash);
             if let Some(entry) = candidates.find(|&entry| is_key(entry)) {
                 return Some(entry);
-            } else if !tags.has_overflowed(hash) {
+            } else if !tags.is_full() {
                 return None;
             }
             chunk = self.after(chunk);
@@ -347,6 +357,7 @@ impl<'a, P: Parts> Entry<'a, P> {
         if !self.array.shape.has_own_rules {
             return None;
         }
+        less_likely();
         // SAFETY: `place` has written an `Option` there, since the shape has one.
         unsafe { self.part::<Option<_>>(self.array.rule_offset).as_ref() }.as_ref()
     }
@@ -408,11 +419,9 @@ impl<'a, P: Parts> Writer<'a, P> {
         let (tags, slot) = loop {
             // Only the lock's holder writes the tags.
             let tags = Tags(array.tags[chunk].load(Relaxed));
-            if let Some(slot) = tags.free_for(hash) {
+            if let Some(slot) = tags.free_from(array.favourite(hash) % SLOTS) {
                 break (tags, slot);
             }
-            // Releases, so that readers of this value still see the entries published before.
-            array.tags[chunk].store(tags.with_overflow(hash).0, Release);
             chunk = array.after(chunk);
         };
         let index = chunk * SLOTS + slot;

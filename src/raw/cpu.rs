@@ -1,10 +1,5 @@
 //! The few instructions that have no portable name.
 
-/// Marks the branch that calls it as the less likely one.
-#[cold]
-#[inline]
-pub(crate) fn less_likely() {}
-
 /// Starts to fetch a cache line, so that misses overlap.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {

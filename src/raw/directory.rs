@@ -99,6 +99,7 @@ impl<T> Shard<T> {
     /// The first or second shard that replaces this one, once a replacement has begun.
     #[inline]
     pub(crate) fn next(&self, which: usize) -> Option<&Self> {
+        self.checked.read();
         // SAFETY: `self` was loaded under a guard before it was retired, or is linked from a shard
         // that was. Its successors are retired later still, so that guard keeps them too.
         // `Acquire` pairs with the store in `Directory::replace`.

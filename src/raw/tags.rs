@@ -1,13 +1,12 @@
-//! The word that summarises a chunk of seven slots, so that a lookup compares few keys.
+//! The word that summarises a chunk of eight slots, so that a lookup compares few keys.
 //!
-//! Each of its low bytes is 0 for a slot that was never used, 1 for one whose key was removed, or
-//! has its top bit set above seven bits of the key's hash. The last byte has a bit for each eighth
-//! of the hashes that found this chunk full and went on to the next, so most lookups of absent keys
-//! stop at once.
+//! Each of its bytes is 0 for a slot that was never used, 1 for one whose key was removed, or has
+//! its top bit set above seven bits of the key's hash. A key goes on to the next chunk only if every
+//! slot of this one has been used, so a lookup stops at the first chunk with a byte of 0.
 
 use crate::sync::LOOM;
 
-pub(super) const SLOTS: usize = if LOOM { 2 } else { 7 };
+pub(super) const SLOTS: usize = if LOOM { 2 } else { 8 };
 /// The lowest bit of each slot's tag.
 const ONES: u64 = (u64::MAX / 0xFF) >> (8 * (8 - SLOTS));
 /// The highest bit of each slot's tag.
@@ -31,17 +30,6 @@ impl Iterator for Slots {
     }
 }
 
-#[inline(always)]
-fn overflow_bit(hash: u64) -> u64 {
-    1 << (56 + (hash >> 16 & 7))
-}
-
-/// The slot that a key takes if it is free, which a lookup can fetch without waiting for the tags.
-#[inline(always)]
-pub(super) fn favourite(hash: u64) -> usize {
-    ((hash >> 8 & 0xFF) as usize * SLOTS) >> 8
-}
-
 impl Tags {
     /// The slots that hold a key.
     #[inline(always)]
@@ -60,18 +48,30 @@ impl Tags {
         Slots((self.0 | self.0 << 7) & TOPS)
     }
 
-    /// The live slots whose tag is that of `hash`.
     #[inline(always)]
-    pub(super) fn matching(self, hash: u64) -> Slots {
-        // The top bit of a tag that differs survives the subtraction.
-        Slots(!(((self.0 ^ ((hash & 0x7F) * ONES)) | TOPS) - ONES) & self.live().0)
+    pub(super) fn is_written(self, slot: usize) -> bool {
+        self.0 >> (8 * slot) & 0xFF != 0
     }
 
-    /// The unwritten slot for `hash`, if there is any.
+    /// Whether every slot has been written, so that a key may be in a later chunk.
     #[inline(always)]
-    pub(super) fn free_for(self, hash: u64) -> Option<usize> {
+    pub(super) fn is_full(self) -> bool {
+        self.written().0 == TOPS
+    }
+
+    /// The live slots whose tag is that of `hash`. After the first there may be live ones that differ.
+    #[inline(always)]
+    pub(super) fn matching(self, hash: u64) -> Slots {
+        // Only a byte of 0 gains its top bit by the subtraction, or a byte of 1 that it borrows from.
+        let differences = self.0 ^ (u64::from(hash as u8 | 0x80) * ONES);
+        Slots(differences.wrapping_sub(ONES) & !differences & TOPS)
+    }
+
+    /// The unwritten slot that is `favourite` or next after it, if there is any.
+    #[inline(always)]
+    pub(super) fn free_from(self, favourite: usize) -> Option<usize> {
         let free = !self.written().0 & TOPS;
-        let from_favourite = free & (u64::MAX << (8 * favourite(hash)));
+        let from_favourite = free & (u64::MAX << (8 * favourite));
         Slots(if from_favourite == 0 {
             free
         } else {
@@ -80,20 +80,9 @@ impl Tags {
         .next()
     }
 
-    /// Whether a key with this hash may be in a later chunk.
-    #[inline(always)]
-    pub(super) fn has_overflowed(self, hash: u64) -> bool {
-        self.0 & overflow_bit(hash) != 0
-    }
-
-    #[inline(always)]
-    pub(super) fn with_overflow(self, hash: u64) -> Self {
-        Self(self.0 | overflow_bit(hash))
-    }
-
     #[inline(always)]
     pub(super) fn with_key(self, slot: usize, hash: u64) -> Self {
-        Self(self.0 & !(0xFF << (8 * slot)) | (hash & 0x7F | 0x80) << (8 * slot))
+        Self(self.0 & !(0xFF << (8 * slot)) | u64::from(hash as u8 | 0x80) << (8 * slot))
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@
 use crate::model::bucket::{Bucket, States, Unpacked};
 use crate::model::decision::{Denied, Span};
 use crate::model::limits::Limits;
-use crate::model::meter::State;
+use crate::model::meter::{Meter, State};
 use crate::model::rule::Rule;
 use crate::model::time::Now;
 
@@ -35,7 +35,8 @@ impl Forecast {
         denied: Denied,
     ) -> Option<Self> {
         let entries: usize = bucket.states.iter().map(State::size).sum();
-        let is_exact = waiters == 0 || rule.lone_bucket().is_some() && bucket.blocked_for(now) == 0;
+        let is_exact = waiters == 0
+            || rule.only().is_some_and(Meter::is_smooth) && bucket.blocked_for(now) == 0;
         (!is_exact && waiters.max(entries / ENTRIES_A_WAITER) <= budget).then(|| Self {
             through: 0,
             states: bucket.states.clone(),

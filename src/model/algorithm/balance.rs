@@ -34,6 +34,12 @@ pub(crate) trait Balance {
         self.wait(ahead + cost)
     }
 
+    /// True if [`Balance::wait_behind`] is under 4 µs, and perhaps if it is a little longer.
+    #[inline(always)]
+    fn is_due_soon(&self, ahead: u64, cost: u64) -> bool {
+        self.wait_behind(ahead, cost).is_brief()
+    }
+
     /// Takes tokens, into debt if need be. The caller keeps the debt within the limit's bound.
     fn debit(&mut self, tokens: u64);
 

@@ -16,6 +16,9 @@ pub(crate) trait Refill {
 
     /// The time until `units` more have arrived; `units` is 1 to 2^66.
     fn span(&self, progress: Self::Progress, units: u128) -> Span;
+
+    /// True if `units` arrive within 4 µs, and perhaps if they come later. Cheaper than a span.
+    fn is_soon(&self, progress: Self::Progress, units: i64) -> bool;
 }
 
 /// Continuous refill, in units so fine that one arrives at least every nanosecond.
@@ -62,6 +65,11 @@ impl Refill for Smooth {
     fn span(&self, part: u64, units: u128) -> Span {
         Span::ratio((units << RATE_BITS) - u128::from(part), self.rate)
     }
+
+    #[inline(always)]
+    fn is_soon(&self, _: u64, units: i64) -> bool {
+        units < 4_096 << (u64::BITS - RATE_BITS)
+    }
 }
 
 /// The whole count at the start of each window, in whole tokens.
@@ -96,5 +104,10 @@ impl Refill for Steps {
         let later = ((units - 1) / u128::from(self.count)).min(u64::MAX.into()) as u64;
         let later = self.windows.length(position.number + 1, later);
         Span::from_nanos(later + u128::from(position.left))
+    }
+
+    #[inline(always)]
+    fn is_soon(&self, position: Position, _: i64) -> bool {
+        position.left < 4_096
     }
 }

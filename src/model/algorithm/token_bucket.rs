@@ -12,6 +12,7 @@
 use super::balance::{Balance, Dates, Grant, TOKEN, Usage, WORD_BITS};
 use super::refill::Refill;
 use crate::model::decision::Span;
+use crate::model::hint::less_likely;
 
 /// The word holds a debt of at least two to this power in bursts, where the bits allow.
 const DEBT_BITS: u32 = 7;
@@ -83,6 +84,7 @@ impl<R: Refill> TokenBucket<R> {
     ) -> bool {
         let (gained, progress) = self.refill.gained(now);
         if gained >= END_OF_TIME {
+            less_likely();
             return false;
         }
         let mut level = Level {
@@ -118,7 +120,10 @@ impl<R: Refill> Level<'_, R> {
         let TokenBucket {
             bias, token_mask, ..
         } = *self.bucket;
-        let fits = self.level >= 0 || self.level >= -(bias >> 1);
+        let fits = self.level >= 0 || {
+            less_likely();
+            self.level >= -(bias >> 1)
+        };
         (fits && self.gained < END_OF_TIME).then(|| {
             let since_tick = self.gained as u64 & (token_mask >> 2);
             let tokens = self.level + (bias - since_tick as i64);
@@ -174,6 +179,13 @@ impl<R: Refill> Balance for Level<'_, R> {
             0 => Span::ZERO,
             _ => self.bucket.refill.span(self.progress, missing),
         }
+    }
+
+    /// Waiters make it later still, and `cost` is at most the burst.
+    #[inline(always)]
+    fn is_due_soon(&self, _: u64, cost: u64) -> bool {
+        let missing = (cost << self.fraction_bits()) as i64 - self.level;
+        self.bucket.refill.is_soon(self.progress, missing)
     }
 
     #[inline(always)]
