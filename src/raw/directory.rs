@@ -107,19 +107,22 @@ impl<T> Shard<T> {
     }
 }
 
-/// Eight entries of an index. The alignment leaves six bits free in a pointer to one.
+/// The entries that fill a line, with no padding after them: 8, or 16 on a 32-bit target.
+const LINE: usize = 64 / size_of::<usize>();
+
+/// Some entries of an index. The alignment leaves six bits free in a pointer to one.
 #[repr(C, align(64))]
-struct Line<T>([AtomicPtr<Shard<T>>; 8]);
+struct Line<T>([AtomicPtr<Shard<T>>; LINE]);
 
 /// A pointer to the lines of `2^depth` entries, with `63 - depth` in its low bits.
 struct Index<T>(*mut Line<T>);
 
 impl<T> Index<T> {
     fn allocate(depth: u32, entry: impl Fn(usize) -> *mut Shard<T>) -> Self {
-        // An index of under eight entries repeats them to fill its line.
+        // An index of less than a line repeats its entries to fill it.
         let entry = |at: usize| AtomicPtr::new(entry(at % (1 << depth)));
-        let line = |line: usize| Line(core::array::from_fn(|at| entry(8 * line + at)));
-        let lines: Box<[_]> = (0..(1usize << depth).div_ceil(8)).map(line).collect();
+        let line = |line: usize| Line(core::array::from_fn(|at| entry(LINE * line + at)));
+        let lines: Box<[_]> = (0..(1usize << depth).div_ceil(LINE)).map(line).collect();
         let lines = Box::into_raw(lines).cast::<Line<T>>();
         Self(lines.map_addr(|address| address | (63 - depth) as usize))
     }
@@ -168,7 +171,7 @@ impl<T> Drop for Owner<T> {
             // can see it: by `Garbage`, or with the directory, which every reader borrows.
             Self::Shard(shard) => drop(unsafe { Box::from_raw(shard) }),
             Self::Index(ref index) => {
-                let len = (1usize << index.depth()).div_ceil(8);
+                let len = (1usize << index.depth()).div_ceil(LINE);
                 // SAFETY: as for a shard; it came from `Index::allocate`, with this many lines.
                 drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(index.lines(), len)) });
             }
