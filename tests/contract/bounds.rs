@@ -46,6 +46,9 @@ fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
         let pool = pool(rng);
         let all = pool.iter().cloned().reduce(Quota::and).unwrap();
         let burst = all.limits().iter().map(lead).max().unwrap();
+        // One quota's lump can be followed by another's burst.
+        let largest = |of: fn(&Limit) -> u64| all.limits().iter().map(of).max().unwrap();
+        let ahead = largest(Limit::burst) + largest(|limit| lead(limit) - limit.burst());
         let refill = |nanos: u64| {
             let gain = |l: &Limit| (nanos + F::EARLY) * l.count() / l.period().as_nanos() as u64;
             all.limits().iter().map(gain).max().unwrap()
@@ -68,7 +71,7 @@ fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
             let mut total = 0;
             for &(since, got) in grants.iter().rev() {
                 total += got;
-                let most = burst + refill(now - since);
+                let most = ahead + refill(now - since);
                 assert!(
                     total <= most,
                     "{history}\n{total} since {} ms is over {most}",
