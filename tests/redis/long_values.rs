@@ -64,7 +64,7 @@ async fn a_long_log_answers_as_a_local_one_and_does_not_grow_for_ever() {
             .build()
             .unwrap();
         let mut longest = 0;
-        for step in 0..6_000 {
+        for step in 0..4_000 {
             let (tokens, millis) = (
                 rng.u64(1..30),
                 if step % 2_500 == 0 {

@@ -1,5 +1,13 @@
-//! Compiles the samples in the page that needs this package's dependencies.
+//! Compiles the samples in the pages that need this package's dependencies.
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/redis.md")]
-struct Page;
+struct Use;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/redis-leases.md")]
+struct Leases;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/redis-operations.md")]
+struct Operations;

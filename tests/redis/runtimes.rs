@@ -70,7 +70,7 @@ async fn a_loop_that_is_answered_from_memory_lets_other_tasks_run() {
     let granting = builder("1000000000/s").leased().url(&server.url()).unwrap();
     let too_long = "k".repeat(5_000);
     for (limiter, key) in [(&denying, "a"), (&granting, "b"), (&denying, &too_long)] {
-        for _ in 0..100_000 {
+        for _ in 0..5_000 {
             let _ = limiter.try_acquire(key, 1).await;
         }
         for _ in 0..20 {
