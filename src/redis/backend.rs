@@ -103,7 +103,7 @@ impl<'a> Charge<'a> {
 
     /// Decides on a lease or from a denial, without I/O.
     fn decide_from_memory(&self, is_online: bool) -> Option<Answer> {
-        let (RedisLimiter { client, leases, .. }, query) = (self.limiter, self.query());
+        let (RedisLimiter { client, leases, .. }, query) = (self.limiter, &self.query());
         let mut standing = Standing::default();
         let leased = leases
             .as_ref()
@@ -116,12 +116,12 @@ impl<'a> Charge<'a> {
     }
 
     async fn decide(&self) -> Result<Answer, Error> {
-        let mut details = Details::default();
-        let decision = self
-            .limiter
-            .client
-            .decide(self.query(), &mut details)
-            .await?;
+        let (client, query, mut details) =
+            (&self.limiter.client, &self.query(), Details::default());
+        let decision = match client.denials.check(query, &mut details.standing) {
+            Ok(miss) => client.decide(query, miss, &mut details).await?,
+            Err(denied) => Err(denied),
+        };
         Ok(Answer::of(decision, details.standing).after_waiting(details.waited))
     }
 }
@@ -217,12 +217,12 @@ impl RedisLimiter {
         let (mut requests, mut misses) = (Vec::<Request>::new(), Vec::new());
         for charge in charges {
             let client = &charge.limiter.client;
-            let request = client.request_for(charge.query(), &charge.plan)?;
+            let request = client.request_for(&charge.query(), &charge.plan)?;
             // A trial that stores nothing would not show two charges on one key to each other.
             let is_repeated = requests.iter().any(|it| it.name == request.name);
             match client
                 .denials
-                .check(charge.query(), &mut Standing::default())
+                .check(&charge.query(), &mut Standing::default())
             {
                 Ok(miss) if !is_repeated => misses.push(miss),
                 _ => return Ok(None),
@@ -237,7 +237,7 @@ impl RedisLimiter {
             let (client, mut standing) = (&charge.limiter.client, Standing::default());
             client.check(&reply)?;
             let decision =
-                client.conclude((charge.query(), &charge.plan, miss), reply, &mut standing);
+                client.conclude((&charge.query(), &charge.plan, miss), reply, &mut standing);
             answers.push(Answer::of(decision, standing));
         }
         Ok(Some(answers))

@@ -25,24 +25,20 @@ pub(super) struct Details {
 
 impl Client {
     /// The plan that decides a query now.
-    pub(super) fn plan_for(&self, query: Query<'_>) -> Arc<Plan> {
+    pub(super) fn plan_for(&self, query: &Query<'_>) -> Arc<Plan> {
         query
             .brought
             .cloned()
             .unwrap_or_else(|| self.plans.usual(query.key))
     }
 
-    /// Repeats a recent denial, or else asks Redis.
-    #[inline]
+    /// Asks Redis, since no recent denial could be repeated.
     pub(super) async fn decide(
         &self,
-        query: Query<'_>,
+        query: &Query<'_>,
+        miss: Miss,
         details: &mut Details,
     ) -> Result<Result<Granted, Denied>, Error> {
-        let miss = match self.denials.check(query, &mut details.standing) {
-            Ok(miss) => miss,
-            Err(denied) => return Ok(Err(denied)),
-        };
         let plan = &self.plan_for(query);
         let reply = self.call(self.request_for(query, plan)?).await?;
         if reply.place.is_some() {
@@ -52,7 +48,11 @@ impl Client {
         Ok(self.conclude((query, plan, miss), reply.answer, &mut details.standing))
     }
 
-    pub(super) fn request_for(&self, query: Query<'_>, plan: &Arc<Plan>) -> Result<Request, Error> {
+    pub(super) fn request_for(
+        &self,
+        query: &Query<'_>,
+        plan: &Arc<Plan>,
+    ) -> Result<Request, Error> {
         let op = match (plan.too_small_for(query.cost), query.max_wait) {
             (Some(_), _) => Op::Take(0),
             (None, None) => Op::Take(query.cost),
@@ -66,7 +66,7 @@ impl Client {
     /// The decision in an answer from Redis, which is remembered if it is a denial.
     pub(super) fn conclude(
         &self,
-        (query, plan, miss): (Query<'_>, &Arc<Plan>, Miss),
+        (query, plan, miss): (&Query<'_>, &Arc<Plan>, Miss),
         answer: Answer,
         standing: &mut Standing,
     ) -> Result<Granted, Denied> {
@@ -79,11 +79,11 @@ impl Client {
     /// Sleeps until a booking is due. If the key is blocked by then, it books again.
     async fn wait(
         &self,
-        query: Query<'_>,
+        query: &Query<'_>,
         mut reply: Reply,
         details: &mut Details,
     ) -> Result<Result<Granted, Denied>, Error> {
-        let (Query { key, cost, .. }, start) = (query, Instant::now());
+        let (Query { key, cost, .. }, start) = (*query, Instant::now());
         let mut plan = self.plan_for(query);
         while let Some(place) = reply.place.take() {
             let unless_cancelled = ForgetDenials(&self.denials, key);

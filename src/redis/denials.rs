@@ -101,7 +101,7 @@ impl Denials {
     /// Repeats a recent denial, if there was one for this cost or less. If the query needs levels,
     /// it fills in `standing`.
     #[inline]
-    pub(super) fn check(&self, query: Query<'_>, standing: &mut Standing) -> Result<Miss, Denied> {
+    pub(super) fn check(&self, query: &Query<'_>, standing: &mut Standing) -> Result<Miss, Denied> {
         let (index, now) = (self.shard_of(query.key), Instant::now());
         let shard = self.shards[index].lock();
         let entry = shard
@@ -123,7 +123,7 @@ impl Denials {
     #[cfg(feature = "http")]
     pub(super) fn check_offline(
         &self,
-        query: Query<'_>,
+        query: &Query<'_>,
         standing: &mut Standing,
     ) -> Option<Denied> {
         let (shard, now) = (self.shards[self.shard_of(query.key)].lock(), Instant::now());
@@ -135,7 +135,7 @@ impl Denials {
     /// Takes note of what Redis decided after a miss. `plan` was looked up after that.
     pub(super) fn note(
         &self,
-        query: Query<'_>,
+        query: &Query<'_>,
         plan: &Arc<Plan>,
         miss: Miss,
         denied: Option<Denied>,
@@ -216,7 +216,7 @@ impl Entry {
     }
 
     /// Whether Redis would deny `query`, whose cost is no less, for the same reason.
-    fn answers(&self, query: Query<'_>, now: Instant) -> bool {
+    fn answers(&self, query: &Query<'_>, now: Instant) -> bool {
         if !query.goes_by(&self.plan) || query.levels && self.standing.is_none() {
             return false;
         }
@@ -231,7 +231,7 @@ impl Entry {
     }
 
     #[inline]
-    fn repeat(&self, query: Query<'_>, now: Instant, standing: &mut Standing) -> Denied {
+    fn repeat(&self, query: &Query<'_>, now: Instant, standing: &mut Standing) -> Denied {
         let waited = now.saturating_duration_since(self.received).as_nanos() as u64;
         if let Some(stored) = self.standing.as_deref().filter(|_| query.levels) {
             *standing = aged(stored, waited);
@@ -268,7 +268,7 @@ mod tests {
     /// Whether a denial is repeated, after `meanwhile` ran while it was on its way.
     fn remembers(denials: &Denials, key: &[u8], meanwhile: impl FnOnce()) -> bool {
         let plan = &Arc::new(Plan::new(Quota::per_hour(1)).unwrap());
-        let query = Query {
+        let query = &Query {
             key,
             brought: None,
             cost: 1,

@@ -62,7 +62,7 @@ impl RedisLimiter {
     /// If the future is dropped after its call was sent, the tokens may be spent.
     #[inline]
     pub async fn try_acquire(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Granted, Refusal> {
-        self.grant(plain(key.as_ref(), cost), None).await
+        self.grant(&plain(key.as_ref(), cost), None).await
     }
 
     /// Like [`try_acquire`](Self::try_acquire), under a quota that comes with the call, such as a
@@ -83,7 +83,7 @@ impl RedisLimiter {
         }
         let brought = Some(&plan?);
         self.grant(
-            Query {
+            &Query {
                 brought,
                 ..plain(key.as_ref(), cost)
             },
@@ -106,7 +106,7 @@ impl RedisLimiter {
             },
             Details::default(),
         );
-        self.grant(query, Some(&mut details)).await?;
+        self.grant(&query, Some(&mut details)).await?;
         Ok(Receipt::new(cost, details.standing))
     }
 
@@ -132,7 +132,7 @@ impl RedisLimiter {
     ) -> Result<Granted, Refusal> {
         let max_wait = Some(max_wait);
         self.grant(
-            Query {
+            &Query {
                 max_wait,
                 ..plain(key.as_ref(), cost)
             },
@@ -273,24 +273,28 @@ impl RedisLimiter {
     }
 
     /// Decides on a lease, from a recent denial or on Redis. A query for levels comes with `details`.
-    #[inline]
+    #[inline(always)]
     async fn grant(
         &self,
-        query: Query<'_>,
+        query: &Query<'_>,
         details: Option<&mut Details>,
     ) -> Result<Granted, Refusal> {
         // A caller that is answered from memory in a loop must not keep the runtime to itself.
         consume_budget().await;
-        let leases = self.leases.as_ref();
-        if let Some(granted) = leases.and_then(|leases| leases.take(query)) {
+        if let Some(leases) = &self.leases
+            && let Some(granted) = leases.take(query)
+        {
             return Ok(granted);
         }
         let unread = &mut Details::default();
         let details = details.unwrap_or(unread);
-        match leases.and_then(|leases| leases.decide(query, true, &mut details.standing)) {
-            Some(decision) => Ok(decision?),
-            None => Ok(self.client.decide(query, details).await??),
+        if let Some(leases) = &self.leases
+            && let Some(decision) = leases.decide(query, true, &mut details.standing)
+        {
+            return Ok(decision?);
         }
+        let miss = self.client.denials.check(query, &mut details.standing)?;
+        Ok(self.client.decide(query, miss, details).await??)
     }
 
     /// Moves a key's stored state to `quota`, and says whether the key had a quota of its own.

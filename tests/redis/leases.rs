@@ -208,3 +208,18 @@ async fn a_fleet_gets_its_quota_and_a_busy_server_starves_no_quiet_one() {
         "{under:?}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_server_leaves_tokens_for_one_that_holds_none() {
+    let (_server, redis) = paused();
+    let (busy, quiet) = (redis.leased("2000/s"), redis.limiter("2000/s"));
+    let mut denied = 0;
+    for millis in 1..=3_000 {
+        denied += 6 - passes(&busy, "a", 6).await;
+        sleep(Duration::from_millis(1)).await;
+        if millis > 1_000 && millis % 97 == 0 {
+            assert!(quiet.try_acquire("a", 20).await.is_ok(), "at {millis} ms");
+        }
+    }
+    assert!(denied > 9_000, "{denied}");
+}

@@ -2,7 +2,6 @@
 
 use super::policy::Policy;
 use crate::local::stock::Stock;
-use crate::model::decision::{Granted, Span};
 use crate::redis::client::Client;
 use crate::redis::plan::Plan;
 use crate::redis::request::{Op, Request, receipt};
@@ -35,13 +34,14 @@ impl Lease {
         }
     }
 
-    #[inline]
-    pub(super) fn granted(&self, cost: u64, left: u64) -> Granted {
+    /// The tokens remaining and the time to fill, after a grant that `left` so many in the stock.
+    #[inline(always)]
+    pub(super) fn outlook(&self, cost: u64, left: u64) -> (u64, u64) {
         let remaining = self.beside_stock.load(Relaxed).saturating_add(left);
-        Granted {
-            remaining: remaining.min(self.burst.saturating_sub(cost)),
-            reset: Span::from_nanos(self.to_fill.load(Relaxed)),
-        }
+        (
+            remaining.min(self.burst.saturating_sub(cost)),
+            self.to_fill.load(Relaxed),
+        )
     }
 
     /// Runs a step of the policy, and gives the requests that return what it no longer needs.

@@ -14,7 +14,7 @@ use super::exit::send_before_exit;
 use super::policy::{Delivery, MILLISECOND, Policy, leasable_burst};
 use crate::clock::{Clock, Timeline};
 use crate::local::stock::{BALANCE_SHARE, Stock};
-use crate::model::decision::{Denied, Granted};
+use crate::model::decision::{Denied, Granted, Span};
 use crate::model::error::Error;
 use crate::model::standing::Standing;
 use crate::redis::client::Client;
@@ -83,39 +83,32 @@ impl Leases {
     }
 
     /// Grants from the key's stock, if that has the tokens and the query needs no levels.
-    #[inline]
-    pub(crate) fn take(&self, query: Query<'_>) -> Option<Granted> {
-        let Query {
-            key,
-            cost,
-            levels: false,
-            ..
-        } = query
-        else {
-            return None;
-        };
+    #[inline(always)]
+    pub(crate) fn take(&self, query: &Query<'_>) -> Option<Granted> {
+        let (Query { key, cost, .. }, now) = (*query, self.time.now());
         let (hash, shard) = self.locate(key);
         let take_from = |lease: &Lease| {
             let is_ours =
                 lease.table == self.number && query.goes_by(&lease.plan) && *lease.key == *key;
-            let left = is_ours.then(|| lease.stock.take(cost, self.time.now()))??;
-            Some(lease.granted(cost, left))
+            let left = (is_ours && !query.levels).then(|| lease.stock.take(cost, now))??;
+            Some(lease.outlook(cost, left))
         };
-        let take = |recent: &RefCell<[Option<Arc<Lease>>; RECENT_LEASES]>| {
+        let taken = RECENT.try_with(|recent| {
             let recent = &mut recent.try_borrow_mut().ok()?[hash as usize % RECENT_LEASES];
-            recent.as_deref().and_then(take_from).or_else(|| {
-                let lease = shard.read().get(&hash)?.clone();
-                take_from(recent.insert(lease))
-            })
-        };
-        RECENT.try_with(take).ok()?
+            if let Some(taken) = recent.as_deref().and_then(take_from) {
+                return Some(taken);
+            }
+            let lease = shard.read().get(&hash)?.clone();
+            take_from(recent.insert(lease))
+        });
+        taken.ok()?.map(granted)
     }
 
     /// Decides a query on the key's lease if that can be done, and starts a lease or a draw if one
     /// is due. Without `may_draw`, it only spends what is held.
     pub(crate) fn decide(
         self: &Arc<Self>,
-        query: Query<'_>,
+        query: &Query<'_>,
         may_draw: bool,
         standing: &mut Standing,
     ) -> Option<Result<Granted, Denied>> {
@@ -146,12 +139,12 @@ impl Leases {
             self.keep_sweeping(&runtime, now);
             runtime.spawn(self.clone().draw(lease.clone(), wanted));
         }
-        Some(decided?.map_or_else(|| Ok(lease.granted(cost, lease.stock.held())), Err))
+        Some(decided?.map_or_else(|| Ok(granted(lease.outlook(cost, lease.stock.held()))), Err))
     }
 
     /// The key's lease under the query's quota. A key gets one once it is busy.
-    fn lease_for(self: &Arc<Self>, query: Query<'_>, now: u64) -> Option<Arc<Lease>> {
-        let Query { key, cost, .. } = query;
+    fn lease_for(self: &Arc<Self>, query: &Query<'_>, now: u64) -> Option<Arc<Lease>> {
+        let Query { key, cost, .. } = *query;
         match self.find(key) {
             _ if cost == 0 || key.len() > MAX_KEY_BYTES => return None,
             Some(lease) if query.goes_by(&lease.plan) => {
@@ -271,6 +264,12 @@ impl Leases {
         }
         sweeper.0 == number && sweeper.1.is_some()
     }
+}
+
+#[inline(always)]
+fn granted((remaining, to_fill): (u64, u64)) -> Granted {
+    let reset = Span::from_nanos(to_fill);
+    Granted { remaining, reset }
 }
 
 impl Drop for Leases {
