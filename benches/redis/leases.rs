@@ -124,6 +124,7 @@ pub fn fleet(runtime: &Runtime, _: &Server) {
         "calls denied",
         "denied on the 7 quiet",
         "waited for Redis",
+        "after the first second",
     ];
     table(
         "8 servers, one key under 100000/s, 90% of calls on one, 1 ms to Redis",
@@ -146,7 +147,7 @@ pub fn fleet(runtime: &Runtime, _: &Server) {
             }
             let (mut waiting, mut rng, start) =
                 (JoinSet::new(), fastrand::Rng::with_seed(1), Instant::now());
-            let (mut made, mut waited) = (0, 0);
+            let (mut made, mut waited) = (0, [0, 0]);
             while start.elapsed() < LENGTH {
                 while made < start.elapsed().as_micros() as u64 * demand / 1_000_000 {
                     let index = if rng.f64() < 0.9 { 0 } else { rng.usize(1..8) };
@@ -158,7 +159,7 @@ pub fn fleet(runtime: &Runtime, _: &Server) {
                         counts[index.min(1)][1].fetch_add(result.is_err().into(), Relaxed);
                     }));
                     if (&mut call).now_or_never().is_none() {
-                        waited += 1;
+                        waited[usize::from(made >= demand)] += 1;
                         waiting.spawn(call);
                     }
                     made += 1;
@@ -178,7 +179,8 @@ pub fn fleet(runtime: &Runtime, _: &Server) {
             delivered,
             denied / calls,
             quiet[1] / quiet[0],
-            f64::from(waited) / calls,
+            f64::from(waited[0] + waited[1]) / calls,
+            f64::from(waited[1]) / (calls - demand as f64),
         ];
         row(&[&[format!("{demand}/s")], &shares.map(percent)[..]].concat());
     }
