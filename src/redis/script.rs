@@ -111,7 +111,12 @@ impl Batch<'_> {
     /// `a` for all or nothing; `p` for plain takes, whose values are short; `m` for any other mix.
     fn kind(self) -> u8 {
         let is_plain = |request: &Request| {
-            matches!(request.op, Op::Take(1..) | Op::Draw(..)) && !request.plan.has_log()
+            // A lease's draws and returns travel with other keys' takes, and must not slow those.
+            let is_brief = matches!(
+                request.op,
+                Op::Take(1..) | Op::Draw(..) | Op::RefundGrant(..)
+            );
+            is_brief && !request.plan.has_log()
         };
         match self.all_or_nothing {
             true => b'a',
