@@ -81,47 +81,42 @@ pub(crate) enum Miss {
 /// An operation's output, and the time at which it ran.
 pub(crate) type Timed<O> = (<O as Work>::Output, u64);
 
-/// The first round of [`run`], in line, for a state of one word.
-#[inline(always)]
-pub(crate) fn first_try<O: Operation>(
-    cell: &Cell<Account>,
+/// The first round of [`run`], in line, so that the caller pays only for what it reads of the result.
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub(crate) fn first_try<'a, O: Operation>(
+    (cell, rest): (&'a Cell<Account>, impl FnOnce() -> &'a [AtomicU64]),
     rule: &Rule,
     time: &Timeline,
     operation: &mut O,
 ) -> Result<Timed<O>, Miss> {
-    let tried = try_one_word(cell, rule, time, (operation, Miss::NotTried));
-    tried
-        .unwrap_or(Err(Miss::NotTried))
-        .inspect_err(|_| less_likely())
+    // Only decisions are worth the code that several words take.
+    if !O::DECIDES && rule.only().is_none_or(Meter::is_log) {
+        return Err(Miss::NotTried);
+    }
+    try_packed((cell, rest), rule, time, (operation, Miss::NotTried)).inspect_err(|_| less_likely())
 }
 
-/// One try, if the rule is one limit with one word, and the state is in it.
-#[inline(always)]
-fn try_one_word<O: Operation>(
-    cell: &Cell<Account>,
+/// One try, after the miss `last`. It gives that miss again if the state is not packed.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn try_packed<'a, O: Operation>(
+    (cell, rest): (&'a Cell<Account>, impl FnOnce() -> &'a [AtomicU64]),
     rule: &Rule,
     time: &Timeline,
-    operation: (&mut O, Miss),
-) -> Option<Result<Timed<O>, Miss>> {
-    let (meter, word) = (rule.only()?, cell.load().packed()?);
-    if let Some(bucket) = meter.smooth() {
-        return Some(try_word(
-            (cell, word),
-            (rule, meter, bucket),
-            time,
-            operation,
-        ));
+    (operation, last): (&mut O, Miss),
+) -> Result<Timed<O>, Miss> {
+    let word = cell.load().packed().ok_or(last)?;
+    if let Some(meter) = rule.only() {
+        if let Some(bucket) = meter.smooth() {
+            return try_word((cell, word), (rule, meter, bucket), time, (operation, last));
+        }
+        less_likely();
+        if meter.has_windows() {
+            return try_word((cell, word), (rule, meter, meter), time, (operation, last));
+        }
     }
     less_likely();
-    match meter.has_windows() {
-        true => Some(try_word(
-            (cell, word),
-            (rule, meter, meter),
-            time,
-            operation,
-        )),
-        false => None,
-    }
+    let (rest, width) = (rest(), rule.width().ok_or(last)?);
+    try_words((Slot { cell, rest }, rule, width), time, (operation, last))
 }
 
 /// The time for a try after the miss `last`. It is read after the state.
@@ -136,7 +131,7 @@ fn time_after<O: Operation>(last: Miss, operation: &mut O, time: &Timeline) -> u
 }
 
 /// One try on a state of one word.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn try_word<O: Operation, A: OneWord>(
     (cell, word): (&Cell<Account>, u64),
     limit: (&Rule, &Meter, &A),
@@ -159,7 +154,7 @@ fn try_word<O: Operation, A: OneWord>(
 }
 
 /// One try on a state of `width` words.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn try_words<O: Operation>(
     (slot, rule, width): (Slot<'_, Account>, &Rule, usize),
     time: &Timeline,
@@ -230,7 +225,7 @@ fn conclude<O: Operation>(
 }
 
 /// Applies `operation` to a slot, after the miss `last`. `None` if the state has left the slot.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn run<O: Operation>(
     (slot, rule): (Slot<'_, Account>, &Rule),
     time: &Timeline,
@@ -239,14 +234,8 @@ pub(crate) fn run<O: Operation>(
 ) -> Option<Timed<O>> {
     loop {
         let seen = slot.cell.settled();
-        if let (Some(_), Some(width)) = (seen.packed(), rule.width())
-            && last != Miss::NeedsHeap
-        {
-            let tried = match rule.only().is_some_and(|meter| !meter.is_log()) {
-                true => try_one_word(slot.cell, rule, time, (operation, last)).unwrap_or(Err(last)),
-                false => try_words((slot, rule, width), time, (operation, last)),
-            };
-            match tried {
+        if seen.packed().is_some() && last != Miss::NeedsHeap {
+            match try_packed((slot.cell, || slot.rest), rule, time, (operation, last)) {
                 Ok(timed) => return Some(timed),
                 Err(miss) => last = miss,
             }

@@ -95,7 +95,7 @@ impl Single {
     #[inline(always)]
     pub(crate) fn run<O: Operation>(&self, mut operation: O) -> O::Output {
         match driver::first_try(
-            &self.first.cell,
+            (&self.first.cell, || &self.first.rest),
             &self.first.rule,
             &self.time,
             &mut operation,

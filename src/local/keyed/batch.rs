@@ -106,7 +106,7 @@ impl<K: Key> Keys<K> {
                         return Take::reload(self.run_unknown(key, None, take));
                     };
                     match driver::first_try(
-                        found.entry.cell(),
+                        (found.entry.cell(), || found.entry.slot().rest),
                         rule,
                         self.time(),
                         &mut TakeAt { take, now, seen },

@@ -79,7 +79,7 @@ impl<K: Key> Keys<K> {
     }
 
     /// Applies `operation` to a key's bucket.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn run<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
         key: &Q,
@@ -91,7 +91,12 @@ impl<K: Key> Keys<K> {
             drop(guard);
             return O::reload(self.run_unknown(key, plan, operation));
         };
-        match driver::first_try(found.entry.cell(), rule, self.time(), &mut operation) {
+        match driver::first_try(
+            (found.entry.cell(), || found.entry.slot().rest),
+            rule,
+            self.time(),
+            &mut operation,
+        ) {
             Ok((output, now)) => {
                 drop(guard);
                 self.table.sweep_if_due(now);
