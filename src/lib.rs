@@ -128,6 +128,9 @@ mod pages {
     struct Targets;
     #[doc = include_str!("../docs/algorithms.md")]
     struct Algorithms;
+    #[cfg(feature = "snapshot")]
+    #[doc = include_str!("../docs/snapshots.md")]
+    struct Snapshots;
     #[cfg(feature = "tokio")]
     #[doc = include_str!("../docs/waiting.md")]
     struct Waiting;

@@ -38,7 +38,7 @@ const CALLS_A_READING: u32 = 256;
 /// assert_eq!(uploads.in_flight("alice"), 1);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub struct InFlightLimiter<K: Key> {
+pub struct InFlightLimiter<K> {
     table: Table<K, Counts>,
     max: u32,
 }

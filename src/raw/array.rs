@@ -24,8 +24,8 @@ use crate::model::hint::less_likely;
 use crate::sync::{Acquire, Arc, AtomicU64, Mutex, MutexGuard, Relaxed, Release, contain_panic};
 
 /// The types in an array.
-pub(crate) trait Parts: 'static {
-    type Key: Send + Sync;
+pub(crate) trait Parts {
+    type Key;
     /// What a slot can point at.
     type Heap: Send;
     /// What gives a slot's words their meaning. The array has one, and an entry can have its own.
@@ -76,11 +76,11 @@ struct Locked<S> {
     state: S,
 }
 
-// SAFETY: it owns its entries as a `Box` would, and `Parts` makes all that is in them `Send`.
-unsafe impl<P: Parts> Send for Array<P> {}
+// SAFETY: it owns its entries as a `Box` would, and all that is in them is `Send`.
+unsafe impl<P: Parts<Key: Send + Sync>> Send for Array<P> {}
 // SAFETY: an entry is written by one thread before its tag is published, and only shared after.
-// `Parts` makes keys and rules `Sync`, and a cell hands its heap to one thread at a time.
-unsafe impl<P: Parts> Sync for Array<P> {}
+// Keys and rules are `Sync`, and a cell hands its heap to one thread at a time.
+unsafe impl<P: Parts<Key: Send + Sync>> Sync for Array<P> {}
 
 /// A written entry of an array.
 pub(crate) struct Entry<'a, P: Parts> {

@@ -24,7 +24,7 @@ const SAMPLE: usize = 64;
 const ONE_IN: usize = 16;
 
 impl<K: Key, C: Contents> Table<K, C> {
-    /// Drops some keys, if the table is still at its cap. Call it with no lock or guard held.
+    /// Drops some keys, if the table is still at its cap. Call it with no lock held.
     #[cold]
     pub(crate) fn make_room(&self) {
         // A panic in another key's code must not fail this call. It can come only from the rebuild,

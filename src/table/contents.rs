@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 
-use super::key::Key;
 use crate::raw::array::{self, Array, Parts};
 use crate::raw::directory;
 use crate::raw::slot::Word;
@@ -69,7 +68,7 @@ pub(crate) struct State<'a, C: Contents + ?Sized> {
 
 pub(crate) struct Types<K, C>(PhantomData<fn() -> (K, C)>);
 
-impl<K: Key, C: Contents> Parts for Types<K, C> {
+impl<K, C: Contents> Parts for Types<K, C> {
     type Key = K;
     type Heap = C::Heap;
     type Rule = C::Rule;

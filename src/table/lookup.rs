@@ -12,7 +12,7 @@ use crate::sync::{Arc, AtomicU64, AtomicUsize, LOOM, Mutex, Relaxed};
 
 /// Keys `K`, each with a slot whose meaning `C` knows. Its counts and times guard no other data, so
 /// they are always relaxed.
-pub(crate) struct Table<K: Key, C: Contents> {
+pub(crate) struct Table<K, C: Contents> {
     pub(super) hasher: RandomState,
     /// The shards for keys of each number of words.
     pub(super) shards: Directory<Array<Types<K, C>>, { MAX_KEY_WORDS + 1 }>,

@@ -67,7 +67,7 @@ impl<K: Key, C: Contents> Table<K, C> {
         self.shards.garbage.collect(0);
     }
 
-    /// Frees replaced arrays if enough have piled up. Call it with no lock or guard held.
+    /// Frees replaced arrays if enough have piled up. Call it with no lock held.
     pub(crate) fn collect(&self) {
         let tolerated = self.counts.bytes.load(Relaxed) / 16;
         self.shards.garbage.collect(tolerated.min(GARBAGE_BYTES));

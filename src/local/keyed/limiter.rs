@@ -48,7 +48,7 @@ const DEFAULT_MAX_KEYS: usize = 4_000_000;
 /// new keys then start with no more than those had left. So no key gets more than its quota, and a
 /// new one loses about one call's cost for each time that a flood fills the table again.
 /// [`stats`](Self::stats) shows when that happens.
-pub struct KeyedLimiter<K: Key> {
+pub struct KeyedLimiter<K> {
     pub(crate) keys: Keys<K>,
 }
 

@@ -22,7 +22,7 @@ use crate::sync::{Arc, AtomicU64};
 use crate::table::{Contents, Entry, Found, Key, Locked, Lookup, Probe, Shard, Table};
 
 /// The buckets of one limiter.
-pub(crate) struct Keys<K: Key> {
+pub(crate) struct Keys<K> {
     pub(crate) table: Table<K, Buckets>,
     pub(crate) plans: Plans,
 }
@@ -108,7 +108,7 @@ impl<K: Key> Keys<K> {
         }
     }
 
-    /// Goes on after a first try on a key that was found.
+    /// Goes on after a first try on a key that was found. The caller's guard is still held.
     #[inline(never)]
     pub(super) fn run_known<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
@@ -118,19 +118,31 @@ impl<K: Key> Keys<K> {
         mut operation: O,
         miss: Miss,
     ) -> O::Output {
-        let (mut found, mut wakeups) = (Found { shard, entry }, Wakeups::default());
+        match self.follow(Found { shard, entry }, plan, &mut operation, miss) {
+            Some((output, now)) => {
+                self.table.sweep_if_due(now);
+                output
+            }
+            None => self.run_unknown(key, plan, operation),
+        }
+    }
+
+    /// Applies `operation` to a key's state wherever that moves, unless it is dropped or changes quota.
+    #[inline(never)]
+    fn follow<O: Operation>(
+        &self,
+        mut found: Found<'_, K, Buckets>,
+        plan: Option<&Quota>,
+        operation: &mut O,
+        miss: Miss,
+    ) -> Option<Timed<O>> {
+        let mut wakeups = Wakeups::default();
         loop {
             let state = (found.entry.slot(), &**found.entry.rule());
-            if let Some((output, now)) =
-                driver::run(state, self.time(), (&mut operation, miss), &mut wakeups)
-            {
-                self.table.sweep_if_due(now);
-                return output;
+            if let Some(timed) = driver::run(state, self.time(), (operation, miss), &mut wakeups) {
+                return Some(timed);
             }
-            match suitable::<K, O>(found.follow(), plan) {
-                Some((moved, _)) => found = moved,
-                None => return self.run_unknown(key, plan, operation),
-            }
+            found = suitable::<K, O>(found.follow(), plan)?.0;
         }
     }
 
@@ -168,14 +180,10 @@ impl<K: Key> Keys<K> {
             }
             // The key is there after all, and under the right quota.
             let guard = epoch::pin();
-            if let Some((found, _)) = suitable::<K, O>(self.table.find(key, &guard), plan) {
-                return self.run_known(
-                    (key, plan),
-                    found.shard,
-                    found.entry,
-                    operation,
-                    Miss::NotTried,
-                );
+            if let Some((found, _)) = suitable::<K, O>(self.table.find(key, &guard), plan)
+                && let Some(timed) = self.follow(found, plan, &mut operation, Miss::NotTried)
+            {
+                break timed;
             }
         };
         self.table.sweep_if_due(now);
