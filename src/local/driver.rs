@@ -262,8 +262,33 @@ pub(crate) fn run<O: Operation>(
 
 /// Applies `operation` at the time `mono` to a slot's state that this thread has to itself, and
 /// says whether that changed it.
-#[inline(never)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn run_at<O: Operation>(
+    (word, rest): (&mut Word<Account>, &[AtomicU64]),
+    rule: &Rule,
+    (time, mono): (&Timeline, u64),
+    operation: &mut O,
+    wakeups: &mut Wakeups,
+) -> (O::Output, bool) {
+    if let (Some(mut packed), Some(meter)) = (word.seen().packed(), rule.only())
+        && let Some(bucket) = meter.smooth()
+    {
+        let now = time.moment(mono, false);
+        match run_on_word((rule, meter, bucket), &mut packed, now, operation) {
+            Effect::Wrote(output) => {
+                *word = Word::packed(packed);
+                return (output, true);
+            }
+            Effect::Read(output) => return (output, false),
+            Effect::NeedsHeap => {}
+        }
+    }
+    let (output, changed) = run_words_at((word, rest), rule, (time, mono), operation, wakeups);
+    (O::reload(output), changed)
+}
+
+#[inline(never)]
+fn run_words_at<O: Operation>(
     (word, rest): (&mut Word<Account>, &[AtomicU64]),
     rule: &Rule,
     (time, mono): (&Timeline, u64),

@@ -18,6 +18,9 @@ use crate::table::{Contents, Key, Lookup, State, StoredKey, Table};
 
 const PERMITS: u64 = u32::MAX as u64;
 const SECOND: u64 = 1_000_000_000;
+/// The time at which a limiter is built. Were it 0, the first keys would look as if they had been
+/// idle for ever.
+const START: u64 = if LOOM { 0 } else { 60 * SECOND };
 /// A thread reads the clock, and sweeps if that is due, on one call in this many.
 const CALLS_A_READING: u32 = 256;
 
@@ -83,7 +86,7 @@ impl Contents for Counts {
     }
 
     fn now(&self) -> u64 {
-        let now = self.time.now_uncached();
+        let now = self.time.now_uncached() + START;
         if self.stamp.load(Relaxed) != stamp(now) {
             self.stamp.store(stamp(now), Relaxed);
         }
@@ -121,7 +124,7 @@ impl<K: Key> InFlightLimiter<K> {
         } else {
             Clock::default()
         };
-        let (time, stamp) = (Timeline::start(clock)?, AtomicU64::new(0));
+        let (time, stamp) = (Timeline::start(clock)?, AtomicU64::new(stamp(START)));
         let table = Table::new(Counts { time, stamp }, (), usize::MAX);
         Ok(Self { table, max })
     }
