@@ -90,7 +90,20 @@ fn a_pre_empted_thread_is_not_denied_what_is_due() {
     }
 }
 
-/// Guard: `Held` puts its word back with a release, which hands over the slot's other words.
+/// Guards: `try_words` reads the further words again after the first, and with an acquire.
+#[test]
+fn a_look_never_mixes_the_words_of_two_states() {
+    check(|| {
+        let (limiter, _) = lone("9/s and 7/h and 5/day");
+        let look =
+            |limiter: &Limiter| Vec::from_iter(limiter.standing().iter().map(|l| l.remaining()));
+        let (_, seen) = race(&limiter, take, look);
+        assert!(seen == [9, 7, 5] || seen == [8, 6, 4], "{seen:?}");
+    });
+}
+
+/// Guards: `try_words` compares the further words once it holds the slot, and `Held` puts its word
+/// back with a release. The refund here leaves the first word as it is.
 #[test]
 fn a_change_to_the_second_word_alone_is_not_overwritten() {
     check(|| {

@@ -41,12 +41,13 @@ fn the_floor_outlasts_a_change_of_quota() {
 /// Guard: `displace_some` lifts the cap only if the table is still at it, after finding no key.
 #[test]
 fn a_sweep_racing_a_newcomer_does_not_lift_the_cap() {
-    check_within(2, || {
-        let (table, clock) = capped("2/s", 1);
-        take_key(0)(&table);
+    check_within(1, || {
+        // Three keys leave room for a fourth, so the cap is met before any rebuild drops them.
+        let (table, clock) = capped("2/s", 3);
+        (0..3).for_each(|key| _ = take_key(key)(&table));
         clock.advance(ms(1_000));
-        assert_eq!(race(&table, Table::sweep, take_key(1)).1, 1);
-        take_key(2)(&table);
-        assert_eq!(table.len(), 1);
+        assert_eq!(race(&table, Table::sweep, take_key(3)).1, 1);
+        (4..7).for_each(|key| _ = take_key(key)(&table));
+        assert!(table.len() <= 3);
     });
 }

@@ -19,7 +19,7 @@ fn a_refund_racing_a_decision_is_credited_once() {
     }
 }
 
-/// Guard: `Cell::replace` compares before it swaps.
+/// Guard: `Cell::hold` takes a state out only if it is still the one that was seen.
 #[test]
 fn a_debt_that_spills_out_of_the_word_loses_no_debit() {
     check(|| {
@@ -96,7 +96,7 @@ fn a_first_key_does_not_miss_a_change_of_quota() {
     });
 }
 
-/// Guard: `run_found` follows a key that has moved only if the new rule suits the call.
+/// Guard: `run_known` follows a key that has moved only if the new rule suits the call.
 #[test]
 fn each_of_two_racing_plans_decides_its_own_call() {
     check_within(1, || {

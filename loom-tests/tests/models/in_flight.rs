@@ -19,9 +19,11 @@ fn enter(key: u8) -> impl Fn(&Shared) -> Option<OwnedPermit<u8>> {
 /// Guards: `insert` looks for the key again under the lock, and `update` compares before it swaps.
 #[test]
 fn the_last_permit_has_one_winner() {
-    for is_known in [false, true] {
-        check_within(3, move || {
+    // Among these numbers of other keys are some that leave the shard room for two more.
+    for (others, is_known) in [(0, true), (0, false), (5, false), (6, false), (9, false)] {
+        check_within(1, move || {
             let limiter = limiter(1);
+            let _others = Vec::from_iter((1..=others).map(|key| enter(key)(&limiter)));
             if is_known {
                 enter(0)(&limiter);
             }
@@ -59,7 +61,7 @@ fn a_permit_that_is_taken_during_a_rebuild_counts() {
 /// the one that was found idle.
 #[test]
 fn a_permit_that_is_taken_during_a_sweep_counts() {
-    check_within(3, || {
+    check_within(2, || {
         let limiter = limiter(1);
         enter(0)(&limiter);
         let ((), permit) = race(&limiter, |limiter| limiter.sweep(), enter(0));

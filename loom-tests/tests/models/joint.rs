@@ -35,11 +35,10 @@ fn left(pair: &Pair) -> [u64; 2] {
 /// Guard: a joint waiter has the same number in every line.
 #[test]
 fn claims_in_opposite_orders_do_not_deadlock() {
-    check_within(2, || {
+    check_within(1, || {
         let (pair, clock) = pair();
-        let same = pair.clone();
-        let other = thread::spawn(move || wait_for(&same, [1, 0]));
-        let mut waiters = [wait_for(&pair, [0, 1]), other.join().unwrap()];
+        let (forwards, backwards) = (|p: &_| wait_for(p, [0, 1]), |p: &_| wait_for(p, [1, 0]));
+        let mut waiters: [_; 2] = race(&Arc::new(pair.clone()), forwards, backwards).into();
         for granted in 1..=2 {
             clock.advance(ms(1_000));
             let done = waiters.each_mut().map(Waiter::run);

@@ -119,6 +119,7 @@ fn during_a_sweep() {
     );
 }
 
+/// Guard: a look at a state of one word does not hold it either.
 #[test]
 fn during_a_visit() {
     on_a_table(2, |table| table.for_each(|_, _| ()), 0);

@@ -6,8 +6,9 @@
 //! Time is a [`MockClock`], whose reading is itself a loom atomic, so threads also see stale times.
 //!
 //! No model has a cap on its duration or permutations. [`check`] has no bound on pre-emptions
-//! either; [`check_within`] has the one that it is given. Each model's comment
-//! names the guard without which it fails.
+//! either; [`check_within`] has the one that it is given. Each model's comment names the guard
+//! without which it fails. A failure often ends the process, since loom panics again while it
+//! unwinds: pass `--nocapture` to see the first message.
 
 mod bucket;
 mod cap;
@@ -21,7 +22,7 @@ mod stripes;
 mod table;
 mod waiter;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,29 +34,55 @@ thread_local! {
     /// Which side of a [`race`] gets the model's own thread, and so runs first. Loom looks for new
     /// orders only from the last access to each atomic, so each start finds some that the other misses.
     static SWAPPED: Cell<bool> = const { Cell::new(false) };
+    /// The steps that a [`race`] runs for before each forced switch of threads.
+    static PAUSES: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    static PAUSES_REACHED: Cell<usize> = const { Cell::new(0) };
 }
 
-fn check(model: impl Fn() + Send + Sync + 'static) {
+trait Model: Fn() + Copy + Send + Sync + 'static {}
+
+impl<F: Fn() + Copy + Send + Sync + 'static> Model for F {}
+
+fn check(model: impl Model) {
     explore(None, model);
+    check_with_pauses(&[1], model);
 }
 
-fn check_within(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+fn check_within(preemptions: usize, model: impl Model) {
     explore(Some(preemptions), model);
+    check_with_pauses(&[1], model);
+}
+
+/// Tries a [`race`] with a switch of threads for each of `strides`, at every multiple of that many
+/// steps. loom's own search misses some of those orders.
+fn check_with_pauses(strides: &[usize], model: impl Model) {
+    let depth = PAUSES.with_borrow(Vec::len);
+    for steps in (0..).step_by(strides[0]) {
+        PAUSES.with_borrow_mut(|pauses| pauses.push(steps));
+        PAUSES_REACHED.set(0);
+        explore(Some(0), model);
+        let was_reached = PAUSES_REACHED.get() > depth;
+        if was_reached && strides.len() > 1 {
+            check_with_pauses(&strides[1..], model);
+        }
+        PAUSES.with_borrow_mut(Vec::pop);
+        if !was_reached {
+            return;
+        }
+    }
 }
 
 /// Overrides loom's environment variables, since a cap that is hit passes silently.
-fn explore(preemption_bound: Option<usize>, model: impl Fn() + Send + Sync + 'static) {
+fn explore(preemption_bound: Option<usize>, model: impl Model) {
     let mut builder = Builder::new();
     builder.preemption_bound = preemption_bound;
     (builder.max_duration, builder.max_permutations) = (None, None);
     builder.checkpoint_file = None;
     // Reaching this one fails the model.
     builder.max_branches = 10_000;
-    let model = Arc::new(model);
     for swapped in [false, true] {
         SWAPPED.set(swapped);
-        let model = model.clone();
-        builder.check(move || model());
+        builder.check(model);
     }
 }
 
@@ -114,9 +141,20 @@ fn race<T: 'static, A: 'static, B: 'static>(
 ) -> (A, B) {
     if SWAPPED.get() {
         let second = spawn(shared, second);
-        (first(shared), second.join().unwrap())
+        (paused(0, || first(shared)), second.join().unwrap())
     } else {
-        let (first, second) = (spawn(shared, first), second(shared));
+        let (first, second) = (spawn(shared, first), paused(0, || second(shared)));
         (first.join().unwrap(), second)
     }
+}
+
+/// Runs `work`, with a switch of threads at each of the [`PAUSES`] from number `from` on.
+fn paused<R>(from: usize, work: impl FnOnce() -> R) -> R {
+    let Some(steps) = PAUSES.with_borrow(|pauses| pauses.get(from).copied()) else {
+        return work();
+    };
+    loom::stop_after(steps, work, move || {
+        PAUSES_REACHED.set(PAUSES_REACHED.get().max(from + 1));
+        paused(from + 1, thread::yield_now);
+    })
 }

@@ -3,7 +3,7 @@
 use penstock_loom::Quota;
 
 use crate::table::holding;
-use crate::{Table, check_within, race, spawn, take_key};
+use crate::{Table, check_with_pauses, check_within, race, spawn, take_key};
 
 /// Rebuilds every shard, and then frees what it can.
 fn rebuild(table: &Table) {
@@ -20,8 +20,7 @@ fn a_shard_is_not_freed_under_a_reader() {
     });
 }
 
-/// Guard: `announce` acquires the epoch, so a reader in a later one sees the new shard. And it
-/// releases the epoch, for the reads under the guard before.
+/// Guard: `announce` stores its epoch with a release, for the reads under the guard before.
 #[test]
 fn a_reader_that_comes_back_holds_only_the_new_shard() {
     check_within(2, || {
@@ -31,18 +30,25 @@ fn a_reader_that_comes_back_holds_only_the_new_shard() {
     });
 }
 
-/// A batch holds one guard while its new key takes another, rebuilds the shard and collects. It
+/// A batch holds one guard while its new keys take another, rebuild the shard and collect. It
 /// then goes on to the entries that it found before.
-///
-/// Guards: `announce` keeps the epoch of a thread's first guard; and `free_unseen` takes the list
-/// before it looks at the readers, or it would free what the other thread retired after that look.
+fn a_rebuild_races_a_batch() {
+    let (table, _) = holding(1);
+    let batch = |table: &Table| table.try_acquire_batch([(&1, 1), (&2, 1), (&0, 1)]);
+    assert!(race(&table, rebuild, batch).1.iter().all(Result::is_ok));
+}
+
+/// Guard: `announce` keeps the epoch of a thread's first guard.
 #[test]
 fn an_inner_guard_does_not_end_the_outer_ones_hold() {
-    check_within(2, || {
-        let (table, _) = holding(1);
-        let batch = |table: &Table| table.try_acquire_batch([(&1, 1), (&0, 1)]);
-        assert!(race(&table, rebuild, batch).1.iter().all(Result::is_ok));
-    });
+    check_within(1, a_rebuild_races_a_batch);
+}
+
+/// Guard: `free_unseen` takes the list before it looks at the readers.
+#[test]
+fn a_collector_does_not_free_what_was_retired_after_it_looked() {
+    // The collector has to stop at one exact step, and the batch anywhere in a stretch of many.
+    check_with_pauses(&[1, 12], a_rebuild_races_a_batch);
 }
 
 /// Guard: `free_unseen` puts back what a reader may still see.

@@ -1,22 +1,13 @@
 //! The keyed table: first calls, rebuilds, splits, joins and sweeps.
 
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use penstock_loom::{KeyedLimiter, MockClock};
+use penstock_loom::MockClock;
 
-use crate::{Table, capped, check, check_within, keyed, ms, race, take_key};
+use crate::{Table, check, check_within, keyed, ms, race, take_key};
 
 /// One word, a state on the heap, and two words of which the second binds.
 const QUOTAS: [&str; 3] = ["2/s", "2/s log and 900/h log", "9/s and 2/s fixed"];
-
-/// Keys that all have one hash, so that they fill one chunk after another.
-#[derive(Clone, PartialEq, Eq)]
-struct Alike(u8);
-
-impl Hash for Alike {
-    fn hash<H: Hasher>(&self, _: &mut H) {}
-}
 
 /// A table under `2/s` whose keys `0..count` have each taken a token.
 pub fn holding(count: u8) -> (Arc<Table>, MockClock) {
@@ -45,22 +36,6 @@ fn a_reader_sees_a_new_entry_whole() {
         let (table, _) = holding(3);
         let (granted, seen) = race(&table, take_key(3), |table| table.available(&3));
         assert!(granted == 1 && (1..=2).contains(&seen));
-    });
-}
-
-/// Guard: `Writer::place` stores an overflow bit with a release. That store also has the tags of
-/// the entries before it, and may be the only one that a reader sees.
-#[test]
-fn a_reader_sees_an_entry_whole_in_a_chunk_that_has_just_overflowed() {
-    check_within(2, || {
-        let (table, _) = capped::<Alike>("2/s", 99);
-        let add = |table: &KeyedLimiter<_>, key| table.charge(&Alike(key), 1).unwrap();
-        (0..5).for_each(|key| add(&table, key));
-        let fill_and_overflow = move |table: &_| (5..7).for_each(|key| add(table, key));
-        let ((), seen) = race(&table, fill_and_overflow, |table| {
-            table.available(&Alike(5))
-        });
-        assert!((1..=2).contains(&seen));
     });
 }
 
@@ -155,7 +130,8 @@ fn a_stalled_thread_cannot_revive_an_evicted_key_with_a_backdated_bucket() {
     }
 }
 
-/// Guard: `Account::advance` keeps the latest time, since looking expires a log's entries.
+/// Guard: `Account::advance` keeps the latest time, since looking expires a log's entries. Reading
+/// the clock with the slot held does as much, unless the clock steps back.
 #[test]
 fn a_sweep_does_not_let_a_stalled_call_into_a_log_with_its_old_date() {
     check_within(2, || {
@@ -167,6 +143,7 @@ fn a_sweep_does_not_let_a_stalled_call_into_a_log_with_its_old_date() {
         let (stalled, ()) = race(&table, take_key(0), move |table| {
             its_clock.set(ms(1_000));
             table.sweep();
+            its_clock.set(ms(900));
         });
         // A grant to the stalled call cannot be older than 1 s, so it still counts.
         clock.set(ms(1_950));
