@@ -10,7 +10,7 @@ local MAX_STEPS = 1024
 
 -- Starts an empty line, or loads the one at `start` and gives the next position too.
 local function new_line(start)
-  local WAITING, GAP, CLOSED = 'w', 'g', 'x'
+  local WAITING, GAP, CLOSED, FORECAST_ONLY = 'w', 'g', 'x', 'y'
   -- The first `past` bookings have had their time. `stored` is how many the value has.
   local self, past, stored, pos = { queued = 0 }, 0, 0, 0
   if start then self.queued, stored, pos = read_pair(start) end
@@ -71,7 +71,7 @@ local function new_line(start)
   end
 
   -- Calls `take(time, cost)` for the bookings that may yet be used.
-  function self.play(take) each(past + 1, marks.size, '[wg]', take) end
+  function self.play(take) each(past + 1, marks.size, '[wgy]', take) end
 
   function self.push(time, cost)
     marks.write(marks.size + 1, WAITING)
@@ -141,7 +141,12 @@ local function new_line(start)
     local ends = last_cost == 0 and size - 1 or size
     if marks.find(WAITING, max(past + SHORT_LINE + 1, index - 1), ends)
       or marks.find(WAITING, past + SHORT_LINE + 1, ends) then
-      if index == size then self.push(last_time, 0) end
+      if index == size then
+        -- Counted in forecasts alone: penstock 0.1 deletes a key that is full at its line's end.
+        marks.write(size + 1, FORECAST_ONLY)
+        push(bookings, last_time, 1)
+        self.push(last_time, 0)
+      end
       return false
     end
     local left = string.match(marks.read(past + 1, min(ends, past + SHORT_LINE)), '^.*w') or ''
