@@ -66,14 +66,8 @@ fn is<K: 'static, T: 'static>() -> bool {
 }
 
 #[inline(always)]
-fn is_text<K: 'static>() -> bool {
+pub(super) fn is_text<K: 'static>() -> bool {
     is::<K, String>() || is::<K, Vec<u8>>() || is::<K, Box<str>>() || is::<K, Arc<str>>()
-}
-
-/// Whether any key of this type is stored as words.
-#[inline(always)]
-pub(super) fn has_words<K: 'static>() -> bool {
-    is::<K, IpAddr>() || is_text::<K>()
 }
 
 /// Calls `then` with the words that `key` is stored as: none, if it is stored as it is. Each length

@@ -81,7 +81,7 @@ impl<K: Key, C: Contents> Clone for Found<'_, K, C> {
 
 impl<K: Key, C: Contents> Copy for Found<'_, K, C> {}
 
-/// A key in the form in which the table stores it, with its hash.
+/// A copy of a key, with its hash. Short text is kept as words, so that it needs no allocation.
 pub(crate) struct StoredKey<K> {
     hash: u64,
     words: KeyWords,
@@ -191,10 +191,13 @@ impl<K: Key, C: Contents> Table<K, C> {
         key::with_words(
             key,
             #[inline(always)]
-            |words| StoredKey {
-                hash: key::hash(&self.hasher, words, Some(key)),
-                words: words.iter().copied().collect(),
-                key: words.is_empty().then(|| key.to_key()),
+            |words| {
+                let kept = if key::is_text::<K>() { words } else { &[] };
+                StoredKey {
+                    hash: key::hash(&self.hasher, words, Some(key)),
+                    words: kept.iter().copied().collect(),
+                    key: kept.is_empty().then(|| key.to_key()),
+                }
             },
         )
     }
@@ -205,18 +208,14 @@ impl<K: Key, C: Contents> Table<K, C> {
         stored: &StoredKey<K>,
         guard: &'a Guard,
     ) -> Option<Found<'a, K, C>> {
-        let words = if key::has_words::<K>() {
-            &stored.words[..]
-        } else {
-            &[]
-        };
-        let shard = self.shards.get(words.len(), stored.hash, guard)?;
-        find_in(
-            shard,
-            |key| Some(key) == stored.key.as_ref(),
-            words,
-            stored.hash,
-        )
+        match &stored.key {
+            Some(key) => self.find_hashed(key, stored.hash, guard),
+            None if key::is_text::<K>() => {
+                let shard = self.shards.get(stored.words.len(), stored.hash, guard)?;
+                find_in(shard, |_| false, &stored.words, stored.hash)
+            }
+            None => None,
+        }
     }
 
     /// The rule of the keys that have none of their own.
