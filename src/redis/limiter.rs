@@ -81,7 +81,8 @@ impl RedisLimiter {
         if plan.is_err() {
             consume_budget().await;
         }
-        let brought = Some(&plan?);
+        let plan = plan?;
+        let brought = Some(&plan);
         self.grant(
             &Query {
                 brought,
