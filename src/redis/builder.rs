@@ -69,7 +69,7 @@ impl RedisLimiterBuilder {
     }
 
     /// Sets how many calls on one runtime may await Redis at once: at least 1, and 65,536 by default.
-    /// Further calls fail at once with [`ErrorKind::Overloaded`](super::ErrorKind::Overloaded).
+    /// Further calls fail at once with [`ErrorKind::Overloaded`](crate::ErrorKind::Overloaded).
     pub fn max_pending(mut self, calls: usize) -> Self {
         self.max_pending = calls;
         self
