@@ -161,6 +161,12 @@ fn a_keys_panic_loses_no_debit_and_leaks_nothing() {
                     _ => None,
                 };
             }
+            // No key is dropped while another test's thread holds old arrays back.
+            let start = Instant::now();
+            while census.panics.load(SeqCst) == 0 && start.elapsed().as_secs() < 120 {
+                survives(|| limiter.sweep());
+                thread::yield_now();
+            }
             census.every[method as usize].store(0, SeqCst);
             assert!(census.panics.load(SeqCst) > 0, "{method:?}");
 
