@@ -202,7 +202,9 @@ async fn the_body_can_be_replaced(web: Framework) {
 #[tokio::test]
 async fn a_denial_reaches_the_hook_and_the_log_but_its_key_only_the_hook() {
     let (mut log, writer) = io::pipe().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(Mutex::new(writer));
+    let subscriber = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_writer(Mutex::new(writer));
     let subscriber = subscriber.with_max_level(tracing::Level::DEBUG).finish();
     // While there is only one, `tracing` lets another test's thread turn an event off for good.
     let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());

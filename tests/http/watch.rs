@@ -64,7 +64,9 @@ pub fn logged(body: impl FnOnce()) -> String {
     }
     let log = Log::default();
     let writer = log.clone();
-    let subscriber = tracing_subscriber::fmt().with_writer(move || writer.clone());
+    let subscriber = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_writer(move || writer.clone());
     // While there is only one, `tracing` lets another test's thread turn an event off for good.
     let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     tracing::subscriber::with_default(subscriber.finish(), body);
