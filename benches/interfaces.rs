@@ -110,7 +110,7 @@ fn main() {
     let (changed, roomy) = (limiters(ROOMY).1, quota(ROOMY));
     let keyed_only = [
         "a key with its own quota",
-        "a newcomer at the cap",
+        "a newcomer at a cap of one key",
         "`set_key_quota`",
     ];
     rounds.push(timed(move |key| ok(own.try_acquire(key, 1))));
