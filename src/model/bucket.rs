@@ -6,12 +6,15 @@ use alloc::vec::Vec;
 use smallvec::SmallVec;
 
 use super::algorithm::{Balance, Usage};
-use super::decision::{Denied, Reason, Span};
-use super::earlier::{self, Earlier};
+use super::allowance::Allowance;
+use super::decision::{Denied, Granted, Reason, Span};
+use super::earlier::{self, Earlier, Role};
+use super::hint::less_likely;
 use super::limits::{Limits, Refund, check};
 use super::meter::{Meter, State};
 use super::packed::shares;
 use super::rule::Rule;
+use super::standing::Standing;
 use super::time::Now;
 
 /// One state for each limit of a rule.
@@ -100,14 +103,64 @@ impl Bucket {
         self.blocked_until.saturating_sub(now.mono)
     }
 
-    /// The most that a block and earlier quotas let it grant now, whatever its limits hold.
+    /// Shows `visit` what earlier quotas allow each limit, if there are any.
     #[inline(always)]
-    pub(crate) fn allowance(&mut self, now: Now) -> u64 {
-        match (self.blocked_for(now), &mut self.earlier) {
-            (0, None) => u64::MAX,
-            (0, Some(list)) => earlier::allowance(list, now),
+    fn allowances(&mut self, rule: &Rule, now: Now, mut visit: impl FnMut(usize, Allowance<'_>)) {
+        if let Some(list) = &mut self.earlier {
+            less_likely();
+            (0..rule.meters().len()).for_each(|at| visit(at, Allowance::of(list, rule, at, now)));
+        }
+    }
+
+    /// The most that earlier quotas let it grant now, whatever its limits hold.
+    #[inline(always)]
+    fn allowance(&mut self, rule: &Rule, now: Now) -> u64 {
+        let mut fewest = u64::MAX;
+        self.allowances(rule, now, |_, mut it| fewest = fewest.min(it.tokens()));
+        fewest
+    }
+
+    /// The most that it can grant now.
+    pub(crate) fn available(&mut self, rule: &Rule, now: Now) -> u64 {
+        match self.blocked_for(now) {
+            0 => (self.limits(rule, now).available()).min(self.allowance(rule, now)),
             _ => 0,
         }
+    }
+
+    /// Takes `tokens`, into debt if need be, and says how it stands then. Its present limits count
+    /// them from `date`.
+    #[inline(always)]
+    pub(crate) fn debit(&mut self, rule: &Rule, (now, date): (Now, Now), tokens: u64) -> Granted {
+        let owed = tokens.saturating_sub(self.allowance(rule, now));
+        if let Some(list) = &mut self.earlier {
+            earlier::debit(list, now, tokens, owed);
+        }
+        let mut granted = self.limits(rule, date).debit(tokens);
+        self.allowances(rule, now, |_, mut it| {
+            let (remaining, reset) = (it.tokens(), Span::from_nanos(it.wait(0, u64::MAX)));
+            granted = granted.and(Granted { remaining, reset });
+        });
+        if self.blocked_for(now) > 0 {
+            granted.remaining = 0;
+        }
+        granted
+    }
+
+    /// As [`Limits::report`], with its block and what earlier quotas allow.
+    pub(crate) fn report(&mut self, rule: &Rule, now: Now, ahead: u64, standing: &mut Standing) {
+        self.limits(rule, now).report(ahead, standing);
+        standing.blocked = self.blocked_for(now);
+        self.allowances(rule, now, |index, mut it| {
+            let limit = &mut standing.limits[index];
+            let allowed = it.tokens().saturating_sub(ahead);
+            if allowed < limit.remaining {
+                (limit.remaining, limit.next) = (allowed, Span::ZERO);
+            }
+            let later = |own: Span, wait: u64| Span::from_nanos(own.nanos().max(wait));
+            limit.next = later(limit.next, it.wait(ahead, limit.remaining + 1));
+            limit.full = later(limit.full, it.wait(0, u64::MAX));
+        });
     }
 
     /// The longest block among the limits that deny `cost`, in nanoseconds.
@@ -116,6 +169,11 @@ impl Bucket {
         self.limits(rule, now).each(false, |_, meter, balance| {
             if check(meter, balance, ahead, cost).is_err() {
                 longest = longest.max(meter.limit.block_nanos());
+            }
+        });
+        self.allowances(rule, now, |index, mut it| {
+            if it.check((ahead, cost), Ok(())).is_err() {
+                longest = longest.max(rule.meters()[index].limit.block_nanos());
             }
         });
         longest
@@ -131,9 +189,9 @@ impl Bucket {
         cost: u64,
     ) -> Result<(), Denied> {
         let mut verdict = self.limits(rule, now).check(ahead, cost);
-        if let Some(list) = &mut self.earlier {
-            verdict = earlier::check(list, (rule, now), (ahead, cost), verdict);
-        }
+        self.allowances(rule, now, |_, mut it| {
+            verdict = it.check((ahead, cost), verdict)
+        });
         match self.blocked_for(now) {
             blocked if blocked == 0 || cost == 0 => verdict,
             blocked => {
@@ -203,11 +261,13 @@ impl Bucket {
         self.earlier = (!earlier.is_empty()).then(|| Box::new(earlier));
     }
 
-    /// Charges a grant to the earlier limits too, down to empty.
-    #[inline(always)]
-    pub(crate) fn debit_earlier(&mut self, now: Now, tokens: u64) {
-        if let Some(list) = &mut self.earlier {
-            earlier::debit(list, now, tokens);
+    /// Forgets the earlier limits. What a change carried over counts from that change instead.
+    pub(crate) fn flatten(&mut self, rule: &Rule, now: Now) {
+        for mut earlier in self.take_earlier() {
+            if let (Role::Carried, Some(at)) = (earlier.role, earlier.successor) {
+                let usage = earlier.usage(now);
+                rule.meters()[at].open(&mut self.states[at], now, true, |b| b.lower_to(&usage));
+            }
         }
     }
 

@@ -3,60 +3,39 @@
 //! Over any run of changes, a bucket must get no more than the largest burst and the highest rate
 //! among them allow, and no less than the strictest quota would give alone. So:
 //!
-//! 1. An unchanged limit keeps its state. Any other takes over what its predecessor had spent, and
-//!    starts at `max(0, burst - spent) - debt`.
+//! 1. An unchanged limit keeps its state. Any other [takes over](super::carry) what its predecessor
+//!    had spent.
 //! 2. That can lose something: what was spent beyond a smaller burst, or when it was spent. The old
-//!    limit is then kept aside as an [`Earlier`] one.
+//!    limit is then set aside, and charged with every grant.
 //! 3. If that limit comes back, it resumes its own state.
-//! 4. Until then, it caps what a raise gives: no limit gets more than the earlier one has left.
-//! 5. Windows gain their tokens in lumps, so limits that take turns could add their rates up. Where
-//!    one is involved, the bucket also gets an envelope: a token bucket with the largest burst and
-//!    the highest rate of the run, which every grant has to fit.
+//! 4. Until then, a raise gives no more than it has left.
+//! 5. Where a window or a log is involved, grants also have to fit a [ceiling](super::ceiling).
 //!
-//! An earlier token bucket refills at the highest rate that has followed it. It and an envelope are
-//! kept until their successor has spent as much; any other limit until it would have been full.
+//! A token bucket that is set aside refills at the highest rate that has followed it. It and a
+//! ceiling are kept until their successor has spent as much; any other until it would have been full.
 
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::algorithm::{Dates, TOKEN, Usage};
-use super::bucket::{Bucket, States};
-use super::earlier::{Earlier, lead, token_bucket};
+use super::bucket::Bucket;
+use super::carry::{Carry, adopt};
+use super::ceiling::ceiling;
+use super::earlier::{Earlier, Role, token_bucket};
 use super::meter::{Meter, State};
-use super::quota::{Limit, MAX_LIMITS};
+use super::quota::{Limit, MAX_LIMITS, nearest};
 use super::rule::Rule;
 use super::time::Now;
 
-/// The most earlier limits that a bucket keeps. Past it, those in the middle of the run go.
-const MAX_EARLIER: usize = 16;
+/// The most limits that are kept aside for each present one.
+const MAX_ASIDE: usize = 16;
 
 pub(crate) struct Change<'a> {
     pub(crate) old: &'a Rule,
     pub(crate) new: &'a Rule,
     /// For each new limit, the old one that it continues.
     predecessors: SmallVec<[Option<usize>; MAX_LIMITS]>,
-}
-
-/// A state for `meter` that takes over `usage`.
-pub(crate) fn adopt(meter: &Meter, usage: &Usage, now: Now) -> State {
-    let mut state = meter.full(now);
-    meter.open(&mut state, now, true, |balance| balance.adopt(usage));
-    state
-}
-
-/// Whether what one has spent comes back at the same times under the other, rates apart.
-fn has_same_timing(old: &Meter, new: &Meter) -> bool {
-    let (a, b) = (&old.limit, &new.limit);
-    let windows = |limit: &Limit| {
-        (
-            limit.family(),
-            limit.period(),
-            limit.is_aligned(),
-            limit.calendar(),
-        )
-    };
-    old.is_smooth() && new.is_smooth() || windows(a) == windows(b)
 }
 
 impl<'a> Change<'a> {
@@ -76,36 +55,59 @@ impl<'a> Change<'a> {
 
     pub(crate) fn apply(&self, bucket: &mut Bucket, now: Now) {
         bucket.forget_spent_earlier(self.old, now);
-        let (usages, mut earlier) = (bucket.usages(self.old, now), bucket.take_earlier());
-        let limits = self.new.meters().iter().zip(&self.predecessors);
-        let states =
-            limits.map(|(meter, &from)| self.carry(meter, from, &usages, &mut earlier, now));
-        let mut states: States = states.collect();
+        let mut earlier = bucket.take_earlier();
+        let old = self.old.meters().iter().zip(bucket.states.drain(..));
+        let old = old.enumerate().map(|(index, (meter, state))| Earlier {
+            role: Role::SetAside(meter.limit),
+            meter: meter.clone(),
+            state,
+            successor: Some(index),
+            until: 0,
+        });
+        let mut old: SmallVec<[Earlier; 1]> = old.collect();
 
-        let envelope = |index| self.envelope(index, &mut bucket.states, &mut earlier, now);
-        let envelopes: Vec<_> = (0..states.len()).filter_map(envelope).collect();
-
-        earlier.retain(|earlier| earlier.limit.is_some_and(|limit| !self.continues(&limit)));
-        for earlier in &mut earlier {
-            earlier.successor = earlier.successor.and_then(|old| self.successor(old));
-        }
-        for (index, state) in bucket.states.drain(..).enumerate() {
-            earlier.extend(self.keep_aside(index, state, &mut states, now));
-        }
-        for earlier in &mut earlier {
-            if let Some(index) = earlier.successor.filter(|_| earlier.meter.is_smooth()) {
-                let own = earlier.meter.limit;
-                let faster = token_bucket(own.burst(), [&own, &self.new.meters()[index].limit]);
-                earlier.state = adopt(&faster, &earlier.usage(now), now);
-                earlier.meter = faster;
+        let mut kept = Vec::new();
+        for (index, meter) in self.new.meters().iter().enumerate() {
+            let mut dropped;
+            let mut old = match self.predecessors[index] {
+                Some(at) => Some(&mut old[at]),
+                None => {
+                    dropped = nearest_aside(&meter.limit, &earlier);
+                    dropped.as_mut()
+                }
+            };
+            let carry = Carry {
+                meter,
+                index,
+                start: self.new.start,
+                now,
+            };
+            let mut state = carry.first_state(old.as_deref_mut(), &mut earlier, &mut kept);
+            if let Some(old) = old {
+                kept.extend(ceiling((meter, index), old, &mut earlier, now));
+                let before = earlier.iter().filter(|it| it.successor == old.successor);
+                let mut aside: Vec<_> = before.filter(|it| it.limit().is_some()).cloned().collect();
+                if !is_covered(old, (meter, &mut state), now) {
+                    aside.push(set_aside(old.clone(), now));
+                }
+                kept.extend(follow(aside, (meter, index), now));
             }
+            bucket.states.push(state);
         }
-        while earlier.len() > MAX_EARLIER {
-            earlier.remove(1);
-        }
-        earlier.extend(envelopes);
-        bucket.states = states;
-        bucket.set_earlier(earlier);
+
+        // A limit that nothing takes over from can still come back.
+        let is_dropped = |it: &Earlier| {
+            (it.successor.is_none() || !self.predecessors.contains(&it.successor))
+                && it.limit().is_some_and(|limit| !self.continues(limit))
+        };
+        let old = old.into_iter().filter(is_dropped);
+        earlier.retain(is_dropped);
+        earlier.extend(old.map(|old| set_aside(old, now)));
+        kept.extend(fewest(earlier).map(|dropped| Earlier {
+            successor: None,
+            ..dropped
+        }));
+        bucket.set_earlier(kept);
         bucket.forget_spent_earlier(self.new, now);
     }
 
@@ -113,172 +115,50 @@ impl<'a> Change<'a> {
     fn continues(&self, limit: &Limit) -> bool {
         self.new.limits().any(|new| new.same_state(limit))
     }
+}
 
-    /// The new limit that takes over from the old one at `index`.
-    fn successor(&self, index: usize) -> Option<usize> {
-        let old = &self.old.meters()[index].limit;
-        let unchanged = self.new.limits().position(|new| new.same_state(old));
-        unchanged.or_else(|| {
-            self.predecessors
-                .iter()
-                .position(|&from| from == Some(index))
-        })
-    }
+/// What a `new` limit takes over from after `unlimited`, which has no limit to follow.
+fn nearest_aside(new: &Limit, earlier: &[Earlier]) -> Option<Earlier> {
+    let limits: Vec<_> = earlier.iter().map(|it| it.meter.limit).collect();
+    nearest(new, &limits).map(|at| Earlier {
+        // None of the others counts as coming before it.
+        successor: Some(0),
+        ..earlier[at].clone()
+    })
+}
 
-    /// The first state of the new limit `meter`, whose predecessor is at `from`.
-    fn carry(
-        &self,
-        meter: &Meter,
-        from: Option<usize>,
-        usages: &[Usage],
-        earlier: &mut [Earlier],
-        now: Now,
-    ) -> State {
-        let usage = from.map(|index| &usages[index]);
-        let is_first_change = earlier.is_empty();
-        let returning = earlier.iter_mut().find(|old| old.is(&meter.limit));
-        let returning = returning.map(|old| old.usage(now));
-        let mut state = match (&returning, from.zip(usage)) {
-            (Some(usage), _) => adopt(meter, usage, now),
-            // A counter whose windows move has all that it spent in its current one. Over a run of
-            // changes that would never fade, so later ones estimate when it was spent.
-            (None, Some((index, usage)))
-                if is_first_change
-                    && matches!(usage.dates, Dates::Windows { .. })
-                    && !has_same_timing(&self.old.meters()[index], meter) =>
-            {
-                let dates = Dates::Unknown;
-                adopt(meter, &Usage { dates, ..*usage }, now)
-            }
-            (None, Some((_, usage))) => adopt(meter, usage, now),
-            (None, None) => meter.full(now),
-        };
-        let (Some(index), Some(usage)) = (from, usage) else {
-            return state;
-        };
-        if self.old.meters()[index].limit.same_state(&meter.limit) {
-            return state;
-        }
-        let burst = meter.limit.burst();
-        // A limit that was set aside is charged only down to empty, so it has missed any debt.
-        let empty = u128::from(burst) * TOKEN;
-        let mut at_least = match returning.is_some_and(|usage| usage.spent >= empty) {
-            true => empty + usage.debt(),
-            false => 0,
-        };
-        for earlier in earlier
-            .iter_mut()
-            .filter(|old| old.successor == from && old.limit.is_some())
-        {
-            // One with no larger a burst than its successor's has lost nothing to it.
-            let larger_by = earlier.meter.limit.burst().saturating_sub(burst);
-            if earlier.meter.limit.burst() > usage.burst {
-                let spent = earlier.usage(now).spent;
-                at_least = at_least.max(spent.saturating_sub(u128::from(larger_by) * TOKEN));
-            }
-        }
-        meter.open(&mut state, now, true, |balance| {
-            balance.spend_up_to(at_least)
-        });
-        state
-    }
+/// Whether the `new` limit shows all that the `old` one knows.
+fn is_covered(old: &mut Earlier, (new, state): (&Meter, &mut State), now: Now) -> bool {
+    let spent = old.spent(now);
+    spent == 0
+        || old.meter.has_timing_of(new) && spent <= new.open(state, now, false, |b| b.spent())
+}
 
-    /// The envelope for the new limit at `index`, if it needs one.
-    fn envelope(
-        &self,
-        index: usize,
-        states: &mut [State],
-        earlier: &mut [Earlier],
-        now: Now,
-    ) -> Option<Earlier> {
-        let from = self.predecessors[index]?;
-        let (old, new) = (&self.old.meters()[from], &self.new.meters()[index]);
-        let mut before: Vec<_> = earlier
-            .iter_mut()
-            .filter(|earlier| earlier.successor == Some(from))
-            .collect();
-        let usage = old.open(&mut states[from], now, false, |balance| balance.usage());
-        let is_bucket =
-            |earlier: &&mut Earlier| earlier.limit.is_some() && earlier.meter.is_smooth();
-        let loses_nothing = before.is_empty() && usage.carried(new.limit.burst()) == usage.spent;
-        let only_buckets = old.is_smooth() && new.is_smooth() && before.iter().all(is_bucket);
-        if only_buckets || has_same_timing(old, new) && loses_nothing {
-            return None;
-        }
-        let limits = || {
-            before
-                .iter()
-                .map(|earlier| &earlier.meter.limit)
-                .chain([&old.limit, &new.limit])
-        };
-        let meter = token_bucket(limits().map(lead).max()?, limits());
-        // An envelope is never in debt, or it could lock a key out.
-        let empty = u128::from(meter.limit.burst()) * TOKEN;
-        let (mut state, mut spent) = (meter.full(now.at(0)), 0);
-        if let Dates::Entries(entries) = &usage.dates {
-            for &(age, tokens) in entries {
-                meter.open(&mut state, now.before(age), true, |balance| {
-                    balance.debit(tokens)
-                });
-            }
-        } else {
-            spent = usage.spent;
-        }
-        // Just before its last step, it may have spent that step's count as well. That is a guess,
-        // so it counts only as far as it takes nothing from the new limit's first balance.
-        if let Some(then) = old.since_step(now).map(|age| now.before(age + 1)) {
-            let guess = old.open(&mut states[from], then, false, |balance| balance.spent());
-            let mut guessed = meter.full(then);
-            meter.open(&mut guessed, then, true, |balance| {
-                balance.spend_up_to(guess.min(empty))
-            });
-            let guess = meter.open(&mut guessed, now, false, |balance| balance.spent());
-            let first = (u128::from(new.limit.burst()) * TOKEN).saturating_sub(usage.spent);
-            spent = spent.max(guess.min(empty - first));
-        }
-        // One that is not a token bucket has been part of an envelope since it was set aside.
-        for earlier in before
-            .iter_mut()
-            .filter(|earlier| earlier.meter.is_smooth())
-        {
-            spent = spent.max(earlier.spent(now));
-        }
-        meter.open(&mut state, now, true, |balance| {
-            balance.spend_up_to(spent.min(empty))
-        });
-        Some(Earlier {
-            limit: None,
-            meter,
-            state,
-            successor: Some(index),
-            until: u64::MAX,
-        })
-    }
+fn set_aside(mut old: Earlier, now: Now) -> Earlier {
+    old.until = old.full_at(now);
+    old
+}
 
-    /// The old limit at `index`, if the new `states` do not show all that it knows.
-    fn keep_aside(
-        &self,
-        index: usize,
-        mut state: State,
-        states: &mut [State],
-        now: Now,
-    ) -> Option<Earlier> {
-        let old = &self.old.meters()[index];
-        let (spent, to_full) = old.open(&mut state, now, false, |balance| {
-            (balance.spent(), balance.wait(balance.burst()).nanos())
-        });
-        let successor = self.successor(index);
-        let is_covered = successor.is_some_and(|index| {
-            let new = &self.new.meters()[index];
-            has_same_timing(old, new)
-                && spent <= new.open(&mut states[index], now, false, |b| b.spent())
-        });
-        (spent > 0 && !is_covered && !self.continues(&old.limit)).then(|| Earlier {
-            limit: Some(old.limit),
-            meter: old.clone(),
-            state,
-            successor,
-            until: now.mono.saturating_add(to_full),
-        })
-    }
+/// The limits `aside`, now that the `new` one at `index` follows them.
+fn follow(
+    mut aside: Vec<Earlier>,
+    (new, index): (&Meter, usize),
+    now: Now,
+) -> impl Iterator<Item = Earlier> {
+    aside.retain(|it| !it.is(&new.limit));
+    fewest(aside).map(move |mut it| {
+        if it.meter.is_smooth() {
+            let own = it.meter.limit;
+            let faster = token_bucket(own.burst(), [&own, &new.limit]);
+            (it.state, it.meter) = (adopt(&faster, &it.usage(now), now), faster);
+        }
+        it.successor = Some(index);
+        it
+    })
+}
+
+/// No more than [`MAX_ASIDE`] of the limits `aside`. The largest bursts remember the most.
+fn fewest(mut aside: Vec<Earlier>) -> impl Iterator<Item = Earlier> {
+    aside.sort_by_key(|it| Reverse(it.meter.limit.burst()));
+    aside.into_iter().take(MAX_ASIDE)
 }

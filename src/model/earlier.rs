@@ -1,27 +1,43 @@
 //! What a bucket keeps from earlier quotas, for as long as its present limits do not show it.
-//! [`super::change`] says why. Every grant is charged to these too, down to empty.
+//! [`super::change`] says why. Every grant is charged to these too.
 
 use alloc::vec::Vec;
 use core::time::Duration;
 
 use super::algorithm::{Balance, TOKEN, Usage};
-use super::decision::Denied;
 use super::meter::{Meter, State};
-use super::quota::{Kind, Limit, Quota};
+use super::quota::{Limit, Quota};
 use super::rule::Rule;
 use super::time::Now;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Earlier {
-    /// The limit that was set aside. `None` for an envelope, which stands for a whole run of them.
-    pub(crate) limit: Option<Limit>,
-    /// That limit's meter, or a token bucket of a higher rate.
+    pub(crate) role: Role,
     pub(crate) meter: Meter,
     pub(crate) state: State,
-    /// The present limit that took over from it, unless it was dropped.
+    /// The present limit that it belongs to. Only a limit that was set aside can have none.
     pub(crate) successor: Option<usize>,
     /// When it is forgotten, unless it lasts until its successor has spent as much.
     pub(crate) until: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    /// This limit, which denies nothing until it comes back. Its meter may have a higher rate.
+    SetAside(Limit),
+    /// A token bucket with the largest burst and the highest rate of a run of changes.
+    Ceiling,
+    /// The successor, as it would be had all that it took over been spent at the change.
+    Carried,
+    /// The limit that those tokens were spent under.
+    Source,
+}
+
+impl Role {
+    /// Whether it is one of the pair that holds back what a change carried over.
+    pub(super) fn holds_back(self) -> bool {
+        matches!(self, Self::Carried | Self::Source)
+    }
 }
 
 /// A token bucket that holds `burst`, at the highest rate among `limits`.
@@ -38,77 +54,62 @@ pub(crate) fn token_bucket<'a>(burst: u64, limits: impl IntoIterator<Item = &'a 
     Meter::new(quota.limits()[0], Now::default(), 0)
 }
 
-/// How far a limit alone can get ahead of its rate. A window's count can be had on each side of
-/// its boundary.
-pub(super) fn lead(limit: &Limit) -> u64 {
-    match limit.kind() {
-        Kind::Stepped | Kind::Fixed | Kind::Sliding => limit.burst() + limit.count(),
-        Kind::Bucket | Kind::Leaky | Kind::Log => limit.burst(),
-    }
-}
-
 impl Earlier {
     pub(crate) fn open<R>(&mut self, now: Now, visit: impl FnOnce(&mut dyn Balance) -> R) -> R {
         self.meter.open(&mut self.state, now, true, visit)
     }
 
+    #[inline(never)]
     pub(crate) fn usage(&mut self, now: Now) -> Usage {
-        self.open(now, |balance| balance.usage())
+        (self.meter).open(&mut self.state, now, false, |balance| balance.usage())
     }
 
+    #[inline(never)]
     pub(super) fn spent(&mut self, now: Now) -> u128 {
-        self.open(now, |balance| balance.spent())
+        (self.meter).open(&mut self.state, now, false, |balance| balance.spent())
+    }
+
+    /// When it will be full, if nothing more is taken.
+    pub(super) fn full_at(&mut self, now: Now) -> u64 {
+        let to_full = self.open(now, |balance| balance.wait(balance.burst()));
+        now.mono.saturating_add(to_full.nanos())
+    }
+
+    /// The limit that was set aside, if it is one.
+    pub(crate) fn limit(&self) -> Option<&Limit> {
+        match &self.role {
+            Role::SetAside(limit) => Some(limit),
+            _ => None,
+        }
     }
 
     /// Whether it is `limit`, set aside.
     pub(super) fn is(&self, limit: &Limit) -> bool {
-        self.limit.is_some_and(|own| own.same_state(limit))
+        self.limit().is_some_and(|own| own.same_state(limit))
     }
 }
 
-/// Charges a grant to each, down to empty.
-#[cold]
-pub(super) fn debit(list: &mut [Earlier], now: Now, tokens: u64) {
-    for earlier in list {
-        earlier.open(now, |balance| {
-            let empty = u128::from(balance.burst()) * TOKEN;
-            balance.spend_up_to((balance.spent() + u128::from(tokens) * TOKEN).min(empty));
-        });
-    }
-}
-
-/// The fewest tokens in any envelope.
-#[cold]
-pub(super) fn allowance(list: &mut [Earlier], now: Now) -> u64 {
-    let envelopes = list.iter_mut().filter(|earlier| earlier.limit.is_none());
-    let tokens = envelopes.map(|envelope| envelope.open(now, |balance| balance.room()));
-    tokens.fold(u64::MAX, u64::min)
-}
-
-/// Adds the envelopes' say to the present limits' `verdict` on `cost`, behind `ahead` tokens.
-#[cold]
-pub(super) fn check(
+/// Those in `list` that have `role` for the present limit at `index`.
+pub(super) fn with_role(
     list: &mut [Earlier],
-    (rule, now): (&Rule, Now),
-    (ahead, cost): (u64, u64),
-    mut verdict: Result<(), Denied>,
-) -> Result<(), Denied> {
-    for envelope in list.iter_mut().filter(|earlier| earlier.limit.is_none()) {
-        let index = envelope.successor.unwrap_or(0);
-        // A leaky bucket lets a heavy call through on one token.
-        let (limit, cost) = (index as u8, cost.min(rule.meters()[index].limit.burst()));
-        envelope.open(now, |balance| {
-            let room = balance.room().saturating_sub(ahead);
-            if cost > room {
-                let denied = Denied {
-                    limit,
-                    ..Denied::new(Some(balance.wait_behind(ahead, cost)), room)
-                };
-                verdict = Err(verdict.err().map_or(denied, |worst| worst.and(denied)));
-            }
+    role: Role,
+    index: usize,
+) -> impl Iterator<Item = &mut Earlier> {
+    (list.iter_mut())
+        .filter(move |earlier| earlier.successor == Some(index) && earlier.role == role)
+}
+
+/// Charges `tokens` to each, down to empty. Those that can deny go into debt for the last `owed`.
+#[cold]
+pub(super) fn debit(list: &mut [Earlier], now: Now, tokens: u64, owed: u64) {
+    for earlier in list {
+        let owed = if earlier.limit().is_some() { 0 } else { owed };
+        earlier.open(now, |balance| {
+            let (spent, empty) = (balance.spent(), u128::from(balance.burst()) * TOKEN);
+            let deepest = spent.max(empty) + u128::from(owed) * TOKEN;
+            balance.spend_up_to((spent + u128::from(tokens) * TOKEN).min(deepest));
         });
     }
-    verdict
 }
 
 /// Drops those that no longer know anything that the present `states` do not.
@@ -116,26 +117,30 @@ pub(super) fn check(
 pub(super) fn prune(list: &mut Vec<Earlier>, (rule, states): (&Rule, &mut [State]), now: Now) {
     list.retain_mut(|earlier| {
         let spent = earlier.spent(now);
-        match earlier
-            .successor
-            .map(|at| (&rule.meters()[at], &mut states[at]))
-        {
+        let successor = (earlier.successor).map(|at| (&rule.meters()[at], &mut states[at]));
+        let Some((meter, state)) = successor.filter(|(meter, _)| match earlier.role {
             // A log can free all that it has spent at once.
-            Some((meter, _)) if earlier.limit.is_none() && meter.is_log() => spent > 0,
-            Some((meter, state))
-                if earlier.limit.is_none() || meter.is_smooth() && earlier.meter.is_smooth() =>
-            {
-                spent > meter.open(state, now, false, |balance| balance.spent())
-            }
-            _ => spent > 0 && now.mono < earlier.until,
-        }
+            Role::Ceiling => !meter.is_log(),
+            Role::SetAside(_) => meter.is_smooth() && earlier.meter.is_smooth(),
+            Role::Carried | Role::Source => false,
+        }) else {
+            return spent > 0 && now.mono < earlier.until;
+        };
+        spent > meter.open(state, now, false, |balance| balance.usage().spent)
     });
+    // What was carried and its source mean nothing apart.
+    for index in 0..states.len() {
+        let mut has = |role| with_role(list, role, index).next().is_some();
+        if has(Role::Carried) != has(Role::Source) {
+            list.retain(|earlier| earlier.successor != Some(index) || !earlier.role.holds_back());
+        }
+    }
 }
 
 /// Makes `list` no better off than `others`, which belong to a bucket under the same rule.
 pub(super) fn lower_to(list: &mut Vec<Earlier>, others: &mut [Earlier], now: Now) {
     for other in others {
-        let kind = |earlier: &Earlier| (earlier.limit, earlier.meter.limit, earlier.successor);
+        let kind = |earlier: &Earlier| (earlier.role, earlier.meter.limit, earlier.successor);
         match list.iter_mut().find(|own| kind(own) == kind(other)) {
             Some(own) => {
                 own.open(now, |balance| balance.lower_to(&other.usage(now)));

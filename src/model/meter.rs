@@ -3,7 +3,8 @@
 //! This is the only file that lists the algorithms.
 
 use super::algorithm::{
-    Balance, Base, Counts, Log, LongLog, ShortLog, Sliding, Smooth, Steps, TokenBucket, Windows,
+    Balance, Base, Calls, Counts, Dates, Log, LongLog, ShortLog, Sliding, Smooth, Steps,
+    TokenBucket, Usage, Windows, newest,
 };
 use super::quota::{Kind, Limit};
 use super::time::Now;
@@ -115,6 +116,40 @@ impl Meter {
             Algorithm::Stepped(bucket) => Some(bucket.refill.windows.age(self.time(now))),
             _ => None,
         }
+    }
+
+    /// Whether what is spent comes back at the same times under `other`, rates apart.
+    pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
+        let timing = |it: &Limit| (it.family(), it.period(), it.is_aligned(), it.calendar());
+        self.is_smooth() && other.is_smooth() || timing(&self.limit) == timing(&other.limit)
+    }
+
+    /// The last `spent` of its `usage`, as calls that were made no later than the real ones were.
+    pub(crate) fn earliest_calls(&self, usage: &Usage, spent: u128, now: Now) -> Calls {
+        let (count, burst) = (self.limit.count().max(1), self.limit.burst());
+        let period = self.limit.period_nanos();
+        // No window of a calendar is an eighth longer than the mean.
+        let window = period + self.limit.calendar().map_or(0, |_| period / 8);
+        let age = match (&usage.dates, self.since_step(now)) {
+            (Dates::Entries(entries), _) => return newest(entries, spent),
+            (
+                &Dates::Windows {
+                    previous,
+                    current,
+                    age,
+                    ..
+                },
+                _,
+            ) => {
+                return newest(&[(age + window, previous), (age, current)], spent);
+            }
+            // A bucket has refilled whatever was spent longer ago than it takes to fill.
+            (Dates::Unknown, Some(age)) => age + (burst - 1) / count * window,
+            (Dates::Unknown, None) => {
+                (u128::from(burst) * u128::from(period)).div_ceil(count.into()) as u64
+            }
+        };
+        newest(&[(age, u64::MAX)], spent)
     }
 
     /// The words that its usual states take. `None` for a long log.

@@ -11,7 +11,10 @@
 //! | bucket | all that is stored for one key, or for one `Limiter` |
 
 pub(crate) mod algorithm;
+mod allowance;
 pub(crate) mod bucket;
+mod carry;
+mod ceiling;
 pub(crate) mod change;
 pub(crate) mod decision;
 pub(crate) mod earlier;

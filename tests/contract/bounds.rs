@@ -1,7 +1,7 @@
 //! Seeded runs that are held to bounds, where more than one answer would be right.
 
 use fastrand::Rng;
-use penstock::{Limit, Quota};
+use penstock::{Kind, Limit, Quota};
 
 use super::cases::KINDS;
 use super::model::{Model, Side, lead};
@@ -9,69 +9,106 @@ use super::{Face, KeyedFace, MS, PlanFace, SECOND, quota};
 
 const STEPS: usize = 150;
 
-fn small_limit(rng: &mut Rng, kind: &str) -> Quota {
-    let (count, seconds) = (rng.u64(1..=12), [1, 2, 3, 5, 10][rng.usize(..5)]);
-    let limit = quota(&format!("{count}/{seconds}s {kind}"));
+fn small_limit(rng: &mut Rng, kind: &str, burst: Option<u64>) -> Quota {
+    let (count, seconds) = (rng.u64(1..=12), [1, 2, 3, 5, 10][usize::from(rng.u8(..5))]);
+    let limit = |count| quota(&format!("{count}/{seconds}s {kind}"));
     match kind {
-        "" | "stepped" if rng.bool() => limit.burst(rng.u64(1..=20)),
-        _ => limit,
+        "" | "stepped" => {
+            limit(count).burst(burst.unwrap_or([count, rng.u64(1..=20)][usize::from(rng.bool())]))
+        }
+        _ => limit(burst.unwrap_or(count)),
     }
 }
 
-/// Two to four quotas: all of one kind, of any kinds, or of any shapes.
+/// Two to four quotas: all of one kind, of any kinds, or of any shapes. In every other pool, all the
+/// limits have one burst.
 fn pool(rng: &mut Rng) -> Vec<Quota> {
-    let (variety, common) = (rng.u8(..4), rng.usize(..KINDS.len()));
+    let any_kind = |rng: &mut Rng| KINDS[usize::from(rng.u8(..KINDS.len() as u8))];
+    let (variety, common) = (rng.u8(..5), any_kind(rng));
+    let burst = rng.bool().then(|| rng.u64(1..=12));
     let limit = |rng: &mut Rng| {
-        let kind = if variety < 2 {
-            common
-        } else {
-            rng.usize(..KINDS.len())
-        };
-        small_limit(rng, KINDS[kind])
+        let kind = if variety < 2 { common } else { any_kind(rng) };
+        small_limit(rng, kind, burst)
     };
-    let draw = |_| match variety == 3 && rng.bool() {
+    let size = rng.u8(2..=4);
+    let draw = |_| match variety == 4 && rng.bool() {
         true => limit(rng).and(limit(rng)),
         false => limit(rng),
     };
-    (0..2 + common % 3).map(draw).collect()
+    (0..size).map(draw).collect()
+}
+
+/// The quota that a run among these `limits` never falls behind, and by how much it may all the same.
+fn strictest(limits: &Quota) -> (Quota, u64) {
+    let bursts = || limits.limits().iter().map(Limit::burst);
+    let (smallest, largest) = (bursts().min().unwrap(), bursts().max().unwrap());
+    let interval = |limit: &&Limit| limit.period() / limit.count() as u32;
+    let slowest = limits.limits().iter().max_by_key(interval).unwrap();
+    match limits
+        .limits()
+        .iter()
+        .all(|limit| limit.kind() == Kind::Bucket)
+    {
+        true => (Quota::from(*slowest).burst(smallest), 0),
+        // A smaller burst starts with what the larger one has spent.
+        false => (limits.clone(), if smallest < largest { largest } else { 0 }),
+    }
 }
 
 /// A greedy caller under a run of changes gets no more, in any interval, than the largest burst and
-/// the highest rate allow. In all it gets no less than under every quota at once, but for a burst.
+/// the highest rate allow. In all it gets no less than under the [`strictest`].
 ///
 /// `drain` takes all that there is under a quota, and is told whether that is a new one.
 fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
-    for number in 0..F::SEQUENCES.min(150) {
+    for number in 0..F::SEQUENCES {
         let rng = &mut Rng::with_seed(seed << 32 | number);
         let pool = pool(rng);
         let all = pool.iter().cloned().reduce(Quota::and).unwrap();
-        let burst = all.limits().iter().map(lead).max().unwrap();
         // One quota's lump can be followed by another's burst.
         let largest = |of: fn(&Limit) -> u64| all.limits().iter().map(of).max().unwrap();
-        let ahead = largest(Limit::burst) + largest(|limit| lead(limit) - limit.burst());
+        let lump = largest(|limit| lead(limit) - limit.burst());
+        let ahead = largest(Limit::burst) + lump;
         let refill = |nanos: u64| {
             let gain = |l: &Limit| (nanos + F::EARLY) * l.count() / l.period().as_nanos() as u64;
             all.limits().iter().map(gain).max().unwrap()
         };
 
+        let ((least, slack), mut due) = (strictest(&all), 0);
         let (mut face, mut current) = (F::new(pool[0].clone()), 0);
-        let (mut strictest, mut due) = (Model::new(&all, Side::Floor(0), F::START), 0);
-        let (longest_pause, changes_in) = (rng.u64(1..=8) * 250, rng.u8(1..=6));
+        let mut strictest = Model::new(&least, Side::Floor(0), F::START);
+        let (longest_pause, changes_in) = (rng.u64(1..=12) * 250, rng.u8(1..=8));
         let (mut now, mut grants, mut history) = (0, Vec::new(), format!("new({})", pool[0]));
+        // A limit that is full has forgotten its last lump.
+        let (mut alone, mut forgotten_at) = (Model::new(&pool[0], Side::Floor(0), F::START), 0);
         for _ in 0..STEPS {
             let before = current;
             if rng.u8(..changes_in) == 0 {
-                current = rng.usize(..pool.len());
+                current = usize::from(rng.u8(..pool.len() as u8));
+            }
+            let bursts = pool[before]
+                .limits()
+                .iter()
+                .map(|limit| i128::from(limit.burst()));
+            if alone
+                .balances()
+                .zip(bursts)
+                .any(|(balance, burst)| balance == burst)
+            {
+                forgotten_at = now;
+            }
+            if current != before {
+                alone = Model::new(&pool[current], Side::Floor(0), F::START + now);
             }
             let got = drain(&mut face, &pool[current], current != before);
             history += &format!("\n{} ms, {}: {got}", now / MS, pool[current]);
             due += strictest.drain();
+            alone.charge(got);
 
             grants.push((now, got));
             let mut total = 0;
             for &(since, got) in grants.iter().rev() {
                 total += got;
-                let most = ahead + refill(now - since);
+                let most = ahead + refill(now - since) + u64::from(since < forgotten_at) * lump;
                 assert!(
                     total <= most,
                     "{history}\n{total} since {} ms is over {most}",
@@ -79,8 +116,8 @@ fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
                 );
             }
             assert!(
-                total + burst >= due,
-                "{history}\n{total} is well under the {due} of `{all}`"
+                total + slack >= due,
+                "{history}\n{total} is under the {due} of `{least}`"
             );
 
             let pause = if rng.u8(..5) == 0 {
@@ -90,6 +127,7 @@ fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
             };
             face.advance(pause);
             strictest.advance(pause);
+            alone.advance(pause);
             now += pause;
         }
     }

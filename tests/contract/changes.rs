@@ -148,6 +148,49 @@ pub fn alternating_quotas_do_not_add_their_rates<F: Face>() {
     }
 }
 
+/// Each of these quotas alone gives 9 tokens every 3 s, to a caller who comes just then.
+pub fn a_change_makes_nobody_wait_twice_for_the_same_tokens<F: Face>() {
+    let kinds = ["", "stepped", "fixed", "log"];
+    for (from, to) in kinds.into_iter().flat_map(|a| kinds.map(|b| (a, b))) {
+        let mut face = changed::<F>(&format!("9/3s {from}"), 2_900 * MS, &format!("9/3s {to}"));
+        assert_waits(&mut face, 9, 100 * MS);
+        face.advance(100 * MS);
+        assert_eq!(face.take_up_to(u64::MAX), 9, "{from} to {to}");
+    }
+}
+
+pub fn a_cut_to_a_longer_period_still_counts_what_was_spent<F: Face>() {
+    for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
+        let mut face = full::<F>(&format!("10/s {from}"));
+        face.advance(HOUR);
+        face.try_acquire(10).unwrap();
+        assert!(face.set_quota(quota(&format!("10/day {to}"))));
+        face.advance(HOUR);
+        assert_eq!(face.available(), 0, "{from} to {to}");
+    }
+}
+
+/// The last limit takes over from `4/4s`, which could show only 4 of the 16 that were spent.
+pub fn a_limit_that_splits_and_joins_again_mints_nothing<F: Face>() {
+    for first in ["2/2s burst 20", "3/3s burst 16"] {
+        let mut face = drained::<F>("3/3s burst 16");
+        assert!(face.set_quota(quota(&format!("{first} and 4/4s"))));
+        assert_eq!(face.available(), 0);
+        assert!(face.set_quota(quota("4/4s burst 17")));
+        assert_eq!(face.available(), 1, "by way of {first}");
+    }
+}
+
+pub fn the_largest_burst_of_a_long_run_is_not_forgotten<F: Face>() {
+    let mut face = drained::<F>("1/h burst 50");
+    for burst in [40, 1_000].into_iter().chain((1..40).rev()) {
+        assert!(face.set_quota(quota(&format!("1/h burst {burst}"))));
+        face.take_up_to(u64::MAX);
+    }
+    assert!(face.set_quota(quota("1/h burst 1001")));
+    assert_eq!(face.available(), 1);
+}
+
 pub fn any_kind_carries_over_to_any_other<F: Face>() {
     for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
         for (charged, count, left) in [(4, 25, 21), (4, 3, 0), (17, 25, 8), (17, 12, 0)] {
@@ -214,6 +257,13 @@ pub fn a_stop_or_a_spell_without_limits_mints_nothing<F: Face>() {
         face.advance(SECOND);
         assert!(face.set_quota(original));
         assert_eq!(face.available(), 40, "{kind} by way of {other}");
+        assert!(face.set_quota(quota(other)));
+        assert!(face.set_quota(quota(&format!("200/day {kind}"))));
+        assert_eq!(
+            face.available(),
+            140,
+            "{kind} by way of {other}, then raised"
+        );
     }
     let mut face = full::<F>("0/s");
     assert!(face.set_quota(quota("5/s")));

@@ -174,11 +174,10 @@ fn is_unchanged(a: &Limit, b: &Limit) -> bool {
     terms(a) == terms(b)
 }
 
-/// How far a limit alone can get ahead of its rate. A window's count can be had on each side of
-/// its boundary.
+/// How far a limit alone can get ahead of its rate. A step's count can be had on each side of it.
 pub fn lead(limit: &Limit) -> u64 {
     match limit.kind() {
-        Kind::Stepped | Kind::Fixed | Kind::Sliding => limit.burst() + limit.count(),
+        Kind::Stepped | Kind::Fixed => limit.burst() + limit.count(),
         _ => limit.burst(),
     }
 }
@@ -212,6 +211,7 @@ struct Meter {
     state: State,
     /// After a change of quota, a lump of tokens may be held back while it would take the key past
     /// the largest burst and highest rate of the two limits. The floor has that bound here.
+    /// The ceiling has its first balance here, until time passes or tokens are refunded.
     bound: Option<Box<Meter>>,
 }
 
@@ -271,6 +271,8 @@ impl Meter {
         let (count, period, burst) = self.terms();
         let boundaries = (into_window(&self.limit, self.now) + nanos) / period;
         self.now += nanos;
+        self.bound
+            .take_if(|_| matches!(self.side, Side::Ceiling(_)) && nanos > 0);
         self.bound.iter_mut().for_each(|bound| bound.advance(nanos));
         match &mut self.state {
             State::Smooth(level) => *level = (*level + nanos * count).min(burst * period),
@@ -323,11 +325,8 @@ impl Meter {
     }
 
     fn charge(&mut self, tokens: i128) {
-        let bound_period = self.bound.as_ref().map_or(0, |bound| bound.terms().1);
         let ((_, period, _), balance) = (self.terms(), self.own_balance());
-        if let Some(State::Smooth(level)) = self.bound.as_mut().map(|bound| &mut bound.state) {
-            *level = (*level - tokens * bound_period).max(0);
-        }
+        self.bound.iter_mut().for_each(|bound| bound.charge(tokens));
         match &mut self.state {
             State::Smooth(level) => *level -= tokens * period,
             State::Stepped(level) => *level -= tokens,
@@ -343,6 +342,9 @@ impl Meter {
     /// Debt is forgiven first, then the latest calls.
     fn refund(&mut self, mut tokens: i128) {
         let (_, period, burst) = self.terms();
+        self.bound
+            .take_if(|_| matches!(self.side, Side::Ceiling(_)));
+        self.bound.iter_mut().for_each(|bound| bound.refund(tokens));
         let mut forgive = |owed: &mut i128| {
             let part = tokens.min(*owed);
             *owed -= part;
@@ -377,7 +379,7 @@ impl Meter {
         let balance = self.balance();
         let (spent, debt) = (old_burst - balance.max(0), -balance.min(0));
         match &self.state {
-            _ if family(&limit) != family(&self.limit) => new.charge(spent.min(burst) + debt),
+            _ if family(&limit) != family(&self.limit) => new.take_over(self, spent, debt),
             State::Smooth(level) => {
                 // A limiter need not hold a fraction of a token finer than one grain's refill.
                 let (level, rounding) = match self.side {
@@ -419,13 +421,32 @@ impl Meter {
                 };
                 new.charge(debt);
             }
-            _ => new.charge(spent.min(burst) + debt),
+            State::Stepped(_) if period == old_period => new.charge(spent.min(burst) + debt),
+            _ => new.take_over(self, spent, debt),
         }
         let has_lumps = [family(&self.limit), family(&limit)] != [Kind::Bucket; 2];
         if has_lumps && matches!(self.side, Side::Floor(_)) {
             new.bound = Some(Box::new(self.bound_with(&new)));
         }
         new
+    }
+
+    /// Takes over from a limit whose tokens come back at other times. For the floor they were spent
+    /// just now, and for the ceiling as long ago as that limit can remember.
+    fn take_over(&mut self, old: &Self, spent: i128, debt: i128) {
+        let ((count, period, burst), carried) = (old.terms(), spent.min(self.burst()) + debt);
+        self.charge(carried);
+        if matches!(self.side, Side::Ceiling(_)) {
+            let age = match old.state {
+                State::Smooth(_) => burst * period / count + 1_000,
+                _ => (burst / count + 1) * period,
+            };
+            let mut long_ago = Self::full(self.limit, self.side, self.now - age);
+            long_ago.charge(carried);
+            long_ago.advance(age);
+            long_ago.bound = Some(Box::new(self.clone()));
+            *self = long_ago;
+        }
     }
 
     /// The bound on this limit and the `new` one together, if this one has been as far ahead of its

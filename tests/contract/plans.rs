@@ -155,6 +155,19 @@ pub fn no_plan_lifts_a_block<F: KeyedFace>() {
     assert_blocked(&mut face, HOUR);
 }
 
+pub fn a_refund_follows_its_grant_through_a_change<F: PlanFace>() {
+    for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
+        let mut face = F::new(quota(&format!("10/h {from}")));
+        face.advance(5 * HOUR / 2);
+        let receipt = face.try_acquire_refundable(6).unwrap();
+        face.advance(SECOND);
+        assert!(face.set_quota(quota(&format!("20/day {to}"))));
+        assert_eq!(face.available(), 14, "{from} to {to}");
+        face.refund_grant(receipt, 4);
+        assert_eq!(face.available(), 18, "{from} to {to}");
+    }
+}
+
 pub fn overlapping_blocks_do_not_add_up<F: PlanFace>() {
     let texts = KINDS.map(|kind| format!("10/s {kind}"));
     for text in texts

@@ -70,6 +70,9 @@ fn every_key_answers_as_if_the_process_had_never_stopped() {
                 2 => both
                     .iter()
                     .for_each(|limiter| limiter.set_key_quota(&0, plan.clone()).unwrap()),
+                8 => both
+                    .iter()
+                    .for_each(|limiter| _ = limiter.remove_key_quota(&0)),
                 3..8 => assert_alike(
                     steady.try_acquire_with(&9, cost, &plans[0]),
                     restarted.try_acquire_with(&9, cost, &plans[0]),

@@ -205,10 +205,7 @@ impl OpenAccount<'_> {
 
     pub(crate) fn available(&mut self) -> u64 {
         self.pay_for_adapters(None);
-        let tokens = self.bucket.limits(self.rule, self.now).available();
-        tokens
-            .min(self.bucket.allowance(self.now))
-            .saturating_sub(self.queued())
+        (self.bucket.available(self.rule, self.now)).saturating_sub(self.queued())
     }
 
     /// Whether `cost` fits now without delaying a waiter. Takes nothing for the caller.
@@ -255,16 +252,14 @@ impl OpenAccount<'_> {
             queue.forecast = None;
         }
         let mut granted = self.debit_at(self.now, cost);
-        granted.remaining =
-            (granted.remaining.min(self.bucket.allowance(self.now))).saturating_sub(self.queued());
+        granted.remaining = granted.remaining.saturating_sub(self.queued());
         granted
     }
 
     #[inline(always)]
     pub(super) fn debit_at(&mut self, date: Now, cost: u64) -> Granted {
         self.changed |= cost > 0;
-        self.bucket.debit_earlier(self.now, cost);
-        self.bucket.limits(self.rule, date).debit(cost)
+        self.bucket.debit(self.rule, (self.now, date), cost)
     }
 
     pub(crate) fn take_up_to(&mut self, tokens: u64) -> u64 {
@@ -314,17 +309,7 @@ impl OpenAccount<'_> {
     /// Overwrites `standing` with how the bucket stands.
     pub(crate) fn report(&mut self, standing: &mut Standing) {
         let ahead = self.queued();
-        self.bucket
-            .limits(self.rule, self.now)
-            .report(ahead, standing);
-        (standing.blocked, standing.backdated) =
-            (self.bucket.blocked_for(self.now), self.backdated);
-        if standing.blocked == 0 {
-            let most = self.bucket.allowance(self.now).saturating_sub(ahead);
-            standing
-                .limits
-                .iter_mut()
-                .for_each(|limit| limit.remaining = limit.remaining.min(most));
-        }
+        self.bucket.report(self.rule, self.now, ahead, standing);
+        standing.backdated = self.backdated;
     }
 }

@@ -21,7 +21,7 @@ use core::task::Waker;
 use super::open::{Mode, OpenAccount};
 use super::queue::Queue;
 use crate::model::decision::{Decision, Denied, Granted, Reason, Span};
-use crate::model::limits::{Limits, Refund};
+use crate::model::limits::Refund;
 use crate::model::meter::Meter;
 use crate::model::standing::{Receipt, Standing};
 use crate::sync::{Relaxed, StaticU64};
@@ -309,10 +309,7 @@ impl OpenAccount<'_> {
 
     /// How the bucket stands, in the terms of a grant.
     fn granted(&mut self) -> Granted {
-        let (reset, backdated) = (
-            self.bucket.limits(self.rule, self.now).debit(0).reset,
-            self.backdated,
-        );
+        let (reset, backdated) = (self.debit_at(self.now, 0).reset, self.backdated);
         let remaining = self.available();
         self.backdated = backdated;
         Granted { remaining, reset }

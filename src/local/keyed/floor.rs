@@ -59,7 +59,7 @@ impl Floor {
                 let mut carried = self.0[other].bucket.clone();
                 Change::new(&self.0[other].rule, rule).apply(&mut carried, now);
                 // The other rule's own floor goes on remembering what this one cannot.
-                carried.take_earlier();
+                carried.flatten(rule, now);
                 self.0[index].bucket.lower_to(&mut carried, rule, now);
             }
         }

@@ -93,11 +93,19 @@ pub(super) enum UsageRecord {
 /// What an earlier quota left.
 #[derive(Serialize, Deserialize)]
 pub(super) struct EarlierRecord {
-    /// The limit that was set aside, as text. An envelope has none.
-    pub(super) limit: Option<String>,
+    pub(super) role: RoleRecord,
     /// The count, period and burst of the token bucket that it refills as, if it is one.
     pub(super) bucket: Option<(u64, u64, u64)>,
     pub(super) usage: UsageRecord,
     pub(super) successor: Option<u8>,
     pub(super) kept_for: u64,
+}
+
+/// Each but a ceiling has its limit, as text. Two need none if they are token buckets.
+#[derive(Serialize, Deserialize)]
+pub(super) enum RoleRecord {
+    Ceiling,
+    SetAside(String),
+    Carried(Option<String>),
+    Source(Option<String>),
 }

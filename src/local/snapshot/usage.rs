@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::frames::corrupt;
-use super::records::{EarlierRecord, StateRecord, UsageRecord};
+use super::records::{EarlierRecord, RoleRecord, StateRecord, UsageRecord};
 use crate::model::algorithm::{Balance, Dates, TOKEN, Usage};
 use crate::model::bucket::Bucket;
-use crate::model::earlier::{Earlier, token_bucket};
+use crate::model::earlier::{Earlier, Role, token_bucket};
 use crate::model::error::Error;
 use crate::model::limits::Limits;
 use crate::model::meter::{Meter, State};
@@ -99,13 +99,16 @@ impl UsageRecord {
 
 impl EarlierRecord {
     fn of(earlier: &mut Earlier, now: Now) -> Self {
-        let limit = earlier.meter.limit;
+        let (limit, is_smooth) = (earlier.meter.limit, earlier.meter.is_smooth());
+        let text = || (!is_smooth).then(|| limit.to_string());
         Self {
-            limit: earlier.limit.map(|limit| limit.to_string()),
-            bucket: earlier
-                .meter
-                .is_smooth()
-                .then(|| (limit.count(), limit.period_nanos(), limit.burst())),
+            role: match earlier.role {
+                Role::Ceiling => RoleRecord::Ceiling,
+                Role::SetAside(limit) => RoleRecord::SetAside(limit.to_string()),
+                Role::Carried => RoleRecord::Carried(text()),
+                Role::Source => RoleRecord::Source(text()),
+            },
+            bucket: is_smooth.then(|| (limit.count(), limit.period_nanos(), limit.burst())),
             usage: earlier.open(now, |balance| UsageRecord::of(balance)),
             successor: earlier.successor.map(|index| index as u8),
             kept_for: earlier.until.saturating_sub(now.mono),
@@ -113,7 +116,12 @@ impl EarlierRecord {
     }
 
     fn earlier(&self, rule: &Rule, now: Now) -> Option<Earlier> {
-        let limit = match self.limit.as_deref().map(str::parse::<Quota>) {
+        let text = match &self.role {
+            RoleRecord::Ceiling => None,
+            RoleRecord::SetAside(text) => Some(text),
+            RoleRecord::Carried(text) | RoleRecord::Source(text) => text.as_ref(),
+        };
+        let limit = match text.map(|text| text.parse::<Quota>()) {
             Some(quota) => Some(
                 *quota
                     .ok()
@@ -126,16 +134,24 @@ impl EarlierRecord {
         let meter = match self.bucket {
             Some((count, period, burst)) => {
                 let rate = Quota::new(count, Duration::from_nanos(period));
-                // An envelope holds up to twice what a limit can.
+                // A ceiling holds up to twice what a limit can.
                 let is_valid = rate.validate().is_ok() && burst / 2 <= rate.limits()[0].max_debt();
                 is_valid.then(|| token_bucket(burst, rate.limits()))?
             }
             None => Meter::new(limit?, now, rule.start),
         };
         let successor = self.successor.map(usize::from);
-        let is_valid = successor.map_or(limit.is_some(), |index| index < rule.meters().len());
+        let present = successor.and_then(|index| rule.meters().get(index));
+        let role = match self.role {
+            RoleRecord::SetAside(_) => Role::SetAside(limit?),
+            RoleRecord::Ceiling => Role::Ceiling,
+            RoleRecord::Carried(_) => Role::Carried,
+            RoleRecord::Source(_) => Role::Source,
+        };
+        let is_valid =
+            present.is_some() || successor.is_none() && matches!(role, Role::SetAside(_));
         (is_valid && self.usage.suits(&meter.limit)).then(|| Earlier {
-            limit,
+            role,
             state: self.usage.state(&meter, now),
             meter,
             successor,

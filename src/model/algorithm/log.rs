@@ -119,14 +119,17 @@ impl<E: Entries> Balance for OpenLog<'_, E> {
             grant.date.saturating_add(self.log.period),
             self.entries.held(),
         );
-        // A grant with a stale date went into the entry after it.
-        let from_then = self.entries.held_after(expires - 1);
-        if expires <= self.now || from_then == 0 {
-            return;
-        }
-        let later = (self.entries).held_after(self.entries.expiry(held - from_then + 1));
-        let freed = tokens.min(from_then - later);
-        self.entries.remove(held - later, freed);
+        let through = |time| held - self.entries.held_after(time);
+        // The grant's tokens are among those after the first `before`, up to `last`.
+        let (before, last) = match through(expires - 1) {
+            _ if expires <= self.now => return,
+            _ if grant.is_carried && through(expires) > 0 => (0, through(expires)),
+            before if before == held => return,
+            // A grant with a stale date went into the entry after it.
+            before => (before, through(self.entries.expiry(before + 1))),
+        };
+        let freed = tokens.min(last - before);
+        self.entries.remove(last, freed);
         // Debt moves into the room that was freed.
         let owed = freed - self.pay_debt(freed);
         self.debit(owed);

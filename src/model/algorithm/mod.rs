@@ -14,7 +14,7 @@ mod sliding;
 mod token_bucket;
 mod windows;
 
-pub(crate) use balance::{Balance, Dates, Grant, TOKEN, Usage};
+pub(crate) use balance::{Balance, Calls, Dates, Grant, TOKEN, Usage, newest};
 pub(crate) use entries::{LongLog, ShortLog};
 pub(crate) use log::Log;
 pub(crate) use refill::{Smooth, Steps};

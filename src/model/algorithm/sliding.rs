@@ -208,8 +208,13 @@ impl Balance for Counter<'_> {
     }
 
     fn usage(&self) -> Usage {
+        let (unfaded, length) = (
+            wide(self.counts.previous, self.left),
+            u128::from(self.length),
+        );
+        let fraction = (unfaded % length * TOKEN).div_ceil(length);
         Usage {
-            spent: self.spent(),
+            spent: (u128::from(self.counts.current) + unfaded / length) * TOKEN + fraction,
             burst: self.burst(),
             dates: Dates::Windows {
                 previous: self.counts.previous,
@@ -220,7 +225,7 @@ impl Balance for Counter<'_> {
         }
     }
 
-    /// Tokens from before this window began go into the previous one, so that they go on fading.
+    /// If the windows are the same, each keeps its tokens. Those that do not fit are the oldest.
     fn adopt(&mut self, usage: &Usage) {
         let carried = usage.carried(self.burst());
         if let Dates::Windows {
@@ -229,24 +234,12 @@ impl Balance for Counter<'_> {
             age,
             length,
         } = usage.dates
+            && (age, length) == (self.length - self.left, self.length)
         {
-            let own_age = self.length - self.left;
-            if (age, length) == (own_age, self.length) && carried == usage.spent {
-                (self.counts.previous, self.counts.current) = (previous, current);
-                return;
-            }
-            // The share of `tokens`, spread evenly over `time`, that falls in the last `part` of it.
-            let share = |tokens, part: u64, time: u64| match part >= time {
-                true => u128::from(tokens),
-                false => wide(tokens, part).div_ceil(time.into()),
-            };
-            let recent =
-                share(current, own_age, age) + share(previous, own_age.saturating_sub(age), length);
-            let older = u128::from(whole(carried)).saturating_sub(recent);
-            let unfaded = older * u128::from(self.length) / u128::from(self.left);
-            if usage.debt() == 0 && unfaded < 1 << 61 {
-                self.counts.previous = unfaded as u64;
-            }
+            self.counts.current = current.min(whole(carried));
+            let older = whole(carried) - self.counts.current;
+            let unfaded = wide(older, self.length) / u128::from(self.left);
+            self.counts.previous = unfaded.min(previous.into()) as u64;
         }
         self.spend_up_to(carried);
     }

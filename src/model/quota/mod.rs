@@ -18,3 +18,4 @@ pub(crate) use calendar::Calendar;
 pub(crate) use joined::MAX_LIMITS;
 pub use joined::Quota;
 pub use limit::{Kind, Limit};
+pub(crate) use pairing::nearest;

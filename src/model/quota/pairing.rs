@@ -43,7 +43,7 @@ pub(super) fn pair(new: &[Limit], old: &[Limit], sources: &mut [Option<usize>]) 
 
 /// The old limit whose period is nearest by ratio. A tie goes to the same limit, then to the same
 /// kind, and then to the longer period and larger burst, which remember more.
-fn nearest(limit: &Limit, old: &[Limit]) -> Option<usize> {
+pub(crate) fn nearest(limit: &Limit, old: &[Limit]) -> Option<usize> {
     let ratio = |other: &Limit| {
         let (a, b) = (u128::from(limit.period), u128::from(other.period));
         (a.max(b), a.min(b))

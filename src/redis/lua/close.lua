@@ -20,17 +20,9 @@ local function parts_of(own, at, extras, expires)
     add(' +' .. BLOCK, '', encode('<ddd', extras.block, 4 * MAX_TOKENS, 0))
     expires = max(expires, extras.block)
   end
-  -- The ceiling comes last, and stays for as long as any limit that could come back.
-  local last_keep = 0
-  for _, meter in ipairs(extras) do
-    meter.advance(at)
-    local to_fill = meter.wait(meter.burst)
-    if is_ceiling(meter) then meter.keep = max(meter.keep, last_keep) end
-    if to_fill > 0 or is_ceiling(meter) and last_keep > 0 then
-      last_keep = max(last_keep, meter.keep)
-      add(' +' .. meter.text, encode('<d', meter.keep), meter.save())
-      expires = max(expires, min(meter.keep, at + to_fill))
-    end
+  for _, meter in ipairs(still_needed(extras, own, at)) do
+    add(tag_of(meter) .. ' +' .. meter.text, encode('<d', meter.keep), meter.save())
+    expires = max(expires, min(meter.keep, at + meter.wait(meter.burst)))
   end
   parts.named = #parts
   if extras.line then

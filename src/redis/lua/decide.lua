@@ -17,12 +17,26 @@ local function advance(meters, time)
   return least
 end
 
--- The longest wait for `tokens`, and whose it is. Any more than the burst waits for a full bucket.
-local function longest(meters, tokens)
+-- The whole tokens that the own limit at `index` can grant now; negative in debt.
+local function balance_of(index)
+  local balance, restraints = own[index].advance(at), extras and extras.restraints
+  return restraints and min(balance, allowed(restraints[index], own[index], at)) or balance
+end
+
+-- The wait from `time` for `tokens` of one limit. Any more than the burst waits for a full bucket.
+local function wait_of(meters, index, time, tokens)
+  local meter, restraints = meters[index], extras and extras.restraints
+  if tokens > meter.burst then tokens = meter.burst end
+  if not restraints then return meter.wait(tokens) end
+  local ahead = extras.line and extras.line.queued or 0
+  return max(meter.wait(tokens), allowed_after(restraints[index], meter, at, ahead, tokens) + at - time)
+end
+
+-- The longest wait for `tokens`, and whose it is.
+local function longest(meters, time, tokens)
   local most, whose = 0, 0
   for index = 1, #meters do
-    local meter = meters[index]
-    local wait = meter.wait(tokens < meter.burst and tokens or meter.burst)
+    local wait = wait_of(meters, index, time, tokens)
     if wait > most then most, whose = wait, index - 1 end
   end
   return most, whose
@@ -32,8 +46,6 @@ local function debit(tokens, owed)
   if tokens == 0 then return end
   changed = true
   for index = 1, #own do own[index].debit(tokens) end
-  -- What `unlimited` grants is above any ceiling.
-  if #own == 0 and extras and extras[1] and is_ceiling(extras[#extras]) then extras[#extras] = nil end
   for index = 1, extras and #extras or 0 do debit_kept(extras[index], at, tokens, owed) end
 end
 
@@ -80,6 +92,8 @@ local function book(tokens, patience, queue, balance, wait, limit)
     extras = extras or {}
     extras.line, extras.forecast = new_line(), nil
   end
+  -- A gap was not among the tokens ahead of this booking.
+  if line and extras.restraints then line.close_gaps() end
   due, changed = now + wait, true
   balance = advance(outlook(), due)
   extend_forecast(due, tokens)
@@ -92,8 +106,8 @@ end
 local function fitting(tokens, times, balance)
   if tokens == 0 or balance == EXACT then return times end
   if tokens <= own.least_burst then return min(times, floor(balance / tokens)) end
-  for _, meter in ipairs(own) do
-    if meter.advance(at) < min(tokens, meter.burst) then return 0 end
+  for index, meter in ipairs(own) do
+    if balance_of(index) < min(tokens, meter.burst) then return 0 end
   end
   return min(balance, 1)
 end
@@ -104,10 +118,10 @@ local function take(op, times, tokens, patience, balance)
   if granted == times then return granted, balance, 0, 0 end
 
   local meters, time = outlook()
-  local wait, limit = longest(meters, tokens)
+  local wait, limit = longest(meters, time, tokens)
   if op == TAKE and own.blocks and not (extras and extras.block) then
-    for index, meter in ipairs(meters) do
-      local denies = index == limit + 1 or meter.wait(min(tokens, meter.burst)) > 0
+    for index = 1, #meters do
+      local denies = index == limit + 1 or wait_of(meters, index, time, tokens) > 0
       if denies then block_until(now + own[index].block) end
     end
   end
@@ -128,30 +142,31 @@ local function draw(tokens, share, balance)
   return 1, balance, ends < EXACT and ends - now or 0, tokens
 end
 
--- Calls `apply(meter, time, lack, to_fill)` for each meter, with what a receipt says of its limit.
--- A limit that the receipt does not name is taken to have lacked just the receipt's cost.
+-- Calls `apply(meter, time, lack, to_fill, ends)` for each meter, with what a receipt says of its
+-- limit. One that it does not name is taken to have lacked just the receipt's cost. At `ends`, all
+-- that it names would have been full.
 local function by_receipt(receipt, apply)
   local time, cost, pos = decode('<dd', receipt)
-  local lacks, times = {}, {}
+  local lacks, times, ends = {}, {}, time
   while pos <= #receipt do
     local limit, lack, to_fill
     limit, lack, to_fill, pos = decode('<sdd', receipt, pos)
-    lacks[limit], times[limit] = lack, to_fill
+    lacks[limit], times[limit], ends = lack, to_fill, max(ends, time + to_fill)
   end
   for _, meters in ipairs({ own, extras }) do
     for _, meter in ipairs(meters) do
       meter.advance(at)
-      apply(meter, time, lacks[meter.text] or cost, times[meter.text])
+      apply(meter, time, lacks[meter.text] or cost, times[meter.text], ends)
     end
   end
 end
 
--- Calls `give(meter, tokens, ...)` as `by_receipt` would. A kept limit may have stopped counting at
+-- Calls `give(meter, tokens, ...)` as `by_receipt` would. A limit aside may have stopped counting at
 -- empty, so it gets back no more than leaves it as spent as the caller's own limits are.
 local function refund(receipt, tokens, give)
   by_receipt(receipt, function(meter, ...)
     local due = tokens
-    for index = 1, meter.keep and not is_ceiling(meter) and #own or 0 do
+    for index = 1, meter.role == ASIDE and #own or 0 do
       local spent = own[index].burst - own[index].advance(at)
       due = min(due, max(meter.burst - spent - meter.advance(at), 0))
     end
@@ -176,7 +191,9 @@ local function adjust(op, tokens, argument)
   elseif op == REFUND then
     refund(encode('<dd', 0, 0), tokens, function(meter, due) meter.credit(due) end)
   elseif op == REFUND_GRANT then
-    refund(ARGV[argument], tokens, function(meter, ...) meter.forgive(...) end)
+    refund(ARGV[argument], tokens, function(meter, due, time, lack, to_fill, ends)
+      if to_fill or ends > at then meter.forgive(due, time, lack, to_fill) end
+    end)
   elseif op == ABSORB then
     -- What another key had spent counts here too, down to empty; and its debt counts whole.
     by_receipt(ARGV[argument], function(meter, _, lack)
@@ -200,6 +217,7 @@ end
 -- Gives a run's verdict, balance, wait and detail.
 local function decide(op, times, tokens, argument)
   local balance = advance(own, at)
+  for index = 1, extras and extras.restraints and #own or 0 do balance = min(balance, balance_of(index)) end
   -- What is there during a block is for later, and what is there with a line is for the waiters.
   if balance < 0 or extras and (extras.line or extras.block) then balance = 0 end
 
@@ -219,14 +237,14 @@ end
 local function list_levels(meters, time, seen)
   local behind_line = meters ~= own and seen < time
   local levels = encode('<d', behind_line and seen or time)
-  local function time_until(meter, tokens)
-    local wait = meter.wait(min(tokens, meter.burst))
+  local function time_until(index, tokens)
+    local wait = wait_of(meters, index, time, tokens)
     return (wait > 0 or behind_line) and wait + time - seen or 0
   end
-  for _, meter in ipairs(meters) do
-    local left = meter.advance(time)
+  for index, meter in ipairs(meters) do
+    local left = meters == own and balance_of(index) or meter.advance(time)
     if behind_line then left = min(left, 0) end
-    levels = levels .. encode(LEVEL, left, time_until(meter, max(left, 0) + 1), time_until(meter, EXACT))
+    levels = levels .. encode(LEVEL, left, time_until(index, max(left, 0) + 1), time_until(index, EXACT))
   end
   return levels
 end

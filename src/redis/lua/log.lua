@@ -121,9 +121,11 @@ local function log(count, period)
       drop_newest(tokens - from_debt)
     end,
 
-    forgive = function(tokens, at)
-      local last, owed = rank(entries, at + period), debt
-      tokens = min(tokens, total_at(last) - total_at(rank(entries, at + period - 1)))
+    forgive = function(tokens, at, _, to_fill)
+      local before, last, owed = rank(entries, at + period - 1), rank(entries, at + period), debt
+      -- A grant under another limit was given another date when it was carried over.
+      if not to_fill and at + period > time then before, last = 0, max(last, min(entries.size, 1)) end
+      tokens = min(tokens, total_at(last) - total_at(before))
       if entries.size - last > MAX_REWRITTEN then
         -- The oldest tokens expire no later than the grant's, so this frees no more than is due.
         drop_oldest(tokens)
@@ -136,11 +138,20 @@ local function log(count, period)
       debit(owed)
     end,
 
-    carry = function(old, at)
+    lack = function() return top - base + debt end,
+
+    calls = function()
+      local list = listed(0, entries.size)
+      for index = 1, #list, 2 do list[index] = list[index] - period end
+      return list
+    end,
+
+    carry = function(old, at, skip)
       restore(old.state())
       local owed = debt
       -- The oldest tokens, beyond the new count, are no longer counted.
-      if top - base > count then drop_oldest(top - base - count) end
+      skip = max(top - base - count, skip)
+      if skip > 0 then drop_oldest(skip) end
       if period ~= old.period then
         local list = listed(0, entries.size)
         clear(at)

@@ -54,7 +54,7 @@ local function answer_group(run, dry, _, _, op, times, last, levels, _, tokens, 
     -- Nobody reads the time to fill of an adjustment, and behind a line it takes work.
     if op < CHARGE or last == 1 or levels == 1 then
       local meters, time = outlook()
-      local to_fill = longest(meters, EXACT)
+      local to_fill = longest(meters, time, EXACT)
       local expires = (to_fill > 0 or meters ~= own) and time + to_fill or now
       reply[run] = encode(ANSWER, verdict, balance, expires - seen, wait, detail, blocked)
       if levels == 1 then reply[run] = reply[run] .. list_levels(meters, time, seen) end

@@ -1,4 +1,4 @@
--- Making meters from the limits in a value's head, and starting new ones from old ones.
+-- Making meters from the limits in a value's head, and pairing new ones with old ones.
 
 -- A `+` if the limit is kept for another quota; its text; and in that its kind, count, period, burst
 -- and grid. The grid is empty, or a comma and then a phase or `z` and the name of a calendar.
@@ -13,33 +13,44 @@ local function new_meter(limit, kind, count, period, burst, grid, calendar)
   elseif kind ~= 'b' and kind ~= 'l' then
     locate, start_of = even_grid(period, grid == '' and 0 or sub(grid, 2) + 0)
   end
-  local meter = (kind == 'b' or kind == 's' or kind == 'f') and bucket(count, period, burst, locate, start_of)
-    or kind == 'c' and sliding(count, period, locate, start_of, grid)
-    or kind == 'l' and log(count, period)
-  meter.text, meter.kind, meter.count, meter.period, meter.burst = limit, kind, count, period, burst
-  meter.grid_name, meter.locate, meter.calendar = grid, locate, calendar
+  -- No window of a calendar is an eighth longer than the mean.
+  local longest_window = recall and period + floor(period / 8) or period
 
-  -- On a calendar, a state is stored after its window, for callers who do not have that calendar.
-  if recall then
-    local load, save = meter.load, meter.save
-    function meter.save() return encode('<ddd', locate((meter.state()))) .. save() end
-    function meter.load(pos, at)
-      local start, finish = read_pair(pos + 8)
-      assert(start < finish)
-      recall(read_number(pos), start, finish)
-      return load(pos + 24, at)
+  local function make()
+    local meter = (kind == 'b' or kind == 's' or kind == 'f')
+        and bucket(count, period, burst, locate, start_of, longest_window)
+      or kind == 'c' and sliding(count, period, locate, start_of, longest_window)
+      or kind == 'l' and log(count, period)
+    meter.text, meter.kind, meter.count, meter.period, meter.burst = limit, kind, count, period, burst
+    meter.grid_name, meter.locate, meter.calendar, meter.make = grid, locate, calendar, make
+
+    -- On a calendar, a state is stored after its window, for callers who do not have that calendar.
+    if recall then
+      local load, save = meter.load, meter.save
+      function meter.save() return encode('<ddd', locate((meter.state()))) .. save() end
+      function meter.load(pos, at)
+        local start, finish = read_pair(pos + 8)
+        assert(start < finish)
+        recall(read_number(pos), start, finish)
+        return load(pos + 24, at)
+      end
     end
+    return meter
   end
-  return meter
+  return make()
+end
+
+local function copy_of(meter)
+  local copy = meter.make()
+  copy.restore(meter.state())
+  return copy
 end
 
 -- A second set of a quota's meters, for forecasts.
 local function spare_meters(own)
   if not own.spare then
     own.spare = {}
-    for index, m in ipairs(own) do
-      own.spare[index] = new_meter(m.text, m.kind, m.count, m.period, m.burst, m.grid_name, m.calendar)
-    end
+    for index, meter in ipairs(own) do own.spare[index] = meter.make() end
   end
   return own.spare
 end
@@ -71,18 +82,21 @@ local function sort_by(meters, key)
   return meters
 end
 
+-- Among `old` meters, the one whose period is nearest to that of `new`.
+local function nearest(new, old)
+  return sort_by({ unpack(old) }, function(m)
+    local ratio = max(m.period, new.period) / min(m.period, new.period)
+    local same, alike = m.text == new.text and 0 or 1, m.kind == new.kind and 0 or 1
+    return { ratio, same, alike, -m.period, -m.burst, -m.count }
+  end)[1]
+end
+
 -- Maps each of the `changed` meters to the one that it continues, as `Quota::predecessors` does.
 -- `old` are all the meters of the quota before, and `gone` those of them that the new one lacks.
 local function predecessors(changed, gone, old)
   local sources = {}
   if #changed ~= #gone then
-    for _, new in ipairs(changed) do
-      sources[new] = sort_by({ unpack(old) }, function(m)
-        local ratio = max(m.period, new.period) / min(m.period, new.period)
-        local same, alike = m.text == new.text and 0 or 1, m.kind == new.kind and 0 or 1
-        return { ratio, same, alike, -m.period, -m.burst, -m.count }
-      end)[1]
-    end
+    for _, new in ipairs(changed) do sources[new] = nearest(new, old) end
     return sources
   end
   local function by_kind(m) return { (find('bsfcl', m.kind)), m.period, m.count, m.burst } end
@@ -97,23 +111,4 @@ local function predecessors(changed, gone, old)
   end
   for index, new in ipairs(changed) do sources[new] = gone[index] end
   return sources
-end
-
--- Starts a meter at `at` with as much spent and as much owed as its `source`, if it has one.
---
--- A cut forgets what was spent beyond its burst, but the quota before the cut is still among those
--- `kept`. So a raise gives no more than any of them has left, or would have with the new burst.
-local function carry_over(meter, source, kept, at)
-  local before = source and source.advance(at)
-  if source and source.kind == meter.kind then
-    meter.carry(source, at)
-  else
-    meter.clear(at)
-    if source then meter.debit(min(source.burst - max(before, 0), meter.burst) + max(-before, 0)) end
-  end
-  for _, other in ipairs(kept) do
-    local most = other.advance(at) + max(meter.burst - other.burst, 0)
-    local excess = meter.advance(at) - max(most, before or most)
-    if excess > 0 then meter.debit(excess, true) end
-  end
 end

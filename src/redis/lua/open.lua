@@ -1,7 +1,8 @@
 -- Opening a key's stored value, which docs/redis-format.md describes.
 --
 -- An open key is the caller's own meters, the time `at` that they stand at, and perhaps `extras`:
---   extras[i]          the meter of a limit that another quota wrote, kept until its `keep`
+--   extras[i]          a meter from earlier quotas, kept until its `keep`; see `earlier.lua`
+--   extras.restraints  for each own limit, those of them that can deny it, if there are any
 --   extras.block       the end of a block
 --   extras.line        the waiters, if there are any
 --   extras.forecast    the own meters as they will stand at `.time`, with the whole line served
@@ -11,8 +12,6 @@
 -- No limit has a burst of 0. These two pass for kept limits, so that any reader of format 1 skips
 -- the padding and keeps the block.
 local PADDING, BLOCK = 'l1,1,0', 'b1,1,0'
--- Another quota's limit is kept this long past the time when its last writer would have it full.
-local GRACE, MAX_KEPT = 600e6, 16
 
 local function skip_padding(pos)
   local _, size, next = read_pair(pos + 16)
@@ -57,29 +56,30 @@ local function open_mixed(own)
   local head, mark, pos = string.match(text, '^pk[12]([ +%l%d,]+)(!?)\n()')
   local stamp
   stamp, pos = read_number(pos)
-  local at, extras, padded, ceiling = max(stamp, now), {}, false, nil
-  -- `old` are the limits of the last writer, and `gone` those of them that the caller lacks.
-  local stored, old, gone, kept, loaded, unchanged, written = {}, {}, {}, {}, {}, {}, ''
+  local at, extras, padded = max(stamp, now), {}, false
+  -- `old` are the limits of the last writer.
+  local stored, old, kept, loaded, written = {}, {}, {}, {}, ''
 
-  for plus, limit, kind, count, period, burst, grid in string.gmatch(head, LIMIT) do
+  for tag, plus, limit, kind, count, period, burst, grid in string.gmatch(head, TAG .. LIMIT) do
     local keep
     if limit == PADDING then
       padded, pos = true, skip_padding(pos)
     elseif limit == BLOCK then
       keep, pos = read_number(pos), pos + 24
       extras.block = keep > now and keep or nil
-    else
-      local mine = own_meter(own, limit, loaded)
-      local meter = mine or new_meter(limit, kind, count, period, burst, grid)
-      if plus == '+' then keep, pos = read_number(pos) end
-      meter.keep, stored[#stored + 1], loaded[meter] = keep, meter, true
+    elseif plus == '' then
+      local meter = own_meter(own, limit, loaded) or new_meter(limit, kind, count, period, burst, grid)
+      stored[#stored + 1], old[#old + 1], loaded[meter], written = meter, meter, true, written .. ' ' .. limit
       pos = meter.load(pos, stamp)
-      if not keep then
-        old[#old + 1], unchanged[meter], written = meter, true, written .. ' ' .. limit
-        if not mine then gone[#gone + 1] = meter end
-      elseif not mine and keep > now then
-        if is_ceiling(meter) then ceiling = meter else kept[#kept + 1] = meter end
-      end
+    else
+      local mine = own_meter(own, limit, {})
+      local meter = mine and mine.make() or new_meter(limit, kind, count, period, burst, grid)
+      meter.keep, pos = read_number(pos)
+      meter.role, meter.owner = read_tag(tag)
+      stored[#stored + 1], pos = meter, meter.load(pos, stamp)
+      meter.returns_as = meter.role == ASIDE and mine
+      local comes_back = meter.returns_as and not loaded[mine]
+      if meter.keep > now or meter.role == CEILING or comes_back then kept[#kept + 1] = meter end
     end
   end
   local same_limits, plan = written == own.limits, string.match(head, ' q%x+') or ''
@@ -93,29 +93,10 @@ local function open_mixed(own)
 
   if not same_limits then
     -- A plan stays in force until the next call, and a limiter's quota until it is replaced.
-    local since, changed = plan == '' and max(stamp, now - own.age) or at, {}
-    for _, meter in ipairs(gone) do
-      meter.keep = min(stamp + meter.wait(meter.burst) + GRACE, now + 10 * TEN_YEARS)
-      if meter.keep > now then extras[#extras + 1] = meter end
-    end
-    for _, meter in ipairs(own) do
-      if not unchanged[meter] then changed[#changed + 1] = meter end
-    end
-    local sources = predecessors(changed, gone, old)
-    for _, meter in ipairs(changed) do
-      -- A limit that comes back resumes its own state.
-      if not loaded[meter] then carry_over(meter, sources[meter], kept, since) end
-    end
-    ceiling = raise_ceiling(ceiling, old, own, changed, since)
+    kept = change(own, old, kept, stamp, plan == '' and max(stamp, now - own.age) or at)
   end
-
-  for _, meter in ipairs(own) do meter.keep = nil end
-  for _, meter in ipairs(kept) do extras[#extras + 1] = meter end
-  if #extras > MAX_KEPT then
-    sort_by(extras, function(meter) return { meter.advance(at) - meter.burst } end)
-    for index = #extras, MAX_KEPT + 1, -1 do extras[index] = nil end
-  end
-  extras[#extras + 1] = ceiling
+  for index, meter in ipairs(kept) do extras[index] = meter end
+  extras.restraints = restraints_among(kept, own)
   return at, extras
 end
 

@@ -1,5 +1,5 @@
 -- The sliding window counter. Debt is a current count above the limit.
-local function sliding(count, period, locate, start_of, grid_name)
+local function sliding(count, period, locate, start_of, longest_window)
   local previous, current, time, window, starts, ends
 
   local function restore(at, new_previous, new_current)
@@ -69,13 +69,16 @@ local function sliding(count, period, locate, start_of, grid_name)
       end
     end,
 
-    carry = function(old, at)
-      local used = old.burst - old.advance(at)
-      local spent = min(used, old.burst)
-      if period == old.period and grid_name == old.grid_name and spent <= count then
-        return restore(old.state())
-      end
-      restore(at, 0, min(spent, count) + used - spent)
+    -- Each window keeps its tokens. Those that do not fit are the oldest.
+    carry = function(old, at, skip)
+      local balance = old.advance(at)
+      local spent = min(old.burst - skip - max(balance, 0), count) + max(-balance, 0)
+      restore(old.state())
+      current = min(current, spent)
+      previous = min(previous, (muldiv(spent - current, ends - starts, ends - time)))
     end,
+
+    lack = function() return current + previous * (ends - time) / (ends - starts) end,
+    calls = function() return { starts - longest_window, previous, starts, current } end,
   }
 end

@@ -1,0 +1,80 @@
+-- How a new limit takes over what an old one has spent. `src/model/carry.rs` says why.
+-- Every meter that is passed here stands at the time `at` of the change.
+
+local function has_same_timing(a, b)
+  return a.kind == b.kind and (a.kind == 'b' or a.period == b.period and a.grid_name == b.grid_name)
+end
+
+-- What counts as spent under `meter` of what `source` has spent, but for its first `skip` tokens.
+local function carried_of(source, meter, at, skip)
+  local balance = source.advance(at)
+  return min(source.burst - skip - max(balance, 0), meter.burst) + max(-balance, 0)
+end
+
+-- Of the predecessor `old` and the limits `before` it, the one that leaves `meter` least, and the
+-- tokens of that to skip. One from before leaves what it has, and what the burst has grown by.
+local function poorest(meter, old, before, at)
+  local source, skipped = old, 0
+  for _, other in ipairs(before) do
+    local skip = reserve(other, meter)
+    -- One with no larger a burst than its successor's has lost nothing to it.
+    if other.role == ASIDE and other.burst > old.burst then
+      local most, spent = carried_of(source, meter, at, skipped), carried_of(other, meter, at, skip)
+      if spent > most or spent == most and spent > 0 and other.lack() - skip > source.lack() - skipped then
+        source, skipped = other, skip
+      end
+    end
+  end
+  return source, skipped
+end
+
+-- Charges a new meter with the last `spent` tokens of `source`, at their earliest possible dates.
+local function backdate(meter, source, spent, at)
+  local calls = source.calls()
+  -- What is older than the caller's calendar is left out.
+  local oldest = meter.calendar and decode('<d', meter.calendar.starts) or 0
+  for index = #calls, 2, -2 do
+    calls[index] = calls[index - 1] >= oldest and min(calls[index], spent) or 0
+    spent = spent - calls[index]
+  end
+  meter.clear(min(max(calls[1] or at, oldest), at))
+  for index = 2, #calls, 2 do debit_kept(meter, calls[index - 1], calls[index]) end
+  meter.advance(at)
+end
+
+-- Starts a meter that is new to the key. If it does not show all that is spent, gives that amount,
+-- its source, and the time until which that holds it back.
+local function take_over(meter, old, before, at)
+  local source, skip = poorest(meter, old, before, at)
+  local spent = carried_of(source, meter, at, skip)
+  if has_same_timing(source, meter) or source.kind == 'l' and meter.kind == 'l' then
+    meter.carry(source, at, skip)
+  elseif source.advance(at) < 0 then
+    meter.clear(at)
+    meter.debit(spent)
+  else
+    backdate(meter, source, spent, at)
+    if meter.burst - meter.advance(at) < spent then return spent, source, at + source.wait(source.burst) end
+  end
+end
+
+-- Adds to `kept` what holds back the changed `meter` at `index`: the amount that `take_over` gave,
+-- or what an earlier change still holds back, whichever is more.
+local function hold_back(kept, meter, index, before, at, spent, source, keep)
+  local held = {}
+  for _, other in ipairs(before) do held[other.role] = other end
+  local carried = held[CARRIED]
+  if carried and held[SOURCE] then
+    local still = min(carried_of(carried, meter, at, 0), carried_of(held[SOURCE], meter, at, 0))
+    if still >= (spent or 1) then
+      spent, source, keep = still, held[SOURCE], min(carried.keep, at + carried.wait(carried.burst))
+    end
+  end
+  if spent and keep > now then
+    carried = meter.make()
+    carried.clear(at)
+    carried.debit(spent)
+    kept[#kept + 1] = keep_as(carried, CARRIED, index, keep)
+    kept[#kept + 1] = keep_as(copy_of(source), SOURCE, index, keep)
+  end
+end
