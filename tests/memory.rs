@@ -408,6 +408,16 @@ fn a_panic_in_the_sweep_does_not_reach_the_call_that_ran_it() {
     assert_eq!((limiter.available(&census.key(1)), limiter.len()), (1, 2));
 }
 
+#[test]
+fn a_panic_in_a_later_claims_key_leaves_no_claim_taken() {
+    let (census, (users, _)) = (Arc::<Census>::default(), keyed::<Counted>("3/h", 10));
+    let (global, key) = (Limiter::new(quota("9/day fixed")).unwrap(), census.key(1));
+    census.every[Method::Clone as usize].store(1, SeqCst);
+    let take = || penstock::try_acquire_all(&[&global.claim(2), &users.claim(&key, 2)]);
+    assert!(survives(take).is_none());
+    assert_eq!((global.available(), users.available(&key)), (9, 3));
+}
+
 #[cfg(any(feature = "tokio", feature = "async"))]
 #[test]
 fn a_panic_in_the_sweep_does_not_stop_a_line() {

@@ -14,7 +14,7 @@ use crate::model::limits::{Limits, Refund};
 use crate::model::packed::Work;
 use crate::model::standing::{Receipt, Standing};
 use crate::model::time::Now;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, contain_panic};
 
 /// A cost at one limiter, for [`try_acquire_all`] and for waiting on several limiters. It is made by
 /// [`Limiter::claim`](crate::Limiter::claim) or by `KeyedLimiter::claim`.
@@ -248,20 +248,15 @@ pub(super) fn take_all(claims: &[&dyn Claim], mode: Mode) -> Decision {
             return Err(longest_wait(claims, mode, by_claim(index, denied)));
         }
     }
-    let (mut all, mut dates) = (Granted::UNLIMITED, SmallVec::<[Now; 4]>::new());
+    let (mut all, mut taken) = (Granted::UNLIMITED, Taken::of(claims));
     for (index, claim) in claims.iter().enumerate() {
         let (decision, date) = decide(*claim, mode, false, &mut reading);
-        match decision {
-            Ok(granted) => all = all.and(granted),
-            Err(denied) => {
-                roll_back(claims, &dates);
-                return Err(by_claim(index, denied));
-            }
-        }
+        all = all.and(decision.map_err(|denied| by_claim(index, denied))?);
         if index + 1 < claims.len() {
-            dates.push(date);
+            taken.dates.push(date);
         }
     }
+    taken.keep();
     Ok(all)
 }
 
@@ -296,11 +291,39 @@ fn longest_wait(claims: &[&dyn Claim], mode: Mode, denied: Denied) -> Denied {
         .fold(first, Denied::and)
 }
 
-/// Gives back the first claims, which were granted at `dates`.
-#[cold]
-pub(super) fn roll_back(claims: &[&dyn Claim], dates: &[Now]) {
-    for (claim, &date) in claims.iter().zip(dates).rev() {
-        claim.give_back(date);
+/// The first claims, which were granted at `dates`. They are given back on drop, so that a denial
+/// and a panic in a later claim's key both leave nothing taken.
+pub(super) struct Taken<'a> {
+    claims: &'a [&'a dyn Claim],
+    pub(super) dates: SmallVec<[Now; 4]>,
+}
+
+impl<'a> Taken<'a> {
+    #[inline(always)]
+    pub(super) fn of(claims: &'a [&'a dyn Claim]) -> Self {
+        let dates = SmallVec::new();
+        Self { claims, dates }
+    }
+
+    #[inline(always)]
+    pub(super) fn keep(mut self) {
+        self.claims = &[];
+    }
+
+    #[cold]
+    fn give_back(&self) {
+        for (claim, &date) in self.claims.iter().zip(&self.dates).rev() {
+            contain_panic(|| claim.give_back(date));
+        }
+    }
+}
+
+impl Drop for Taken<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.claims.is_empty() {
+            self.give_back();
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::waiting::{Place, Progress, Wait, is_final};
 use crate::local::account::{Mode, Patience, Ticket, Turn};
-use crate::local::claim::{Claim, by_claim, roll_back, take_all};
+use crate::local::claim::{Claim, Taken, by_claim, take_all};
 use crate::model::decision::{Decision, Granted};
 use crate::model::standing::Standing;
 use crate::model::time::Now;
@@ -56,7 +56,7 @@ impl<'a> JointWait<'a> {
 
     /// Takes every claim, dated alike. `None` if a charge, a block or a new quota came in between.
     fn serve(&mut self, overdue: u64) -> Option<Decision> {
-        let mut dates = SmallVec::<[Now; 2]>::new();
+        let mut taken = Taken::of(self.claims);
         for (claim, place) in self.claims.iter().zip(&self.places) {
             let mut date = place.ticket.is_none().then(Now::default);
             if let Some(ticket) = place.ticket {
@@ -71,12 +71,9 @@ impl<'a> JointWait<'a> {
                     }
                 });
             }
-            let Some(date) = date else {
-                roll_back(self.claims, &dates);
-                return None;
-            };
-            dates.push(date);
+            taken.dates.push(date?);
         }
+        taken.keep();
         let mut all = Granted::UNLIMITED;
         for (claim, place) in self.claims.iter().zip(&mut self.places) {
             if let Some(ticket) = place.ticket.take() {
