@@ -90,6 +90,8 @@ pub(crate) struct ShardState<F> {
     /// The bits count only until the table is next under a quarter full, which changes this number.
     crowding: u64,
     pub(super) dropped: Dropped,
+    /// How many keys the next array should have room for, beyond those that it starts with.
+    pub(super) expected: usize,
 }
 
 impl<F> ShardState<F> {

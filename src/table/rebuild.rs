@@ -180,6 +180,13 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
         state.dropped = sources[0].writer.state().dropped;
         state.evicted_at = sources.iter_mut().map(Self::evicted_at).fold(0, u64::max);
         (table.contents).settle_floor(&mut state.floor, rule, table.contents.now());
-        Array::new(room.max(len + 1), dense, shape, rule.clone(), state)
+        let expected = sources[0].writer.state().expected;
+        Array::new(
+            room.max(len + 1 + expected),
+            dense,
+            shape,
+            rule.clone(),
+            state,
+        )
     }
 }

@@ -96,15 +96,15 @@ impl Entries for ShortLog<'_> {
 
 /// One entry for each moment at which calls were admitted.
 ///
-/// The newest entry and the next expiry are kept beside the buffer, so that most decisions only
-/// append to it, and a log of one entry has none.
+/// The oldest and the newest entry are kept beside the buffer, so that most decisions only append
+/// to it, and a log of up to two entries has none.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LongLog {
-    older: VecDeque<Entry>,
+    /// While there is one entry, only its expiry is kept up to date here.
+    oldest: Entry,
+    middle: VecDeque<Entry>,
     /// It is an entry only while it holds tokens.
     newest: Entry,
-    /// The oldest entry's expiry, if there is one.
-    next_expiry: u64,
     /// The running total just before the oldest entry.
     expired: u64,
     debt: u64,
@@ -119,7 +119,21 @@ struct Entry {
 
 impl LongLog {
     pub(crate) fn len(&self) -> usize {
-        self.older.len() + 1
+        self.middle.len() + 2
+    }
+
+    #[inline(always)]
+    fn has_one_entry(&self) -> bool {
+        self.oldest.expires == self.newest.expires
+    }
+
+    #[inline(always)]
+    fn oldest(&self) -> Entry {
+        if self.has_one_entry() {
+            self.newest
+        } else {
+            self.oldest
+        }
     }
 
     #[inline(always)]
@@ -130,34 +144,30 @@ impl LongLog {
     /// Drops the entries that have expired. Debt takes over their tokens for another `period`.
     #[inline(always)]
     pub(crate) fn expire(&mut self, now: u64, count: u64, period: u64) {
-        if self.next_expiry <= now && self.held() > 0 {
+        if self.oldest.expires <= now && self.held() > 0 {
             self.expire_some(now, count, period);
         }
     }
 
     fn expire_some(&mut self, now: u64, count: u64, period: u64) {
         // Whole periods in which debt renews every entry are skipped in one step.
-        if self.debt >= count && now - self.next_expiry >= period {
-            let periods = (self.debt / count).min((now - self.next_expiry) / period);
+        if self.debt >= count && now - self.oldest.expires >= period {
+            let periods = (self.debt / count).min((now - self.oldest.expires) / period);
             self.debt -= periods * count;
-            for entry in self.older.iter_mut().chain([&mut self.newest]) {
+            for entry in (self.middle.iter_mut()).chain([&mut self.oldest, &mut self.newest]) {
                 entry.expires = entry.expires.saturating_add(periods * period);
             }
         }
-        while self.held() > 0 {
-            let oldest = *self.older.front().unwrap_or(&self.newest);
-            self.next_expiry = oldest.expires;
-            if oldest.expires > now {
-                break;
-            }
+        while self.held() > 0 && self.oldest.expires <= now {
+            let oldest = self.oldest();
             let paid = self.debt.min(self.tokens_through(&oldest));
-            self.older.pop_front();
+            self.oldest = self.middle.pop_front().unwrap_or(self.newest);
             self.expired = oldest.total;
             self.debt -= paid;
             self.push(oldest.expires.saturating_add(period), paid);
         }
-        if self.older.capacity() > 4 * self.older.len().max(4) {
-            self.older.shrink_to(2 * self.older.len());
+        if self.middle.capacity() > 4 * self.middle.len().max(4) {
+            self.middle.shrink_to(2 * self.middle.len());
         }
     }
 }
@@ -170,22 +180,24 @@ impl Entries for LongLog {
 
     #[inline(always)]
     fn expiry(&self, nth: u64) -> u64 {
-        if nth == 1 {
-            return self.next_expiry;
+        if nth == 1 || nth <= self.tokens_through(&self.oldest()) {
+            return self.oldest.expires;
         } else if nth == self.held() {
             return self.newest.expires;
         }
-        let before = (self.older).partition_point(|entry| self.tokens_through(entry) < nth);
-        self.older.get(before).unwrap_or(&self.newest).expires
+        let before = (self.middle).partition_point(|entry| self.tokens_through(entry) < nth);
+        self.middle.get(before).unwrap_or(&self.newest).expires
     }
 
     fn held_after(&self, time: u64) -> u64 {
         if self.newest.expires <= time {
             return 0;
+        } else if self.oldest.expires > time {
+            return self.held();
         }
-        let expired = self.older.partition_point(|entry| entry.expires <= time);
-        let last = expired.checked_sub(1).map(|last| &self.older[last]);
-        self.held() - last.map_or(0, |entry| self.tokens_through(entry))
+        let expired = self.middle.partition_point(|entry| entry.expires <= time);
+        let last = expired.checked_sub(1).map(|last| &self.middle[last]);
+        self.held() - self.tokens_through(last.unwrap_or(&self.oldest))
     }
 
     #[inline(always)]
@@ -194,9 +206,12 @@ impl Entries for LongLog {
             return;
         }
         if self.held() == 0 {
-            (self.newest.expires, self.next_expiry) = (expires, expires);
+            (self.oldest.expires, self.newest.expires) = (expires, expires);
         } else if self.newest.expires < expires {
-            self.older.push_back(self.newest);
+            match self.has_one_entry() {
+                true => self.oldest = self.newest,
+                false => self.middle.push_back(self.newest),
+            }
             self.newest.expires = expires;
         }
         self.newest.total = self.newest.total.wrapping_add(tokens);
@@ -204,14 +219,15 @@ impl Entries for LongLog {
 
     fn remove(&mut self, last: u64, tokens: u64) {
         let kept = last - tokens;
-        let untouched = (self.older).partition_point(|entry| self.tokens_through(entry) <= kept);
-        let mut later = self.older.split_off(untouched);
-        later.push_back(self.newest);
-        let nothing = Entry {
-            expires: 0,
-            total: self.expired,
-        };
-        self.newest = self.older.pop_back().unwrap_or(nothing);
+        let (oldest, newest) = (self.oldest(), self.newest);
+        let untouched = (self.middle).partition_point(|entry| self.tokens_through(entry) <= kept);
+        let mut later = self.middle.split_off(untouched);
+        later.push_back(newest);
+        self.newest = self.middle.pop_back().unwrap_or(oldest);
+        if self.tokens_through(&oldest) > kept {
+            later.push_front(oldest);
+            self.newest.total = self.expired;
+        }
         for entry in later {
             let through = self.tokens_through(&entry);
             let through = through.min(kept).max(through.saturating_sub(tokens));

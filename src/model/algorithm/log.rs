@@ -174,6 +174,16 @@ impl<E: Entries> Balance for OpenLog<'_, E> {
     }
 
     fn lower_to(&mut self, usage: &Usage) {
+        // A floor is lowered to many logs in a row, and is as poor as most of them already.
+        let mut later = self.unexpired(usage).map(|(_, tokens)| tokens).sum::<u64>();
+        let is_as_poor = self.unexpired(usage).all(|(expires, tokens)| {
+            let from_then = later;
+            later -= tokens;
+            self.entries.held_after(expires - 1) >= from_then
+        });
+        if is_as_poor && usage.debt() == 0 {
+            return;
+        }
         let (step, end) = (
             self.log.period.div_ceil(COARSE_STEPS),
             self.now.saturating_add(self.log.period),
