@@ -279,10 +279,7 @@ impl Operation for ReportUnder<'_> {
         if account.rule.scope != Scope::Key {
             let (mut bucket, now) = (account.bucket.clone(), time.moment(account.now.mono, true));
             Change::new(account.rule, rule).apply(&mut bucket, now);
-            bucket
-                .limits(rule, now)
-                .report(account.queued(), &mut standing);
-            standing.blocked = bucket.blocked_for(now);
+            bucket.report(rule, now, account.queued(), &mut standing);
         }
         standing
     }

@@ -4,6 +4,7 @@
 //! gets a new slot, and the state moves there as it does when a table's shard is rebuilt. The first
 //! slot is part of the limiter itself, which saves an allocation and a guard.
 
+use alloc::borrow::Cow;
 use alloc::boxed::Box;
 
 use super::account::{Account, Wakeups};
@@ -84,7 +85,7 @@ impl Single {
                 bucket.limits(&first.rule, now).each(true, |_, _, balance| {
                     balance.debit(balance.burst().saturating_sub(tokens));
                 });
-                Account::word_for(&bucket, &first.rule, now, &first.rest)
+                Account::word_for(Cow::Owned(bucket), &first.rule, now, &first.rest)
             }
         };
         first.cell.put(word);

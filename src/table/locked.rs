@@ -326,13 +326,13 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     }
 
     /// Moves a key to a new entry under another rule, for which it [has room](Locked::has_room).
-    /// Callers on the old entry follow it there. It needs a seat if it stops being pinned.
+    /// Callers on the old entry follow it to the one that this gives. It needs a seat if it stops being pinned.
     pub(crate) fn change_rule<Q: Lookup<K> + ?Sized>(
         &mut self,
         (probe, old): (&mut Probe<'_, K, Q>, Entry<'a, K, C>),
         (own_rule, seat): Terms<'_, K, C>,
         deferred: &mut C::Deferred,
-    ) {
+    ) -> Entry<'a, K, C> {
         let (hash, key) = probe.take_key();
         let (index, new) = self.writer.place((hash, key), own_rule, false, |_| ());
         (self.table).transfer((old, new), forwarding(SAME_SHARD, index), deferred);
@@ -348,6 +348,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         } else if self.is_latecomer(old.index()) {
             self.mark_latecomer(index);
         }
+        new
     }
 
     /// Its entries whose hash is `from` or higher, each with its index and a copy of its key.

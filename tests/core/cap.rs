@@ -220,6 +220,27 @@ fn a_key_dropped_under_one_plan_gains_nothing_under_another() {
 }
 
 #[test]
+fn no_number_of_plans_lets_a_dropped_key_gain() {
+    for kind in kinds_and_a_pair() {
+        let (limiter, clock) = capped::<u64>("1000/s", 50);
+        let plan = |key| quota(&format!("{}/day {kind}", 100 + key));
+        let tokens = |key| limiter.standing_with(&key, &plan(key)).unwrap().remaining();
+        for key in 0..500 {
+            limiter.try_acquire_with(&key, 1, &plan(key)).unwrap();
+        }
+        clock.advance(secs(60));
+        limiter.sweep();
+        // The table has turned over thirteen times.
+        assert!(
+            (0..500).all(|key| (86 + key..100 + key).contains(&tokens(key))),
+            "{kind}"
+        );
+        clock.advance(secs(2 * 86_400));
+        assert!((0..500).all(|key| tokens(key) == 100 + key), "{kind}");
+    }
+}
+
+#[test]
 fn a_new_quota_reaches_held_keys_and_the_floor() {
     for kind in kinds_and_a_pair() {
         let (limiter, _) = capped::<u64>(&format!("10/h {kind}"), 1_000);

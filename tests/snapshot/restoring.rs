@@ -219,6 +219,29 @@ fn the_floor_comes_back_and_early_keys_stay_safe_from_it() {
 }
 
 #[test]
+fn the_floor_of_many_plans_comes_back_and_ends_on_time() {
+    let build = |clock: &MockClock| {
+        let builder = KeyedLimiter::<u64>::builder(quota("1000/s")).max_keys(1);
+        builder.clock(clock.clone()).build().unwrap()
+    };
+    let (before, hourly) = (build(&boot(UNIX_TIME)), quota("100/h fixed"));
+    for key in 0..20 {
+        let plan = quota(&format!("{}/s", 500 + key));
+        before.try_acquire_with(&key, 1, &plan).unwrap();
+    }
+    before.try_acquire_with(&20, 60, &hourly).unwrap();
+    before.try_acquire(&21, 1).unwrap();
+
+    let clock = boot(UNIX_TIME + Duration::from_secs(3_599));
+    let after = build(&clock);
+    after.restore(&saved(|to| before.save(to))[..]).unwrap();
+    let tokens = || after.standing_with(&20, &hourly).unwrap().remaining();
+    assert_eq!(tokens(), 20);
+    clock.advance(Duration::from_secs(1));
+    assert_eq!(tokens(), 100);
+}
+
+#[test]
 fn saving_misses_no_key_while_the_table_grows_and_shrinks() {
     let (limiter, done) = (
         keyed::<u32>("10/day", &boot(UNIX_TIME)),

@@ -1,5 +1,6 @@
 //! An account, and what can be done to it apart from waiting.
 
+use alloc::borrow::Cow;
 use alloc::boxed::Box;
 
 use super::queue::Queue;
@@ -109,13 +110,13 @@ impl Account {
 
     /// The first word of a slot that holds `bucket`. It writes the slot's further words.
     pub(crate) fn word_for(
-        bucket: &Bucket,
+        bucket: Cow<'_, Bucket>,
         rule: &Rule,
         now: Now,
         rest: &[AtomicU64],
     ) -> Word<Self> {
-        let boxed = || Word::boxed(Self::new(bucket.clone(), now.mono));
-        store(rule, rest, |words| bucket.pack(rule, now, words)).unwrap_or_else(boxed)
+        let packed = store(rule, rest, |words| bucket.pack(rule, now, words));
+        packed.unwrap_or_else(|| Word::boxed(Self::new(bucket.into_owned(), now.mono)))
     }
 
     /// The first word of a slot that holds a full bucket. It writes the slot's further words.

@@ -1,6 +1,12 @@
 //! What a shard remembers of the keys that it dropped at the cap: a bucket that is no better off
 //! than any of them would be. It refills like any other, and new keys start as a copy of it.
+//!
+//! Each plan has a bucket of its own, up to [`MAX_RULES`]. The keys of any further plans are summed
+//! up in a [`Remainder`], so that no number of plans makes a floor large or slow.
 
+use std::borrow::Cow;
+
+use super::remainder::Remainder;
 use crate::clock::Timeline;
 use crate::model::bucket::Bucket;
 use crate::model::change::Change;
@@ -8,10 +14,16 @@ use crate::model::rule::{Rule, Scope};
 use crate::model::time::Now;
 use crate::sync::Arc;
 
-/// One bucket for each rule that a dropped or a new key has had. It is usually empty.
-#[derive(Clone, Default)]
-pub(crate) struct Floor(Vec<RuleFloor>);
+const MAX_RULES: usize = 16;
 
+/// It is usually empty.
+#[derive(Clone, Default)]
+pub(crate) struct Floor {
+    rules: Vec<RuleFloor>,
+    remainder: Option<Box<Remainder>>,
+}
+
+/// The floor for one rule that a dropped or a new key has had.
 #[derive(Clone)]
 struct RuleFloor {
     rule: Arc<Rule>,
@@ -24,47 +36,76 @@ struct RuleFloor {
 impl Floor {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.rules.is_empty() && self.remainder.is_none()
     }
 
-    fn position(&mut self, rule: &Arc<Rule>, now: Now) -> usize {
-        let known = self
-            .0
-            .iter()
-            .position(|floor| Arc::ptr_eq(&floor.rule, rule));
-        known.unwrap_or_else(|| {
-            self.0.push(RuleFloor {
-                rule: rule.clone(),
-                bucket: Bucket::full(rule, now),
-                covers_others: false,
-            });
-            self.0.len() - 1
+    /// Where the floor for `rule` is. It is added if there is room, as there always is for the
+    /// limiter's own.
+    fn position(&mut self, rule: &Arc<Rule>, now: Now) -> Option<usize> {
+        let known = (self.rules.iter()).position(|floor| Arc::ptr_eq(&floor.rule, rule));
+        known.or_else(|| {
+            (self.rules.len() < MAX_RULES || rule.scope == Scope::Limiter).then(|| {
+                self.rules.push(RuleFloor {
+                    rule: rule.clone(),
+                    bucket: Bucket::full(rule, now),
+                    covers_others: false,
+                });
+                self.rules.len() - 1
+            })
         })
     }
 
     /// Makes it no better off than `bucket`.
     pub(crate) fn lower_to(&mut self, bucket: &mut Bucket, rule: &Arc<Rule>, now: Now) {
-        let index = self.position(rule, now);
-        self.0[index].bucket.lower_to(bucket, rule, now);
-        self.0
-            .iter_mut()
-            .for_each(|floor| floor.covers_others = false);
+        let Some(index) = self.position(rule, now) else {
+            return self.lower_remainder(Remainder::of(bucket, rule, now));
+        };
+        self.rules[index].bucket.lower_to(bucket, rule, now);
+        (self.rules.iter_mut()).for_each(|floor| floor.covers_others = false);
+    }
+
+    pub(crate) fn lower_remainder(&mut self, other: Remainder) {
+        let own = self.remainder.get_or_insert_default();
+        **own = own.and(other);
+    }
+
+    /// Makes `bucket`, which is under `rule`, no better off than the floors of the other rules.
+    fn cover(others: &[RuleFloor], bucket: &mut Bucket, rule: &Arc<Rule>, now: Now) {
+        for other in others.iter().filter(|it| !Arc::ptr_eq(&it.rule, rule)) {
+            let mut carried = other.bucket.clone();
+            Change::new(&other.rule, rule).apply(&mut carried, now);
+            // The other rule's own floor goes on remembering what this one cannot.
+            carried.flatten(rule, now);
+            bucket.lower_to(&mut carried, rule, now);
+        }
     }
 
     /// What a new key under `rule` starts as, unless that is a full bucket. `now` has its wall time.
-    pub(crate) fn start(&mut self, rule: &Arc<Rule>, now: Now) -> Option<&Bucket> {
+    pub(crate) fn start(&mut self, rule: &Arc<Rule>, now: Now) -> Option<Cow<'_, Bucket>> {
         let index = self.position(rule, now);
-        if !std::mem::replace(&mut self.0[index].covers_others, true) {
-            for other in (0..self.0.len()).filter(|&other| other != index) {
-                let mut carried = self.0[other].bucket.clone();
-                Change::new(&self.0[other].rule, rule).apply(&mut carried, now);
-                // The other rule's own floor goes on remembering what this one cannot.
-                carried.flatten(rule, now);
-                self.0[index].bucket.lower_to(&mut carried, rule, now);
+        if let Some(index) = index {
+            if !std::mem::replace(&mut self.rules[index].covers_others, true) {
+                let mut bucket = self.rules[index].bucket.clone();
+                Self::cover(&self.rules, &mut bucket, rule, now);
+                self.rules[index].bucket = bucket;
+            }
+            if self.remainder.is_none() {
+                let bucket = &mut self.rules[index].bucket;
+                return (!bucket.is_idle(rule, now)).then_some(Cow::Borrowed(bucket));
             }
         }
-        let bucket = &mut self.0[index].bucket;
-        (!bucket.is_idle(rule, now)).then_some(bucket)
+        let mut bucket = match index {
+            Some(index) => self.rules[index].bucket.clone(),
+            None => {
+                let mut bucket = Bucket::full(rule, now);
+                Self::cover(&self.rules, &mut bucket, rule, now);
+                bucket
+            }
+        };
+        if let Some(remainder) = &self.remainder {
+            remainder.lower(&mut bucket, rule, now);
+        }
+        (!bucket.is_idle(rule, now)).then_some(Cow::Owned(bucket))
     }
 
     /// Moves to the limiter's `rule`, drops what has refilled, and says whether anything is left.
@@ -76,19 +117,22 @@ impl Floor {
         let is_outdated = |floor: &mut RuleFloor| {
             floor.rule.scope == Scope::Limiter && !Arc::ptr_eq(&floor.rule, rule)
         };
-        for mut old in self.0.extract_if(.., is_outdated).collect::<Vec<_>>() {
+        for mut old in self.rules.extract_if(.., is_outdated).collect::<Vec<_>>() {
             Change::new(&old.rule, rule).apply(&mut old.bucket, now);
             self.lower_to(&mut old.bucket, rule, now);
         }
-        self.0
-            .retain_mut(|floor| !floor.bucket.is_idle(&floor.rule, now));
+        (self.rules).retain_mut(|floor| !floor.bucket.is_idle(&floor.rule, now));
+        self.remainder.take_if(|it| it.is_over(mono));
         !self.is_empty()
     }
 
     #[cfg(feature = "snapshot")]
     pub(crate) fn buckets(&mut self) -> impl Iterator<Item = (&Arc<Rule>, &mut Bucket)> {
-        self.0
-            .iter_mut()
-            .map(|floor| (&floor.rule, &mut floor.bucket))
+        (self.rules.iter_mut()).map(|floor| (&floor.rule, &mut floor.bucket))
+    }
+
+    #[cfg(feature = "snapshot")]
+    pub(crate) fn remainder(&self) -> Option<Remainder> {
+        self.remainder.as_deref().copied()
     }
 }

@@ -259,7 +259,7 @@ impl<K: Key> KeyedLimiter<K> {
         quota: &Quota,
     ) -> Result<Standing, Error> {
         let rule = self.keys.rule_for(quota, Scope::Call)?;
-        Ok(self.bucket(key).run(ReportUnder(&rule, self.keys.time())))
+        Ok((self.keys).run(key, Some(quota), ReportUnder(&rule, self.keys.time())))
     }
 
     /// Calls `visit` with each key that is held and its standing, in no order, while decisions go on.

@@ -3,6 +3,8 @@
 //! A known key is found with no lock, and the driver works on its slot, or on the heap behind it.
 //! Only a key that is new, or whose quota has to change, takes its shard's lock.
 
+use std::borrow::Cow;
+
 use super::contents::Buckets;
 use super::plans::Plans;
 use crate::clock::Timeline;
@@ -27,7 +29,7 @@ pub(crate) struct Keys<K> {
     pub(crate) plans: Plans,
 }
 
-/// One key's bucket, and the quota that a decision on it names, if any. That has to be valid.
+/// One key's bucket, and the quota that a call on it names, if any. That has to be valid.
 pub(crate) struct KeyBucket<'a, K: Key, Q: ?Sized> {
     pub(super) keys: &'a Keys<K>,
     pub(super) key: &'a Q,
@@ -155,37 +157,26 @@ impl<K: Key> Keys<K> {
         plan: Option<&Quota>,
         mut operation: O,
     ) -> O::Output {
-        let plan = plan.filter(|_| O::DECIDES);
         let Ok(rule) = plan
             .map(|quota| self.rule_for(quota, Scope::Call))
             .transpose()
         else {
             return O::for_invalid_quota();
         };
-        let mut probe = self.table.probe(key);
-        let (output, now) = loop {
-            let done = self.locked(&mut probe, |shard, probe, wakeups| {
-                match shard.find(probe) {
-                    None => self
-                        .run_new((shard, probe), rule.as_ref(), &mut operation, wakeups)
-                        .map(Some),
-                    Some(entry) if suits::<O>(entry.rule(), plan) => Ok(None),
-                    Some(_) => self
-                        .change_rule((shard, probe), rule.as_ref(), wakeups)
-                        .map(|()| None),
-                }
-            });
-            if let Some(timed) = done {
-                break timed;
+        let probe = &mut self.table.probe(key);
+        let (output, now) = self.locked(probe, |mut shard, probe, wakeups| {
+            let Some(mut entry) = shard.find(probe) else {
+                return self.run_new((shard, probe), rule.as_ref(), &mut operation, wakeups);
+            };
+            if !suits::<O>(entry.rule(), plan) {
+                (shard, entry) = self.change_rule((shard, probe, entry), rule.as_ref(), wakeups)?;
             }
-            // The key is there after all, and under the right quota.
-            let guard = epoch::pin();
-            if let Some((found, _)) = suitable::<K, O>(self.table.find(key, &guard), plan)
-                && let Some(timed) = self.follow(found, plan, &mut operation, Miss::NotTried)
-            {
-                break timed;
-            }
-        };
+            // Under the lock, so that a call with another plan cannot change the quota back first.
+            let (state, first) = ((entry.slot(), &**entry.rule()), Miss::NotTried);
+            let timed = driver::run(state, self.time(), (&mut operation, first), wakeups);
+            drop(shard);
+            timed.ok_or(Retry::Now)
+        });
         self.table.sweep_if_due(now);
         output
     }
@@ -239,16 +230,18 @@ impl<K: Key> Keys<K> {
         let rest = &rest[..Buckets::width(rule) - 1];
         let mono = time.now_uncached().max(shard.evicted_at());
         let now = time.moment(mono, rule.is_aligned || has_floor);
-        let floor = has_floor
-            .then(|| self.floor_for(&mut shard, rule, now))
-            .flatten();
-        let mut word = match &floor {
+        let floor = match has_floor {
+            true => self.floor_for(&mut shard, rule, now),
+            false => None,
+        };
+        let starts_short = floor.is_some();
+        let mut word = match floor {
             Some(floor) => Account::word_for(floor, rule, now, rest),
             None => Account::full_word(rule, now, rest),
         };
         let (output, changed) =
             driver::run_at((&mut word, rest), rule, (time, mono), operation, wakeups);
-        if floor.is_some() && O::DECIDES && operation.writes() {
+        if starts_short && O::DECIDES && operation.writes() {
             self.table.count_overflow_call();
         }
         // A refund to a full bucket, say, leaves nothing to keep.
@@ -262,7 +255,7 @@ impl<K: Key> Keys<K> {
             )
             .0
         };
-        if Buckets::is_pinned(rule) || changed && (O::DECIDES || floor.is_some() || !is_idle()) {
+        if Buckets::is_pinned(rule) || changed && (O::DECIDES || starts_short || !is_idle()) {
             shard.insert(probe, (own_rule.cloned(), seat), mono, |slot| {
                 slot.rest.copy_from(rest);
                 word
@@ -272,30 +265,33 @@ impl<K: Key> Keys<K> {
     }
 
     /// What a new key under `rule` starts as, unless that is a full bucket.
-    fn floor_for(
+    fn floor_for<'a>(
         &self,
-        shard: &mut Locked<'_, K, Buckets>,
+        shard: &'a mut Locked<'_, K, Buckets>,
         rule: &Arc<Rule>,
         now: Now,
-    ) -> Option<Bucket> {
+    ) -> Option<Cow<'a, Bucket>> {
         if !Buckets::is_pinned(rule) {
-            return shard.floor().start(rule, now).cloned();
+            return shard.floor().start(rule, now);
         }
         // A key's own quota is too rare to be worth a floor of its own.
         let common = shard.rule();
-        let mut bucket = shard.floor().start(common, now)?.clone();
-        Change::new(common, rule).apply(&mut bucket, now);
+        let mut bucket = shard.floor().start(common, now)?;
+        Change::new(common, rule).apply(bucket.to_mut(), now);
         Some(bucket)
     }
 
     /// Puts a key that has a slot under a rule of its own, or with `None` under the limiter's.
-    pub(crate) fn change_rule<Q: Lookup<K> + ?Sized>(
+    fn change_rule<'a, Q: Lookup<K> + ?Sized>(
         &self,
-        (mut shard, probe): (Locked<'_, K, Buckets>, &mut Probe<'_, K, Q>),
+        (mut shard, probe, entry): (
+            Locked<'a, K, Buckets>,
+            &mut Probe<'_, K, Q>,
+            Entry<'a, K, Buckets>,
+        ),
         own_rule: Option<&Arc<Rule>>,
         wakeups: &mut Wakeups,
-    ) -> Result<(), Retry> {
-        let entry = shard.find(probe).ok_or(Retry::Now)?;
+    ) -> Result<(Locked<'a, K, Buckets>, Entry<'a, K, Buckets>), Retry> {
         if !shard.has_room(own_rule) {
             shard.grow(own_rule, wakeups);
             return Err(Retry::Now);
@@ -306,8 +302,8 @@ impl<K: Key> Keys<K> {
         let seat = needs_seat
             .then(|| self.table.seat().ok_or(Retry::AfterMakingRoom))
             .transpose()?;
-        shard.change_rule((probe, entry), (own_rule.cloned(), seat), wakeups);
-        Ok(())
+        let entry = shard.change_rule((probe, entry), (own_rule.cloned(), seat), wakeups);
+        Ok((shard, entry))
     }
 
     /// Gives a key a quota of its own, or with `None` the limiter's. Says whether it had one.
@@ -321,12 +317,14 @@ impl<K: Key> Keys<K> {
             .transpose()?;
         Ok(
             self.locked(&mut self.table.probe(key), |shard, probe, wakeups| {
-                let old = shard.find(probe).map(|entry| entry.rule());
-                let had_own = old.is_some_and(|old| Buckets::is_pinned(old));
+                let old = shard.find(probe);
+                let had_own = old.is_some_and(|old| Buckets::is_pinned(old.rule()));
                 match (old, &rule) {
                     (_, None) if !had_own => {}
-                    (Some(old), Some(new)) if Arc::ptr_eq(old, new) => {}
-                    (Some(_), _) => self.change_rule((shard, probe), rule.as_ref(), wakeups)?,
+                    (Some(old), Some(new)) if Arc::ptr_eq(old.rule(), new) => {}
+                    (Some(old), _) => {
+                        _ = self.change_rule((shard, probe, old), rule.as_ref(), wakeups)?
+                    }
                     (None, _) => {
                         _ = self.run_new((shard, probe), rule.as_ref(), &mut Credit(0), wakeups)?
                     }

@@ -1,5 +1,5 @@
 //! What a snapshot's frames hold. These types are format version 1, in postcard's encoding, so any
-//! change to them needs a new version. `docs/snapshots.md` describes them for users.
+//! change but a new last variant needs a new version. `docs/snapshots.md` describes them for users.
 //!
 //! Times are nanoseconds on the clock of the limiter that was saved.
 
@@ -17,6 +17,13 @@ pub(super) enum Frame {
         time: u64,
         unix_time: u64,
         start: i64,
+    },
+    /// What the floors keep of plans that they have no room for. Amounts are in 2^-60 tokens.
+    Remainder {
+        spent: u128,
+        debt: u128,
+        until: u64,
+        blocked_until: u64,
     },
 }
 

@@ -11,10 +11,11 @@ use serde::de::DeserializeOwned;
 
 use super::frames::{Frames, corrupt, decode, invalid};
 use super::records::{Buckets, Frame, GivenBy, Owner, QuotaRecord, StateRecord};
+use super::usage::MAX_SPENT;
 use crate::clock::Timeline;
 use crate::local::access::Access;
 use crate::local::account::OpenAccount;
-use crate::local::keyed::{Floor, KeyedLimiter};
+use crate::local::keyed::{Floor, KeyedLimiter, Remainder};
 use crate::local::limiter::{Handle, Limiter};
 use crate::local::operations::OnHeap;
 use crate::model::bucket::Bucket;
@@ -37,6 +38,7 @@ struct Snapshot<K> {
     /// Each saved quota, compiled for this limiter's clock.
     rules: Vec<Arc<Rule>>,
     buckets: Vec<Saved<K>>,
+    remainder: Option<Remainder>,
 }
 
 struct Saved<K> {
@@ -62,7 +64,7 @@ impl<K> Snapshot<K> {
             Frame::Head { .. } => return Err(invalid("it is of a `KeyedLimiter`")),
             _ => return Err(corrupt("it has no head")),
         }
-        let mut shards = Vec::new();
+        let (mut shards, mut remainder) = (Vec::new(), None);
         let (end, unix_end, start) = loop {
             match frames.read()? {
                 Frame::Buckets(buckets) => shards.push(buckets),
@@ -71,6 +73,20 @@ impl<K> Snapshot<K> {
                     unix_time,
                     start,
                 } => break (time, unix_time, start),
+                Frame::Remainder {
+                    spent,
+                    debt,
+                    until,
+                    blocked_until,
+                } if spent.max(debt) <= MAX_SPENT => {
+                    remainder = Some(Remainder {
+                        spent,
+                        debt,
+                        until,
+                        blocked_until,
+                    });
+                }
+                Frame::Remainder { .. } => return Err(corrupt("a floor is out of range")),
                 Frame::Head { .. } => return Err(corrupt("it has two heads")),
             }
         };
@@ -85,7 +101,13 @@ impl<K> Snapshot<K> {
         if then.mono.max(now.mono) >= LAST_TIME / 2 || age >= (LAST_TIME / 2).into() {
             return Err(corrupt("its times are out of range"));
         }
+        let here = |time: u64| now.mono.saturating_add(time.saturating_sub(then.mono));
         let mut snapshot = Self {
+            remainder: remainder.map(|saved| Remainder {
+                until: here(saved.until),
+                blocked_until: here(saved.blocked_until),
+                ..saved
+            }),
             now: Now { wall, ..now },
             start: start + (now.mono as i64 - then.mono as i64),
             rules: Vec::new(),
@@ -274,6 +296,9 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
                 snapshot.now,
             );
         }
+        if let Some(remainder) = snapshot.remainder {
+            lowest.lower_remainder(remainder);
+        }
         if !lowest.is_empty() {
             keys.table.each_floor(|floor| {
                 let now = snapshot
@@ -282,6 +307,7 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
                 lowest
                     .buckets()
                     .for_each(|(rule, bucket)| floor.lower_to(bucket, rule, now));
+                lowest.remainder().inspect(|&it| floor.lower_remainder(it));
             });
         }
         Ok(())

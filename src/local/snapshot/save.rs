@@ -12,7 +12,7 @@ use crate::clock::Timeline;
 use crate::local::access::Access;
 use crate::local::account::{OpenAccount, Wakeups};
 use crate::local::driver::{self, Miss, Operation};
-use crate::local::keyed::{self, KeyedLimiter};
+use crate::local::keyed::{self, KeyedLimiter, Remainder};
 use crate::local::limiter::{Handle, Limiter};
 use crate::local::operations::OnHeap;
 use crate::model::error::Error;
@@ -148,7 +148,9 @@ impl<K: Key + Serialize> KeyedLimiter<K> {
     pub fn save(&self, output: impl Write) -> Result<(), Error> {
         let mut frames = Frames::create(output)?;
         frames.write(&Frame::Head { is_keyed: true })?;
-        let copy = |shard: Locked<'_, K, keyed::Buckets>, from, wakeups: &mut Wakeups| {
+        let mut worst: Option<Remainder> = None;
+        let copy = |mut shard: Locked<'_, K, keyed::Buckets>, from, wakeups: &mut Wakeups| {
+            worst = (worst.into_iter().chain(shard.floor().remainder())).reduce(Remainder::and);
             copy_shard(shard, from, self.keys.time(), wakeups)
         };
         self.keys.table.each_shard(copy, |(mut buckets, keys)| {
@@ -161,6 +163,20 @@ impl<K: Key + Serialize> KeyedLimiter<K> {
             }
             frames.write(&Frame::Buckets(buckets))
         })?;
+        if let Some(Remainder {
+            spent,
+            debt,
+            until,
+            blocked_until,
+        }) = worst
+        {
+            frames.write(&Frame::Remainder {
+                spent,
+                debt,
+                until,
+                blocked_until,
+            })?;
+        }
         end(frames, self.keys.time(), self.keys.table.rule().start)
     }
 

@@ -16,6 +16,8 @@ use crate::model::time::Now;
 
 /// No state holds more tokens than this, debt included.
 const MAX_TOKENS: u64 = 1 << 61;
+/// Nor has it spent more than this, in [`TOKEN`]s.
+pub(super) const MAX_SPENT: u128 = 4 * MAX_TOKENS as u128 * TOKEN;
 /// No bucket keeps more earlier limits than this, even as a floor.
 const MAX_EARLIER: usize = 4_096;
 
@@ -55,8 +57,7 @@ impl UsageRecord {
                     && (*debt == 0 || has_debt && *debt <= MAX_TOKENS)
             }
             (Self::Spent(spent), kind) => {
-                !matches!(kind, Kind::Sliding | Kind::Log)
-                    && spent / TOKEN <= 4 * u128::from(MAX_TOKENS)
+                !matches!(kind, Kind::Sliding | Kind::Log) && *spent <= MAX_SPENT
             }
             _ => false,
         }

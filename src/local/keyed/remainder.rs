@@ -1,0 +1,65 @@
+//! What a floor keeps of the keys whose plans it has no room for.
+
+use crate::model::algorithm::{Balance, TOKEN};
+use crate::model::bucket::Bucket;
+use crate::model::limits::Limits;
+use crate::model::rule::Rule;
+use crate::model::time::Now;
+
+/// The worst of some buckets under any rules. It does not refill, but ends when all would be full.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Remainder {
+    /// The most that any limit has spent of its burst, in [`TOKEN`]s.
+    pub(crate) spent: u128,
+    /// The most that any owes beyond that.
+    pub(crate) debt: u128,
+    pub(crate) until: u64,
+    pub(crate) blocked_until: u64,
+}
+
+impl Remainder {
+    pub(super) fn of(bucket: &mut Bucket, rule: &Rule, now: Now) -> Self {
+        let mut worst = Self {
+            blocked_until: bucket.blocked_until,
+            ..Self::default()
+        };
+        let mut add = |balance: &mut dyn Balance| {
+            let (spent, burst) = (balance.spent(), u128::from(balance.burst()) * TOKEN);
+            worst = worst.and(Self {
+                spent: spent.min(burst),
+                debt: spent.saturating_sub(burst),
+                until: (now.mono).saturating_add(balance.wait(balance.burst()).nanos()),
+                blocked_until: 0,
+            });
+        };
+        (bucket.limits(rule, now)).each(false, |_, _, balance| add(balance));
+        (bucket.earlier_mut().iter_mut()).for_each(|earlier| earlier.open(now, &mut add));
+        worst
+    }
+
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            spent: self.spent.max(other.spent),
+            debt: self.debt.max(other.debt),
+            until: self.until.max(other.until),
+            blocked_until: self.blocked_until.max(other.blocked_until),
+        }
+    }
+
+    pub(super) fn is_over(&self, mono: u64) -> bool {
+        self.until.max(self.blocked_until) <= mono
+    }
+
+    /// Makes a new key's `bucket` no better off than any that this stands for.
+    pub(super) fn lower(&self, bucket: &mut Bucket, rule: &Rule, now: Now) {
+        let mut worst = Bucket::full(rule, now);
+        worst.blocked_until = self.blocked_until;
+        if now.mono < self.until {
+            worst.limits(rule, now).each(true, |_, _, balance| {
+                let burst = u128::from(balance.burst()) * TOKEN;
+                balance.spend_up_to(self.spent.min(burst) + self.debt);
+            });
+        }
+        bucket.lower_to(&mut worst, rule, now);
+    }
+}
