@@ -159,6 +159,54 @@ pub fn a_change_makes_nobody_wait_twice_for_the_same_tokens<F: Face>() {
     }
 }
 
+/// A `10/min log` whose key has spent 6 under `10/min`, which it cannot date.
+pub fn holding_back<F: Face>() -> F {
+    let mut face = full::<F>("10/min");
+    face.advance(HOUR);
+    face.try_acquire(6).unwrap();
+    assert!(face.set_quota(quota("10/min log")));
+    face
+}
+
+pub fn what_is_held_back_stays_so_through_further_changes<F: Face>() {
+    for detour in ["10/min", "10/min log and 99/day", "12/30s fixed"] {
+        let mut face = holding_back::<F>();
+        face.try_acquire(1).unwrap();
+        for next in [detour, "10/min log"] {
+            assert!(face.set_quota(quota(next)));
+        }
+        assert_eq!(face.available(), 3, "by way of {detour}");
+    }
+}
+
+pub fn a_charge_beyond_what_is_held_back_is_owed<F: Face>() {
+    let mut face = holding_back::<F>();
+    assert!(face.charge(7));
+    assert_waits(&mut face, 1, 24 * SECOND);
+}
+
+pub fn quick_changes_do_not_prolong_a_lock_out<F: Face>() {
+    let mut face = full::<F>("10/day");
+    face.advance(2 * DAY);
+    face.try_acquire(10).unwrap();
+    for next in ["10/s log", "9/s log"].iter().cycle().take(10) {
+        assert!(face.set_quota(quota(next)));
+        face.advance(100 * MS);
+    }
+    assert_eq!(face.available(), 9);
+}
+
+/// The counter's whole tokens hide that it is a part of one ahead of the bound.
+pub fn a_sliding_counter_does_not_overtake_the_ceiling<F: Face>() {
+    let mut face = full::<F>("3/5s sliding");
+    face.advance(102_230 * MS);
+    face.try_acquire(3).unwrap();
+    face.advance(77 * MS);
+    assert!(face.set_quota(quota("3/2s sliding")));
+    face.advance(1_047 * MS);
+    assert_eq!(face.available(), 1);
+}
+
 pub fn a_cut_to_a_longer_period_still_counts_what_was_spent<F: Face>() {
     for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
         let mut face = full::<F>(&format!("10/s {from}"));

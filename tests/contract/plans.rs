@@ -155,6 +155,13 @@ pub fn no_plan_lifts_a_block<F: KeyedFace>() {
     assert_blocked(&mut face, HOUR);
 }
 
+pub fn a_standing_shows_what_a_change_holds_back<F: PlanFace>() {
+    let standing = super::changes::holding_back::<F>().standing();
+    let limit = standing.iter().next().unwrap();
+    let seconds = [limit.next_after(), limit.reset_after()].map(|time| time.as_secs_f64().round());
+    assert_eq!((limit.remaining(), seconds), (4, [6.0, 36.0]));
+}
+
 pub fn a_refund_follows_its_grant_through_a_change<F: PlanFace>() {
     for (from, to) in KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b))) {
         let mut face = F::new(quota(&format!("10/h {from}")));

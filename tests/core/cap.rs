@@ -207,9 +207,11 @@ fn no_key_passes_its_bound_in_and_out_of_the_table() {
 
 #[test]
 fn a_key_dropped_under_one_plan_gains_nothing_under_another() {
-    let (limiter, _) = capped::<u8>("10/h", 1);
+    let (limiter, clock) = capped::<u8>("10/h", 1);
     let (pro, team) = (quota("100/h"), quota("200/day fixed"));
+    clock.advance(secs(86_400));
     limiter.try_acquire_with(&0, 7, &pro).unwrap();
+    assert_eq!(limiter.standing_with(&0, &team).unwrap().remaining(), 193);
     limiter.try_acquire(&1, 1).unwrap();
     assert_eq!(limiter.stats().displaced, 1);
     assert_eq!(limiter.available(&0), 3);
