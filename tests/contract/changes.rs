@@ -169,7 +169,12 @@ pub fn holding_back<F: Face>() -> F {
 }
 
 pub fn what_is_held_back_stays_so_through_further_changes<F: Face>() {
-    for detour in ["10/min", "10/min log and 99/day", "12/30s fixed"] {
+    for detour in [
+        "10/min",
+        "10/min log queue 5",
+        "10/min log and 99/day",
+        "12/30s fixed",
+    ] {
         let mut face = holding_back::<F>();
         face.try_acquire(1).unwrap();
         for next in [detour, "10/min log"] {
@@ -194,6 +199,15 @@ pub fn quick_changes_do_not_prolong_a_lock_out<F: Face>() {
         face.advance(100 * MS);
     }
     assert_eq!(face.available(), 9);
+}
+
+pub fn a_change_gives_no_third_window_at_once<F: Face>() {
+    let mut face = full::<F>("10/2s fixed");
+    face.advance(1_999 * MS);
+    assert_eq!(harvest(&mut face, 0, 1) + harvest(&mut face, MS, 1), 20);
+    assert!(face.set_quota(quota("10/2250ms fixed")));
+    face.advance(250 * MS);
+    assert_eq!(face.available(), 1);
 }
 
 /// The counter's whole tokens hide that it is a part of one ahead of the bound.

@@ -121,6 +121,7 @@ macro_rules! contract {
                 what_is_held_back_stays_so_through_further_changes,
                 a_charge_beyond_what_is_held_back_is_owed,
                 quick_changes_do_not_prolong_a_lock_out,
+                a_change_gives_no_third_window_at_once,
                 a_sliding_counter_does_not_overtake_the_ceiling,
                 a_cut_to_a_longer_period_still_counts_what_was_spent,
                 a_limit_that_splits_and_joins_again_mints_nothing,

@@ -222,6 +222,15 @@ fn a_key_dropped_under_one_plan_gains_nothing_under_another() {
 }
 
 #[test]
+fn a_dropped_key_stands_under_its_plan_as_it_would_be_decided() {
+    let ((limiter, clock), plan) = (capped::<u8>("1000/s", 1), quota("100/day"));
+    limiter.try_acquire_with(&0, 7, &plan).unwrap();
+    limiter.try_acquire(&1, 1).unwrap();
+    clock.advance(ms(100));
+    assert_eq!(limiter.standing_with(&0, &plan).unwrap().remaining(), 93);
+}
+
+#[test]
 fn no_number_of_plans_lets_a_dropped_key_gain() {
     for kind in kinds_and_a_pair() {
         let (limiter, clock) = capped::<u64>("1000/s", 50);
