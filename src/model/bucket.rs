@@ -17,6 +17,9 @@ use super::rule::Rule;
 use super::standing::Standing;
 use super::time::Now;
 
+/// The most earlier limits in a bucket that stands for several. Every new key copies a floor's.
+const MAX_MERGED: usize = 8;
+
 /// One state for each limit of a rule.
 pub(crate) type States = SmallVec<[State; 1]>;
 
@@ -246,6 +249,12 @@ impl Bucket {
         if let Some(others) = &mut other.earlier {
             earlier::lower_to(self.earlier.get_or_insert_default(), others, now);
         }
+        if self.earlier_mut().len() > MAX_MERGED {
+            let aside = self.earlier_mut().iter().filter(|it| it.limit().is_some());
+            let aside = earlier::largest(aside.cloned().collect(), MAX_MERGED / 2);
+            self.flatten(rule, now);
+            self.set_earlier(aside);
+        }
     }
 
     #[inline(always)]
@@ -271,16 +280,20 @@ impl Bucket {
         }
     }
 
+    fn refundable_earlier(&mut self) -> impl Iterator<Item = &mut Earlier> {
+        self.earlier_mut().iter_mut().filter(|it| !it.has_missed)
+    }
+
     pub(crate) fn credit(&mut self, rule: &Rule, now: Now, tokens: u64) {
         self.limits(rule, now).credit(tokens);
-        for earlier in self.earlier_mut() {
+        for earlier in self.refundable_earlier() {
             earlier.open(now, |balance| balance.credit(tokens));
         }
     }
 
     pub(crate) fn give_back(&mut self, rule: &Rule, now: Now, refund: &Refund<'_>) {
         self.limits(rule, now).give_back(refund);
-        for Earlier { meter, state, .. } in self.earlier_mut() {
+        for Earlier { meter, state, .. } in self.refundable_earlier() {
             meter.open(state, now, true, |balance| refund.pay(meter, balance, now));
         }
     }

@@ -11,9 +11,10 @@
 
 use alloc::vec::Vec;
 
-use super::algorithm::{TOKEN, Usage};
+use super::algorithm::Usage;
 use super::earlier::{Earlier, Role, with_role};
 use super::meter::{Meter, State};
+use super::quota::Limit;
 use super::time::Now;
 
 /// A state for `meter` that takes over `usage`, all of it as of now unless the dates fit as they are.
@@ -57,7 +58,11 @@ impl Carry<'_> {
             let holds_back = |it: &&Earlier| it.successor == old.successor && it.role.holds_back();
             let same = earlier.iter().filter(holds_back).cloned();
             kept.extend(same.map(|it| Earlier { successor, ..it }));
-            return adopt(meter, &old.usage(now), now);
+            // A log's state depends on nothing but its limit, and is quicker to copy than to list.
+            return match meter.is_log() {
+                true => old.state.clone(),
+                false => adopt(meter, &old.usage(now), now),
+            };
         }
 
         let still_held = old.successor.and_then(|at| self.still_held(earlier, at));
@@ -73,6 +78,7 @@ impl Carry<'_> {
                 state: meter.full(now),
                 successor,
                 until: source.until,
+                has_missed: false,
             };
             carried.open(now, |balance| balance.spend_up_to(spent));
             let role = Role::Source;
@@ -88,13 +94,12 @@ impl Carry<'_> {
         state
     }
 
-    /// The state of a limit that comes back with `usage`. It was charged only down to empty, so if
-    /// it is empty it has missed the debt of the `old` one.
+    /// The state of a limit that comes back with `usage`. It was charged only down to empty, so it
+    /// takes over any debt of the `old` one.
     fn resume(&self, usage: &Usage, old: &mut Earlier) -> State {
         let (mut state, now) = (adopt(self.meter, usage, self.now), self.now);
-        let empty = u128::from(usage.burst) * TOKEN;
-        if usage.spent >= empty {
-            let spent = empty + old.usage(now).debt();
+        if old.open(now, |balance| balance.tokens()) < 0 {
+            let spent = old.usage(now).carried(usage.burst);
             (self.meter).open(&mut state, now, true, |balance| balance.spend_up_to(spent));
         }
         state
@@ -143,10 +148,14 @@ impl Carry<'_> {
         earlier: &'a mut [Earlier],
     ) -> (&'a mut Earlier, Usage) {
         let (burst, usage) = (self.meter.limit.burst(), old.usage(self.now));
-        let (successor, old_burst) = (old.successor, usage.burst);
-        // One with no larger a burst than its successor's has lost nothing to it.
+        let (successor, limit) = (old.successor, old.meter.limit);
+        // One with no larger a burst than its successor's has lost nothing to it. And a slower one
+        // holds nothing back, or each change among faster quotas would lock the key out anew.
         let knows_more = |other: &&mut Earlier| {
-            other.successor == successor && other.limit().is_some_and(|it| it.burst() > old_burst)
+            let is_alike = other.meter.has_timing_of(self.meter);
+            let is_cut =
+                |it: &Limit| it.burst() > limit.burst() && (is_alike || !limit.is_faster_than(it));
+            other.successor == successor && other.limit().is_some_and(is_cut)
         };
         let mut poorest = (old, usage);
         for other in earlier.iter_mut().filter(knows_more) {

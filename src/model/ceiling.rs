@@ -38,15 +38,21 @@ pub(super) fn ceiling(
     earlier: &mut [Earlier],
     now: Now,
 ) -> Option<Earlier> {
-    let (successor, usage) = (old.successor, old.usage(now));
+    let (successor, spent) = (
+        old.successor,
+        old.spent(now)
+            .div_ceil(TOKEN)
+            .min(old.meter.limit.burst().into()),
+    );
     let is_before = |other: &Earlier| other.successor == successor;
     let before = || earlier.iter().filter(|other| is_before(other));
     let is_bucket = |other: &Earlier| other.limit().is_some() && other.meter.is_smooth();
     let only_buckets = old.meter.is_smooth() && new.is_smooth() && before().all(is_bucket);
-    let loses_nothing = before().count() == 0 && usage.carried(new.limit.burst()) == usage.spent;
+    let loses_nothing = before().count() == 0 && spent <= new.limit.burst().into();
     if only_buckets || old.meter.has_timing_of(new) && loses_nothing {
         return None;
     }
+    let usage = old.usage(now);
     let limits = || {
         let before = before().map(|other| &other.meter.limit);
         before.chain([&old.meter.limit, &new.limit])
@@ -85,5 +91,6 @@ pub(super) fn ceiling(
         state,
         successor: Some(index),
         until: u64::MAX,
+        has_missed: false,
     })
 }

@@ -15,14 +15,13 @@
 //! ceiling are kept until their successor has spent as much; any other until it would have been full.
 
 use alloc::vec::Vec;
-use core::cmp::Reverse;
 
 use smallvec::SmallVec;
 
 use super::bucket::Bucket;
 use super::carry::{Carry, adopt};
 use super::ceiling::ceiling;
-use super::earlier::{Earlier, Role, token_bucket};
+use super::earlier::{Earlier, Role, largest, token_bucket};
 use super::meter::{Meter, State};
 use super::quota::{Limit, MAX_LIMITS, nearest};
 use super::rule::Rule;
@@ -63,6 +62,7 @@ impl<'a> Change<'a> {
             state,
             successor: Some(index),
             until: 0,
+            has_missed: false,
         });
         let mut old: SmallVec<[Earlier; 1]> = old.collect();
 
@@ -103,10 +103,14 @@ impl<'a> Change<'a> {
         let old = old.into_iter().filter(is_dropped);
         earlier.retain(is_dropped);
         earlier.extend(old.map(|old| set_aside(old, now)));
-        kept.extend(fewest(earlier).map(|dropped| Earlier {
-            successor: None,
-            ..dropped
-        }));
+        kept.extend(
+            largest(earlier, MAX_ASIDE)
+                .into_iter()
+                .map(|dropped| Earlier {
+                    successor: None,
+                    ..dropped
+                }),
+        );
         bucket.set_earlier(kept);
         bucket.forget_spent_earlier(self.new, now);
     }
@@ -146,7 +150,7 @@ fn follow(
     now: Now,
 ) -> impl Iterator<Item = Earlier> {
     aside.retain(|it| !it.is(&new.limit));
-    fewest(aside).map(move |mut it| {
+    largest(aside, MAX_ASIDE).into_iter().map(move |mut it| {
         if it.meter.is_smooth() {
             let own = it.meter.limit;
             let faster = token_bucket(own.burst(), [&own, &new.limit]);
@@ -155,10 +159,4 @@ fn follow(
         it.successor = Some(index);
         it
     })
-}
-
-/// No more than [`MAX_ASIDE`] of the limits `aside`. The largest bursts remember the most.
-fn fewest(mut aside: Vec<Earlier>) -> impl Iterator<Item = Earlier> {
-    aside.sort_by_key(|it| Reverse(it.meter.limit.burst()));
-    aside.into_iter().take(MAX_ASIDE)
 }

@@ -2,6 +2,7 @@
 //! [`super::change`] says why. Every grant is charged to these too.
 
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 use core::time::Duration;
 
 use super::algorithm::{Balance, TOKEN, Usage};
@@ -19,6 +20,8 @@ pub(crate) struct Earlier {
     pub(crate) successor: Option<usize>,
     /// When it is forgotten, unless it lasts until its successor has spent as much.
     pub(crate) until: u64,
+    /// Whether it has been too empty to count a grant. It then gets no refund, which may be that grant's.
+    pub(crate) has_missed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,14 +45,9 @@ impl Role {
 
 /// A token bucket that holds `burst`, at the highest rate among `limits`.
 pub(crate) fn token_bucket<'a>(burst: u64, limits: impl IntoIterator<Item = &'a Limit>) -> Meter {
-    let (mut count, mut period) = (0, 1);
-    for limit in limits {
-        if u128::from(limit.count()) * u128::from(period)
-            > u128::from(count) * u128::from(limit.period_nanos())
-        {
-            (count, period) = (limit.count(), limit.period_nanos());
-        }
-    }
+    let faster = |a: &'a Limit, b: &'a Limit| if b.is_faster_than(a) { b } else { a };
+    let fastest = limits.into_iter().reduce(faster);
+    let (count, period) = fastest.map_or((0, 1), |it| (it.count(), it.period_nanos()));
     let quota = Quota::new(count, Duration::from_nanos(period)).burst(burst);
     Meter::new(quota.limits()[0], Now::default(), 0)
 }
@@ -99,15 +97,24 @@ pub(super) fn with_role(
         .filter(move |earlier| earlier.successor == Some(index) && earlier.role == role)
 }
 
+/// No more than `most` of the limits `aside`. The largest bursts remember the most.
+pub(super) fn largest(mut aside: Vec<Earlier>, most: usize) -> Vec<Earlier> {
+    aside.sort_by_key(|it| Reverse(it.meter.limit.burst()));
+    aside.truncate(most);
+    aside
+}
+
 /// Charges `tokens` to each, down to empty. Those that can deny go into debt for the last `owed`.
 #[cold]
 pub(super) fn debit(list: &mut [Earlier], now: Now, tokens: u64, owed: u64) {
     for earlier in list {
         let owed = if earlier.limit().is_some() { 0 } else { owed };
-        earlier.open(now, |balance| {
+        earlier.has_missed |= earlier.open(now, |balance| {
             let (spent, empty) = (balance.spent(), u128::from(balance.burst()) * TOKEN);
             let deepest = spent.max(empty) + u128::from(owed) * TOKEN;
-            balance.spend_up_to((spent + u128::from(tokens) * TOKEN).min(deepest));
+            let wanted = spent + u128::from(tokens) * TOKEN;
+            balance.spend_up_to(wanted.min(deepest));
+            wanted > deepest
         });
     }
 }
@@ -145,6 +152,7 @@ pub(super) fn lower_to(list: &mut Vec<Earlier>, others: &mut [Earlier], now: Now
             Some(own) => {
                 own.open(now, |balance| balance.lower_to(&other.usage(now)));
                 own.until = own.until.max(other.until);
+                own.has_missed |= other.has_missed;
             }
             None => list.push(other.clone()),
         }

@@ -159,25 +159,25 @@ pub fn a_change_makes_nobody_wait_twice_for_the_same_tokens<F: Face>() {
     }
 }
 
-/// A `10/min log` whose key has spent 6 under `10/min`, which it cannot date.
+/// A `10/min fixed` whose key has spent 6 under `10/min`, which it cannot date.
 pub fn holding_back<F: Face>() -> F {
     let mut face = full::<F>("10/min");
     face.advance(HOUR);
     face.try_acquire(6).unwrap();
-    assert!(face.set_quota(quota("10/min log")));
+    assert!(face.set_quota(quota("10/min fixed")));
     face
 }
 
 pub fn what_is_held_back_stays_so_through_further_changes<F: Face>() {
     for detour in [
         "10/min",
-        "10/min log queue 5",
-        "10/min log and 99/day",
+        "10/min fixed queue 5",
+        "10/min fixed and 99/day",
         "12/30s fixed",
     ] {
         let mut face = holding_back::<F>();
         face.try_acquire(1).unwrap();
-        for next in [detour, "10/min log"] {
+        for next in [detour, "10/min fixed"] {
             assert!(face.set_quota(quota(next)));
         }
         assert_eq!(face.available(), 3, "by way of {detour}");
@@ -191,14 +191,16 @@ pub fn a_charge_beyond_what_is_held_back_is_owed<F: Face>() {
 }
 
 pub fn quick_changes_do_not_prolong_a_lock_out<F: Face>() {
-    let mut face = full::<F>("10/day");
-    face.advance(2 * DAY);
-    face.try_acquire(10).unwrap();
-    for next in ["10/s log", "9/s log"].iter().cycle().take(10) {
-        assert!(face.set_quota(quota(next)));
-        face.advance(100 * MS);
+    for kind in KINDS {
+        let mut face = full::<F>(&format!("10/day {kind}"));
+        face.advance(2 * DAY + HOUR);
+        face.try_acquire(10).unwrap();
+        for next in ["10/s log", "9/s log"].iter().cycle().take(10) {
+            assert!(face.set_quota(quota(next)));
+            face.advance(100 * MS);
+        }
+        assert_eq!(face.available(), 9, "{kind}");
     }
-    assert_eq!(face.available(), 9);
 }
 
 pub fn a_change_gives_no_third_window_at_once<F: Face>() {
@@ -240,6 +242,25 @@ pub fn a_limit_that_splits_and_joins_again_mints_nothing<F: Face>() {
         assert_eq!(face.available(), 0);
         assert!(face.set_quota(quota("4/4s burst 17")));
         assert_eq!(face.available(), 1, "by way of {first}");
+    }
+}
+
+pub fn a_fast_small_quota_does_not_clear_what_a_slow_large_one_has_spent<F: Face>() {
+    for (from, to) in KINDS
+        .into_iter()
+        .flat_map(|a| ["", "sliding", "log"].map(|b| (a, b)))
+    {
+        let mut face = full::<F>(&format!("1000/day {from}"));
+        face.try_acquire(900).unwrap();
+        assert!(face.set_quota(quota("10/s")));
+        assert!(face.set_quota(quota(&format!("1000/2min {to}"))));
+        // A window's count can be had twice.
+        let most = if ["stepped", "fixed"].contains(&from) {
+            1_000
+        } else {
+            100
+        };
+        assert!((100..=most).contains(&face.available()), "{from} to {to}");
     }
 }
 
@@ -295,6 +316,50 @@ pub fn a_debt_is_carried_whole<F: Face>() {
         assert!(face.set_quota(quota(&format!("1/day {kind}"))));
         assert_waits(&mut face, 1, days * DAY);
         assert!(!face.charge(1), "{kind}");
+    }
+}
+
+pub fn a_limit_that_comes_back_takes_over_a_debt_and_no_other_charge<F: Face>() {
+    for (other, hours) in [("10/h", 10), ("5000/h", 1), ("unlimited", 1)] {
+        let mut face = full::<F>("100/h fixed");
+        face.try_acquire(50).unwrap();
+        assert!(face.set_quota(quota(other)) && face.charge(1_040));
+        face.advance(SECOND);
+        assert!(face.set_quota(quota("100/h fixed")));
+        assert_waits(&mut face, 1, hours * HOUR - SECOND);
+    }
+    let mut face = full::<F>("100/h");
+    face.try_acquire(50).unwrap();
+    assert!(face.set_quota(quota("10/h fixed")) && face.charge(1_040));
+    face.advance(SECOND);
+    assert!(face.set_quota(quota("100/h")));
+    face.advance(9 * HOUR);
+    assert_eq!(face.available(), 0);
+}
+
+pub fn a_debt_of_centuries_goes_through_changes<F: Face>() {
+    let mut face = full::<F>("1000000/day");
+    assert!(face.charge(1_400_000));
+    for next in ["10/day", "1000000/day", "10/day"] {
+        assert!(face.set_quota(quota(next)));
+        assert_eq!(passes(&mut face, 2), 0, "{next}");
+    }
+}
+
+pub fn a_refund_reaches_an_earlier_limit_only_if_the_grant_did<F: Face>() {
+    for (kind, (spent, left)) in ["stepped", "fixed", "sliding", "log"]
+        .into_iter()
+        .flat_map(|kind| [(kind, (100, 0)), (kind, (30, 70))])
+    {
+        let original = quota(&format!("100/day {kind}"));
+        let mut face = F::new(original.clone());
+        face.try_acquire(spent).unwrap();
+        assert!(face.set_quota(quota("100/s")));
+        face.advance(2 * SECOND);
+        face.try_acquire(50).unwrap();
+        face.refund(50);
+        assert!(face.set_quota(original));
+        assert_eq!(face.available(), left, "{kind}");
     }
 }
 

@@ -252,6 +252,37 @@ fn no_number_of_plans_lets_a_dropped_key_gain() {
 }
 
 #[test]
+fn a_slow_plans_floor_keeps_no_newcomer_waiting_longer_than_it_is_told() {
+    let (limiter, clock) = capped::<u64>("10/s", 8);
+    let plan = |key| quota(&format!("{}/min", 1_000 + key));
+    for key in 0..40 {
+        limiter.try_acquire_with(&key, 1, &plan(key)).unwrap();
+    }
+    (40..60).for_each(|key| _ = limiter.try_acquire_with(&key, 10, &quota("100/year")));
+    for (key, plan) in (100..).zip((1..30).map(|n| quota(&format!("10/{n}s")))) {
+        if let Err(denied) = limiter.try_acquire_with(&key, 1, &plan) {
+            clock.advance(denied.retry_after().unwrap());
+            assert!(limiter.try_acquire_with(&key, 1, &plan).is_ok(), "{plan}");
+        }
+    }
+    for _ in 0..3 {
+        limiter.available(&999);
+        clock.advance(secs(60));
+        limiter.sweep();
+    }
+    assert_eq!(limiter.available(&999), 10);
+}
+
+#[test]
+fn a_brief_debt_under_one_plan_is_brief_for_anothers_newcomers() {
+    let (limiter, clock) = capped::<u64>("10/min", 8);
+    (0..9).for_each(|key| _ = limiter.try_acquire_with(&key, 100_000, &quota("1000000/s leaky")));
+    (100..200).for_each(|key| _ = limiter.try_acquire(&key, 1));
+    clock.advance(secs(70));
+    assert_eq!(poorest_newcomer(&limiter), 10);
+}
+
+#[test]
 fn a_new_quota_reaches_held_keys_and_the_floor() {
     for kind in kinds_and_a_pair() {
         let (limiter, _) = capped::<u64>(&format!("10/h {kind}"), 1_000);

@@ -242,6 +242,18 @@ fn the_floor_of_many_plans_comes_back_and_ends_on_time() {
 }
 
 #[test]
+fn a_floor_does_not_grow_with_the_plans_that_its_keys_have_left() {
+    let builder = KeyedLimiter::<u64>::builder(quota("1000000/day")).max_keys(8);
+    let limiter = builder.clock(boot(UNIX_TIME)).build().unwrap();
+    for key in 0..500 {
+        let plan = quota(&format!("{}/day fixed", 2_000_000 + key));
+        limiter.try_acquire_with(&key, 1, &plan).unwrap();
+        limiter.try_acquire(&key, 1).unwrap();
+    }
+    assert!(saved(|to| limiter.save(to)).len() < 8_000);
+}
+
+#[test]
 fn saving_misses_no_key_while_the_table_grows_and_shrinks() {
     let (limiter, done) = (
         keyed::<u32>("10/day", &boot(UNIX_TIME)),

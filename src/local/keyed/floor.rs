@@ -61,51 +61,48 @@ impl Floor {
             return self.lower_remainder(Remainder::of(bucket, rule, now));
         };
         self.rules[index].bucket.lower_to(bucket, rule, now);
-        (self.rules.iter_mut()).for_each(|floor| floor.covers_others = false);
+        self.uncover();
     }
 
     pub(crate) fn lower_remainder(&mut self, other: Remainder) {
         let own = self.remainder.get_or_insert_default();
         **own = own.and(other);
+        self.uncover();
     }
 
-    /// Makes `bucket`, which is under `rule`, no better off than the floors of the other rules.
-    fn cover(others: &[RuleFloor], bucket: &mut Bucket, rule: &Arc<Rule>, now: Now) {
-        for other in others.iter().filter(|it| !Arc::ptr_eq(&it.rule, rule)) {
+    fn uncover(&mut self) {
+        (self.rules.iter_mut()).for_each(|floor| floor.covers_others = false);
+    }
+
+    /// `bucket`, which is under `rule`, made no better off than the floors of all other rules.
+    fn cover(&self, mut bucket: Bucket, rule: &Arc<Rule>, now: Now) -> Bucket {
+        for other in self.rules.iter().filter(|it| !Arc::ptr_eq(&it.rule, rule)) {
             let mut carried = other.bucket.clone();
+            let before = Remainder::of(&mut carried, &other.rule, now);
             Change::new(&other.rule, rule).apply(&mut carried, now);
             // The other rule's own floor goes on remembering what this one cannot.
             carried.flatten(rule, now);
+            before.shorten_debts(&mut carried, rule, now);
             bucket.lower_to(&mut carried, rule, now);
         }
-    }
-
-    /// What a new key under `rule` starts as, unless that is a full bucket. `now` has its wall time.
-    pub(crate) fn start(&mut self, rule: &Arc<Rule>, now: Now) -> Option<Cow<'_, Bucket>> {
-        let index = self.position(rule, now);
-        if let Some(index) = index {
-            if !std::mem::replace(&mut self.rules[index].covers_others, true) {
-                let mut bucket = self.rules[index].bucket.clone();
-                Self::cover(&self.rules, &mut bucket, rule, now);
-                self.rules[index].bucket = bucket;
-            }
-            if self.remainder.is_none() {
-                let bucket = &mut self.rules[index].bucket;
-                return (!bucket.is_idle(rule, now)).then_some(Cow::Borrowed(bucket));
-            }
-        }
-        let mut bucket = match index {
-            Some(index) => self.rules[index].bucket.clone(),
-            None => {
-                let mut bucket = Bucket::full(rule, now);
-                Self::cover(&self.rules, &mut bucket, rule, now);
-                bucket
-            }
-        };
         if let Some(remainder) = &self.remainder {
             remainder.lower(&mut bucket, rule, now);
         }
-        (!bucket.is_idle(rule, now)).then_some(Cow::Owned(bucket))
+        bucket
+    }
+
+    /// What a new key under `rule` starts as, unless that is a full bucket. `now` has its wall time.
+    /// It is owned if the floor has no room for it, and so it refills only if the key is stored.
+    pub(crate) fn start(&mut self, rule: &Arc<Rule>, now: Now) -> Option<Cow<'_, Bucket>> {
+        let Some(index) = self.position(rule, now) else {
+            let mut bucket = self.cover(Bucket::full(rule, now), rule, now);
+            return (!bucket.is_idle(rule, now)).then_some(Cow::Owned(bucket));
+        };
+        if !std::mem::replace(&mut self.rules[index].covers_others, true) {
+            self.rules[index].bucket = self.cover(self.rules[index].bucket.clone(), rule, now);
+        }
+        let bucket = &mut self.rules[index].bucket;
+        (!bucket.is_idle(rule, now)).then_some(Cow::Borrowed(bucket))
     }
 
     /// Moves to the limiter's `rule`, drops what has refilled, and says whether anything is left.
@@ -121,8 +118,11 @@ impl Floor {
             Change::new(&old.rule, rule).apply(&mut old.bucket, now);
             self.lower_to(&mut old.bucket, rule, now);
         }
-        (self.rules).retain_mut(|floor| !floor.bucket.is_idle(&floor.rule, now));
         self.remainder.take_if(|it| it.is_over(mono));
+        // One that covers the others stays as long as they do, or it would be lowered to them again.
+        let is_idle = |floor: &mut RuleFloor| floor.bucket.is_idle(&floor.rule, now);
+        let is_over = self.remainder.is_none() && self.rules.iter_mut().all(is_idle);
+        (self.rules).retain_mut(|floor| !is_over && (floor.covers_others || !is_idle(floor)));
         !self.is_empty()
     }
 

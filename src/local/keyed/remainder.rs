@@ -60,6 +60,19 @@ impl Remainder {
                 balance.spend_up_to(self.spent.min(burst) + self.debt);
             });
         }
+        self.shorten_debts(&mut worst, rule, now);
         bucket.lower_to(&mut worst, rule, now);
+    }
+
+    /// Cuts the debts of `bucket` to what it can pay by the time that those it stands for are full.
+    /// A moment's debt under a fast plan would otherwise shut out a slow plan's newcomers for days.
+    pub(super) fn shorten_debts(&self, bucket: &mut Bucket, rule: &Rule, now: Now) {
+        let left = u128::from(self.until.saturating_sub(now.mono));
+        bucket.limits(rule, now).each(true, |_, meter, balance| {
+            let (count, period) = (meter.limit.count(), meter.limit.period_nanos());
+            let payable = (left * u128::from(count)).div_ceil(period.into());
+            let debt = u128::from(balance.tokens().min(0).unsigned_abs());
+            balance.credit(debt.saturating_sub(payable) as u64);
+        });
     }
 }

@@ -234,14 +234,15 @@ impl<K: Key> Keys<K> {
             true => self.floor_for(&mut shard, rule, now),
             false => None,
         };
-        let starts_short = floor.is_some();
+        let (starts_short, is_only_copy) = (floor.is_some(), matches!(floor, Some(Cow::Owned(_))));
         let mut word = match floor {
             Some(floor) => Account::word_for(floor, rule, now, rest),
             None => Account::full_word(rule, now, rest),
         };
         let (output, changed) =
             driver::run_at((&mut word, rest), rule, (time, mono), operation, wakeups);
-        if starts_short && O::DECIDES && operation.writes() {
+        let is_short_call = starts_short && O::DECIDES && operation.writes();
+        if is_short_call {
             self.table.count_overflow_call();
         }
         // A refund to a full bucket, say, leaves nothing to keep.
@@ -255,7 +256,8 @@ impl<K: Key> Keys<K> {
             )
             .0
         };
-        if Buckets::is_pinned(rule) || changed && (O::DECIDES || starts_short || !is_idle()) {
+        let must_keep = Buckets::is_pinned(rule) || is_short_call && is_only_copy;
+        if must_keep || changed && (O::DECIDES || starts_short || !is_idle()) {
             shard.insert(probe, (own_rule.cloned(), seat), mono, |slot| {
                 slot.rest.copy_from(rest);
                 word

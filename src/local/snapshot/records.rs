@@ -108,11 +108,13 @@ pub(super) struct EarlierRecord {
     pub(super) kept_for: u64,
 }
 
-/// Each but a ceiling has its limit, as text. Two need none if they are token buckets.
+/// Each but a ceiling has its limit, as text, unless it is `Carried` or a `Source` and a token
+/// bucket. Those two also say whether they have been too empty to count a grant.
 #[derive(Serialize, Deserialize)]
 pub(super) enum RoleRecord {
     Ceiling,
     SetAside(String),
-    Carried(Option<String>),
-    Source(Option<String>),
+    SetAsideAndMissed(String),
+    Carried(Option<String>, bool),
+    Source(Option<String>, bool),
 }

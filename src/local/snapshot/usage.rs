@@ -18,7 +18,7 @@ use crate::model::time::Now;
 const MAX_TOKENS: u64 = 1 << 61;
 /// Nor has it spent more than this, in [`TOKEN`]s.
 pub(super) const MAX_SPENT: u128 = 4 * MAX_TOKENS as u128 * TOKEN;
-/// No bucket keeps more earlier limits than this, even as a floor.
+/// No bucket keeps more earlier limits than this.
 const MAX_EARLIER: usize = 4_096;
 
 impl UsageRecord {
@@ -101,13 +101,17 @@ impl UsageRecord {
 impl EarlierRecord {
     fn of(earlier: &mut Earlier, now: Now) -> Self {
         let (limit, is_smooth) = (earlier.meter.limit, earlier.meter.is_smooth());
+        let has_missed = earlier.has_missed;
         let text = || (!is_smooth).then(|| limit.to_string());
         Self {
             role: match earlier.role {
                 Role::Ceiling => RoleRecord::Ceiling,
+                Role::SetAside(limit) if has_missed => {
+                    RoleRecord::SetAsideAndMissed(limit.to_string())
+                }
                 Role::SetAside(limit) => RoleRecord::SetAside(limit.to_string()),
-                Role::Carried => RoleRecord::Carried(text()),
-                Role::Source => RoleRecord::Source(text()),
+                Role::Carried => RoleRecord::Carried(text(), has_missed),
+                Role::Source => RoleRecord::Source(text(), has_missed),
             },
             bucket: is_smooth.then(|| (limit.count(), limit.period_nanos(), limit.burst())),
             usage: earlier.open(now, |balance| UsageRecord::of(balance)),
@@ -117,10 +121,13 @@ impl EarlierRecord {
     }
 
     fn earlier(&self, rule: &Rule, now: Now) -> Option<Earlier> {
-        let text = match &self.role {
-            RoleRecord::Ceiling => None,
-            RoleRecord::SetAside(text) => Some(text),
-            RoleRecord::Carried(text) | RoleRecord::Source(text) => text.as_ref(),
+        let (text, has_missed) = match &self.role {
+            RoleRecord::Ceiling => (None, false),
+            RoleRecord::SetAside(text) => (Some(text), false),
+            RoleRecord::SetAsideAndMissed(text) => (Some(text), true),
+            RoleRecord::Carried(text, missed) | RoleRecord::Source(text, missed) => {
+                (text.as_ref(), *missed)
+            }
         };
         let limit = match text.map(|text| text.parse::<Quota>()) {
             Some(quota) => Some(
@@ -144,10 +151,10 @@ impl EarlierRecord {
         let successor = self.successor.map(usize::from);
         let present = successor.and_then(|index| rule.meters().get(index));
         let role = match self.role {
-            RoleRecord::SetAside(_) => Role::SetAside(limit?),
+            RoleRecord::SetAside(_) | RoleRecord::SetAsideAndMissed(_) => Role::SetAside(limit?),
             RoleRecord::Ceiling => Role::Ceiling,
-            RoleRecord::Carried(_) => Role::Carried,
-            RoleRecord::Source(_) => Role::Source,
+            RoleRecord::Carried(..) => Role::Carried,
+            RoleRecord::Source(..) => Role::Source,
         };
         let is_valid =
             present.is_some() || successor.is_none() && matches!(role, Role::SetAside(_));
@@ -157,6 +164,7 @@ impl EarlierRecord {
             meter,
             successor,
             until: now.mono.saturating_add(self.kept_for),
+            has_missed,
         })
     }
 }

@@ -192,6 +192,11 @@ impl Limit {
         parts(self) == parts(other) && self.schedule() == other.schedule()
     }
 
+    pub(crate) fn is_faster_than(&self, other: &Self) -> bool {
+        u128::from(self.count()) * u128::from(other.period_nanos())
+            > u128::from(other.count()) * u128::from(self.period_nanos())
+    }
+
     pub(super) fn set_kind(&mut self, kind: Kind) {
         let burst_was_default = self.burst == self.default_burst();
         self.kind = kind;

@@ -5,6 +5,8 @@ local function has_same_timing(a, b)
   return a.kind == b.kind and (a.kind == 'b' or a.period == b.period and a.grid_name == b.grid_name)
 end
 
+local function is_faster(a, b) return a.count / a.period > b.count / b.period end
+
 -- What counts as spent under `meter` of what `source` has spent, but for its first `skip` tokens.
 local function carried_of(source, meter, at, skip)
   local balance = source.advance(at)
@@ -17,8 +19,10 @@ local function poorest(meter, old, before, at)
   local source, skipped = old, 0
   for _, other in ipairs(before) do
     local skip = reserve(other, meter)
-    -- One with no larger a burst than its successor's has lost nothing to it.
-    if other.role == ASIDE and other.burst > old.burst then
+    -- One with no larger a burst than its successor's has lost nothing to it. And a slower one
+    -- holds nothing back, or each change among faster quotas would lock the key out anew.
+    local is_cut = other.burst > old.burst and (has_same_timing(other, meter) or not is_faster(old, other))
+    if other.role == ASIDE and is_cut then
       local most, spent = carried_of(source, meter, at, skipped), carried_of(other, meter, at, skip)
       if spent > most or spent == most and spent > 0 and other.lack() - skip > source.lack() - skipped then
         source, skipped = other, skip
@@ -40,6 +44,15 @@ local function backdate(meter, source, spent, at)
   meter.clear(min(max(calls[1] or at, oldest), at))
   for index = 2, #calls, 2 do debit_kept(meter, calls[index - 1], calls[index]) end
   meter.advance(at)
+end
+
+-- Gives a limit that comes back the state that was set `aside`. That was charged only down to empty,
+-- so it takes over any debt of the `old` one.
+local function resume(meter, aside, old, at)
+  meter.restore(aside.state())
+  if old and old.advance(at) < 0 then
+    meter.debit(max(carried_of(old, meter, at, 0) - meter.burst + meter.advance(at), 0))
+  end
 end
 
 -- Starts a meter that is new to the key. If it does not show all that is spent, gives that amount,

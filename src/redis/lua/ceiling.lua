@@ -1,4 +1,6 @@
 -- The ceiling on a run of changes of quota. `src/model/ceiling.rs` says why.
+--
+-- Here token buckets need one too, since those that are set aside do not refill at the highest rate.
 
 -- How far a limit alone can get ahead of its rate. A step's count can be had on each side of it.
 local function lead_of(meter)
@@ -7,14 +9,13 @@ end
 
 -- The ceiling at `at` for the limit `new`, which follows `old` and those `before` it, if it needs one.
 local function ceiling_for(new, old, before, at)
-  local fastest, burst, has_lumps = old, 0, false
+  local fastest, burst, last = old, 0, nil
   for _, meter in ipairs({ old, new, unpack(before) }) do
-    if meter.count / meter.period > fastest.count / fastest.period then fastest = meter end
+    if is_faster(meter, fastest) then fastest = meter end
+    if meter.role == CEILING then last = meter end
     burst = max(burst, lead_of(meter))
-    has_lumps = has_lumps or meter.kind ~= 'b' or meter.role and meter.role ~= ASIDE
   end
-  local loses_nothing = #before == 0 and has_same_timing(old, new) and min(old.lack(), old.burst) <= new.burst
-  if not has_lumps or loses_nothing then return nil end
+  if not last and has_same_timing(old, new) and min(old.lack(), old.burst) <= new.burst then return nil end
 
   local count, period = fastest.count, fastest.period
   local ceiling = new_meter(string.format('b%d,%d,%d', count, period, burst), 'b', count, period, burst, '')
@@ -29,12 +30,8 @@ local function ceiling_for(new, old, before, at)
     local guess = min(spent + old.count, burst) - (at - starts) * count / period
     spent = max(spent, min(guess, burst - max(new.burst - spent, 0)))
   end
-  -- One that is not a token bucket has been under a ceiling since it was set aside.
-  for _, meter in ipairs(before) do
-    if meter.role == CEILING or meter.role == ASIDE and meter.kind == 'b' then spent = max(spent, meter.lack()) end
-  end
   -- It takes over no debt, or it could lock a key out.
-  spent = min(spent, burst)
+  spent = min(max(spent, last and last.lack() or 0), burst)
   ceiling.restore(at, math.ceil(spent), min(math.ceil(-spent % 1 * period), period - 1))
   return ceiling
 end

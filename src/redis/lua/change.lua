@@ -20,7 +20,7 @@ local function change(own, old, earlier, stamp, at)
   -- After `0/s` or `unlimited`, a limit follows one from before that.
   local sources, keep = predecessors(changed, gone, #old > 0 and old or earlier), {}
   for _, meter in ipairs(old) do
-    keep[meter] = min(stamp + meter.wait(meter.burst) + GRACE, now + 10 * TEN_YEARS)
+    keep[meter] = stamp + meter.wait(meter.burst) + GRACE
     meter.advance(at)
   end
   for _, meter in ipairs(earlier) do meter.advance(at) end
@@ -41,7 +41,7 @@ local function change(own, old, earlier, stamp, at)
         if holds_back then kept[#kept + 1] = keep_as(copy_of(other), other.role, index, other.keep) end
       end
     elseif returning then
-      meter.restore(returning.state())
+      resume(meter, returning, source, at)
       hold_back(kept, meter, index, before, at)
     elseif source then
       hold_back(kept, meter, index, before, at, take_over(meter, source, before, at))

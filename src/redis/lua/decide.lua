@@ -42,11 +42,20 @@ local function longest(meters, time, tokens)
   return most, whose
 end
 
-local function debit(tokens, owed)
+-- Earlier limits are charged down to empty. Restraints also owe what is more than they allow.
+local function debit(tokens)
   if tokens == 0 then return end
   changed = true
+  local covered = tokens
+  for index = 1, extras and extras.restraints and #own or 0 do
+    covered = min(covered, max(allowed(extras.restraints[index], own[index], at), 0))
+  end
   for index = 1, #own do own[index].debit(tokens) end
-  for index = 1, extras and #extras or 0 do debit_kept(extras[index], at, tokens, owed) end
+  for index = 1, extras and #extras or 0 do
+    local meter = extras[index]
+    debit_kept(meter, at, meter.role == ASIDE and tokens or covered)
+    if meter.role ~= ASIDE then debit_kept(meter, at, tokens - covered, true) end
+  end
 end
 
 local function extend_forecast(time, cost)
@@ -161,16 +170,10 @@ local function by_receipt(receipt, apply)
   end
 end
 
--- Calls `give(meter, tokens, ...)` as `by_receipt` would. A limit aside may have stopped counting at
--- empty, so it gets back no more than leaves it as spent as the caller's own limits are.
-local function refund(receipt, tokens, give)
+-- Calls `give` as `by_receipt` would, but for a limit that may have missed the grant.
+local function refund(receipt, give)
   by_receipt(receipt, function(meter, ...)
-    local due = tokens
-    for index = 1, meter.role == ASIDE and #own or 0 do
-      local spent = own[index].burst - own[index].advance(at)
-      due = min(due, max(meter.burst - spent - meter.advance(at), 0))
-    end
-    give(meter, due, ...)
+    if not meter.has_missed then give(meter, ...) end
   end)
 end
 
@@ -185,14 +188,14 @@ local function adjust(op, tokens, argument)
       if room < least then least, whose = room, index - 1 end
     end
     if tokens > least then return DEBT_LIMIT, least, 0, whose end
-    debit(tokens, true)
+    debit(tokens)
     if forecast then extend_forecast(forecast.time, tokens) end
     if line then line.close_gaps() end
   elseif op == REFUND then
-    refund(encode('<dd', 0, 0), tokens, function(meter, due) meter.credit(due) end)
+    refund(encode('<dd', 0, 0), function(meter) meter.credit(tokens) end)
   elseif op == REFUND_GRANT then
-    refund(ARGV[argument], tokens, function(meter, due, time, lack, to_fill, ends)
-      if to_fill or ends > at then meter.forgive(due, time, lack, to_fill) end
+    refund(ARGV[argument], function(meter, time, lack, to_fill, ends)
+      if to_fill or ends > at then meter.forgive(tokens, time, lack, to_fill) end
     end)
   elseif op == ABSORB then
     -- What another key had spent counts here too, down to empty; and its debt counts whole.

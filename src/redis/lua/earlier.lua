@@ -8,20 +8,22 @@
 -- The last three restrain their owner. A cost has to fit the ceiling, and either of the other two.
 
 local ASIDE, CEILING, CARRIED, SOURCE = 'k', 't', 'n', 'o'
--- In a value's head, the role and the owner come before the limit, unless they are `k1`.
-local TAG = '([knot]?%d*)'
+-- In a value's head, the role and the owner come before the limit, unless they are `k1`. An `x`
+-- follows if the limit `has_missed` a grant, being too empty. It then gets no refund.
+local TAG = '([knot]?%d*x?)'
 
 local function read_tag(tag)
-  local role, owner = string.match(tag, '^(%l)(%d)$')
-  return role or ASIDE, owner and owner + 0 or 1
+  local role, owner, mark = string.match(tag, '^(%l)(%d)(x?)$')
+  return role or ASIDE, owner and owner + 0 or 1, mark == 'x'
 end
 
 local function tag_of(meter)
-  return meter.role == ASIDE and meter.owner == 1 and '' or ' ' .. meter.role .. meter.owner
+  local tag = ' ' .. meter.role .. meter.owner .. (meter.has_missed and 'x' or '')
+  return tag == ' k1' and '' or tag
 end
 
 local function keep_as(meter, role, owner, keep)
-  meter.role, meter.owner, meter.keep = role, owner, keep
+  meter.role, meter.owner, meter.keep = role, owner, min(keep, EXACT - 1)
   return meter
 end
 

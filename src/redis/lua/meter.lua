@@ -43,6 +43,7 @@ end
 local function copy_of(meter)
   local copy = meter.make()
   copy.restore(meter.state())
+  copy.has_missed = meter.has_missed
   return copy
 end
 
@@ -64,6 +65,7 @@ end
 local function debit_kept(meter, at, tokens, owed)
   local room = meter.advance(at) + (owed and max_debt(meter) or 0)
   if room >= 0 then meter.debit(min(tokens, room), tokens > room) end
+  if tokens > room and tokens > 0 and meter.keep then meter.has_missed = true end
 end
 
 -- Sorts meters by the numbers that `key` lists for each, and leaves equals in their order.

@@ -75,7 +75,7 @@ local function open_mixed(own)
       local mine = own_meter(own, limit, {})
       local meter = mine and mine.make() or new_meter(limit, kind, count, period, burst, grid)
       meter.keep, pos = read_number(pos)
-      meter.role, meter.owner = read_tag(tag)
+      meter.role, meter.owner, meter.has_missed = read_tag(tag)
       stored[#stored + 1], pos = meter, meter.load(pos, stamp)
       meter.returns_as = meter.role == ASIDE and mine
       local comes_back = meter.returns_as and not loaded[mine]
