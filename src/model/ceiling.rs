@@ -1,9 +1,9 @@
 //! The ceiling on a run of changes.
 //!
 //! Windows and logs free their tokens in lumps, so limits that take turns could add their rates up.
-//! Where one is involved, every grant also has to fit a token bucket with the largest burst and the
-//! highest rate of the run. No one limit of the run can overtake it, so it withholds nothing that
-//! the strictest would give.
+//! Where one is involved, every grant also has to fit a token bucket with the run's highest rate,
+//! which holds its largest burst and its largest step. No one limit of the run can overtake it, so
+//! it withholds nothing that the strictest would give.
 
 use super::algorithm::{Dates, TOKEN};
 use super::earlier::{Earlier, Role, token_bucket};
@@ -11,11 +11,11 @@ use super::meter::Meter;
 use super::quota::{Kind, Limit};
 use super::time::Now;
 
-/// How far a limit alone can get ahead of its rate. A step's count can be had on each side of it.
-fn lead(limit: &Limit) -> u64 {
+/// What a limit can grant at once beyond its burst: a step's count, on the other side of that step.
+fn lump(limit: &Limit) -> u64 {
     match limit.kind() {
-        Kind::Stepped | Kind::Fixed => limit.burst() + limit.count(),
-        Kind::Bucket | Kind::Leaky | Kind::Sliding | Kind::Log => limit.burst(),
+        Kind::Stepped | Kind::Fixed => limit.count(),
+        Kind::Bucket | Kind::Leaky | Kind::Sliding | Kind::Log => 0,
     }
 }
 
@@ -54,10 +54,16 @@ pub(super) fn ceiling(
     }
     let usage = old.usage(now);
     let limits = || {
-        let before = before().map(|other| &other.meter.limit);
-        before.chain([&old.meter.limit, &new.limit])
+        let before = before().filter(|other| other.role != Role::Ceiling);
+        (before.map(|other| &other.meter.limit)).chain([&old.meter.limit, &new.limit])
     };
-    let meter = token_bucket(limits().map(lead).max()?, limits());
+    let burst = limits().map(Limit::burst).max()? + limits().map(lump).max()?;
+    let last = before().find(|other| other.role == Role::Ceiling);
+    let last = last.map(|other| &other.meter.limit);
+    let meter = token_bucket(
+        burst.max(last.map_or(0, Limit::burst)),
+        limits().chain(last),
+    );
     // It takes over no debt, or it could lock a key out.
     let empty = u128::from(meter.limit.burst()) * TOKEN;
     let mut spent = match &usage.dates {
@@ -67,13 +73,10 @@ pub(super) fn ceiling(
         }
         _ => usage.spent,
     };
-    // Just before its last step, it may have spent that step's count as well. That is a guess,
-    // so it takes nothing from the new limit's first balance, and leaves a full bucket full.
-    if let Some(age) = old.meter.since_step(now).filter(|_| spent > 0) {
-        let then = (spent + u128::from(old.meter.limit.count()) * TOKEN).min(empty);
-        let guess = spent_after(&meter, age, [(age, then)]);
-        let first = (u128::from(new.limit.burst()) * TOKEN).saturating_sub(usage.spent);
-        spent = spent.max(guess.min(empty - first));
+    // Just before its last step, it may have spent that step's count as well.
+    if let Some(age) = old.meter.since_step(now) {
+        let then = spent + u128::from(lump(&old.meter.limit)) * TOKEN;
+        spent = spent.max(spent_after(&meter, age, [(age, then.min(empty))]));
     }
     // One that is not a token bucket has been under a ceiling since it was set aside.
     for other in earlier.iter_mut().filter(|other| is_before(other)) {

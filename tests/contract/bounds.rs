@@ -78,22 +78,14 @@ fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
         let mut strictest = Model::new(&least, Side::Floor(0), F::START);
         let (longest_pause, changes_in) = (rng.u64(1..=12) * 250, rng.u8(1..=8));
         let (mut now, mut grants, mut history) = (0, Vec::new(), format!("new({})", pool[0]));
-        // A limit that is full has forgotten its last lump.
+        // A key that is dropped takes its last lump along.
         let (mut alone, mut forgotten_at) = (Model::new(&pool[0], Side::Floor(0), F::START), 0);
         for _ in 0..STEPS {
             let before = current;
             if rng.u8(..changes_in) == 0 {
                 current = usize::from(rng.u8(..pool.len() as u8));
             }
-            let bursts = pool[before]
-                .limits()
-                .iter()
-                .map(|limit| i128::from(limit.burst()));
-            if alone
-                .balances()
-                .zip(bursts)
-                .any(|(balance, burst)| balance == burst)
-            {
+            if F::FORGETS && alone.is_full() {
                 forgotten_at = now;
             }
             if current != before {

@@ -50,6 +50,7 @@ impl<const ALIGNED: bool> Lone<ALIGNED> {
 }
 
 impl<const ALIGNED: bool> Face for Lone<ALIGNED> {
+    const FORGETS: bool = false;
     const START: u64 = if ALIGNED { 20_820 * DAY } else { 0 };
     const SEQUENCES: u64 = if ALIGNED { 200 } else { 600 };
 

@@ -44,6 +44,8 @@ pub trait Face: Sized {
     const LIFETIME: u64 = 500 * YEAR;
     /// The largest cost that a leaky bucket takes, if its own debt limit is no lower.
     const MAX_COST: u64 = u64::MAX;
+    /// Whether it can drop a bucket that is full.
+    const FORGETS: bool = true;
     /// How many seeded sequences each property runs.
     const SEQUENCES: u64 = 150;
 

@@ -67,9 +67,11 @@ fn every_key_answers_as_if_the_process_had_never_stopped() {
                 1 => both
                     .iter()
                     .for_each(|limiter| limiter.block(&key, Duration::from_secs(cost)).unwrap()),
-                2 => both
-                    .iter()
-                    .for_each(|limiter| limiter.set_key_quota(&0, plan.clone()).unwrap()),
+                2 => both.iter().for_each(|limiter| {
+                    // A snapshot leaves full keys out, and a change can tell if one is still there.
+                    limiter.sweep();
+                    limiter.set_key_quota(&0, plan.clone()).unwrap();
+                }),
                 8 => both
                     .iter()
                     .for_each(|limiter| _ = limiter.remove_key_quota(&0)),

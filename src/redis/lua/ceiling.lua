@@ -2,19 +2,18 @@
 --
 -- Here token buckets need one too, since those that are set aside do not refill at the highest rate.
 
--- How far a limit alone can get ahead of its rate. A step's count can be had on each side of it.
-local function lead_of(meter)
-  return meter.burst + ((meter.kind == 's' or meter.kind == 'f') and meter.count or 0)
-end
+-- What a limit can grant at once beyond its burst: a step's count, on the other side of that step.
+local function lump_of(meter) return (meter.kind == 's' or meter.kind == 'f') and meter.count or 0 end
 
 -- The ceiling at `at` for the limit `new`, which follows `old` and those `before` it, if it needs one.
 local function ceiling_for(new, old, before, at)
-  local fastest, burst, last = old, 0, nil
+  local fastest, burst, lump, last = old, 0, 0, nil
   for _, meter in ipairs({ old, new, unpack(before) }) do
     if is_faster(meter, fastest) then fastest = meter end
-    if meter.role == CEILING then last = meter end
-    burst = max(burst, lead_of(meter))
+    if meter.role == CEILING then last = meter else burst = max(burst, meter.burst) end
+    lump = max(lump, lump_of(meter))
   end
+  burst = max(burst + lump, last and last.burst or 0)
   if not last and has_same_timing(old, new) and min(old.lack(), old.burst) <= new.burst then return nil end
 
   local count, period = fastest.count, fastest.period
@@ -23,12 +22,10 @@ local function ceiling_for(new, old, before, at)
   if old.kind == 'l' then
     backdate(ceiling, old, old.count, at)
     spent = ceiling.lack()
-  elseif lead_of(old) > old.burst and spent > 0 then
-    -- Just before its last step, it may have spent that step's count as well. That is a guess,
-    -- so it takes nothing from the new limit's first balance, and leaves a full bucket full.
+  elseif lump_of(old) > 0 then
+    -- Just before its last step, it may have spent that step's count as well.
     local _, starts = old.locate(at)
-    local guess = min(spent + old.count, burst) - (at - starts) * count / period
-    spent = max(spent, min(guess, burst - max(new.burst - spent, 0)))
+    spent = max(spent, min(spent + old.count, burst) - (at - starts) * count / period)
   end
   -- It takes over no debt, or it could lock a key out.
   spent = min(max(spent, last and last.lack() or 0), burst)
