@@ -9,6 +9,8 @@
 //! | first word | a key `K`, or a key as words | more words of the slot | a rule of its own |
 //! ```
 
+mod writer;
+
 use std::alloc::{self, Layout};
 use std::marker::PhantomData;
 use std::mem::needs_drop;
@@ -16,12 +18,13 @@ use std::ptr::NonNull;
 
 use crossbeam_utils::CachePadded;
 
+pub(crate) use self::writer::{NewKey, Writer};
 use super::checked::Checked;
 use super::cpu::prefetch;
-use super::slot::{Cell, Slot, Word};
+use super::slot::{Cell, Slot};
 use super::tags::{SLOTS, Tags};
 use crate::model::hint::less_likely;
-use crate::sync::{Acquire, Arc, AtomicU64, Mutex, MutexGuard, Relaxed, Release, contain_panic};
+use crate::sync::{Acquire, Arc, AtomicU64, Mutex, contain_panic};
 
 /// The types in an array.
 pub(crate) trait Parts {
@@ -42,12 +45,6 @@ pub(crate) struct Shape {
     /// The words of a slot: at least 1.
     pub(crate) width: u8,
     pub(crate) has_own_rules: bool,
-}
-
-/// A key to store.
-pub(crate) enum NewKey<'a, K> {
-    Words(&'a [u64]),
-    Owned(K),
 }
 
 #[repr(C)] // What a lookup reads comes first, in one cache line.
@@ -286,23 +283,6 @@ impl<P: Parts> Array<P> {
             indexes.map(|index| (index, unsafe { self.entry(index) }))
         })
     }
-
-    #[inline]
-    pub(crate) fn lock(&self) -> Writer<'_, P> {
-        let locked = self.locked.lock();
-        Writer {
-            array: self,
-            locked,
-        }
-    }
-
-    pub(crate) fn try_lock(&self) -> Option<Writer<'_, P>> {
-        let locked = self.locked.try_lock()?;
-        Some(Writer {
-            array: self,
-            locked,
-        })
-    }
 }
 
 impl<'a, P: Parts> Entry<'a, P> {
@@ -366,121 +346,6 @@ impl<'a, P: Parts> Entry<'a, P> {
     #[inline(always)]
     pub(crate) fn rule(self) -> &'a Arc<P::Rule> {
         self.own_rule().unwrap_or(&self.array.rule)
-    }
-}
-
-/// A locked array.
-pub(crate) struct Writer<'a, P: Parts> {
-    array: &'a Array<P>,
-    locked: MutexGuard<'a, Locked<P::Locked>>,
-}
-
-impl<'a, P: Parts> Writer<'a, P> {
-    /// The live entries.
-    pub(crate) fn len(&self) -> usize {
-        self.locked.live
-    }
-
-    /// The entries that were removed, and still take up room.
-    pub(crate) fn removed(&self) -> usize {
-        self.locked.written - self.locked.live
-    }
-
-    #[inline]
-    pub(crate) fn is_full(&self) -> bool {
-        self.locked.written >= self.array.capacity
-    }
-
-    #[inline]
-    pub(crate) fn state(&mut self) -> &mut P::Locked {
-        &mut self.locked.state
-    }
-
-    /// Adds an entry to an array that is not full and has the shape for it, and gives its index.
-    /// `fill` writes its slot, which starts as gone, before any reader can see it. Unless
-    /// `is_findable`, readers reach it only by its index until [`Writer::make_findable`].
-    #[inline(always)]
-    pub(crate) fn place(
-        &mut self,
-        (hash, key): (u64, NewKey<'_, P::Key>),
-        rule: Option<Arc<P::Rule>>,
-        is_findable: bool,
-        fill: impl FnOnce(Slot<'_, P::Heap>),
-    ) -> (usize, Entry<'a, P>) {
-        let array = self.array;
-        let has_shape = match &key {
-            NewKey::Words(words) => {
-                !words.is_empty() && words.len() == usize::from(array.shape.key_words)
-            }
-            NewKey::Owned(_) => array.shape.key_words == 0,
-        };
-        assert!(has_shape && !self.is_full() && (rule.is_none() || array.shape.has_own_rules));
-        let mut chunk = array.home(hash);
-        let (tags, slot) = loop {
-            // Only the lock's holder writes the tags.
-            let tags = Tags(array.tags[chunk].load(Relaxed));
-            if let Some(slot) = tags.free_from(array.favourite(hash) % SLOTS) {
-                break (tags, slot);
-            }
-            chunk = array.after(chunk);
-        };
-        let index = chunk * SLOTS + slot;
-        // SAFETY: the entry is within the allocation and was never tagged, so no reader looks at
-        // it, and the lock keeps other writers out. `has_shape` and `new` give each part its room.
-        let entry = unsafe {
-            array.checked[index].write(true);
-            let entry = array.entry(index);
-            entry.part(0).write(Cell::new(Word::<P::Heap>::GONE));
-            match key {
-                NewKey::Owned(key) => entry.part(Array::<P>::KEY_OFFSET).write(key),
-                NewKey::Words(words) => (entry.part::<u64>(Array::<P>::KEY_OFFSET).as_ptr())
-                    .copy_from_nonoverlapping(words.as_ptr(), words.len()),
-            }
-            for word in 0..usize::from(array.shape.width - 1) {
-                entry
-                    .part::<AtomicU64>(array.rest_offset)
-                    .add(word)
-                    .write(AtomicU64::new(0));
-            }
-            if array.shape.has_own_rules {
-                entry.part(array.rule_offset).write(rule);
-            }
-            entry
-        };
-        fill(entry.slot());
-        let tags = match is_findable {
-            true => tags.with_key(slot, hash),
-            false => tags.without_key(slot),
-        };
-        // Pairs with the loads in `find`, `iter` and `at`.
-        array.tags[chunk].store(tags.0, Release);
-        self.locked.written += 1;
-        self.locked.live += usize::from(is_findable);
-        (index, entry)
-    }
-
-    /// Lets lookups of `hash` find an entry that was placed out of their sight.
-    pub(crate) fn make_findable(&mut self, index: usize, hash: u64) {
-        assert!(self.array.at(index).is_some());
-        self.retag(index, |tags, slot| tags.with_key(slot, hash));
-        self.locked.live += 1;
-    }
-
-    /// Keeps lookups from finding a live entry.
-    #[inline]
-    pub(crate) fn remove(&mut self, index: usize) {
-        self.retag(index, |tags, slot| {
-            assert!(tags.is_live(slot));
-            tags.without_key(slot)
-        });
-        self.locked.live -= 1;
-    }
-
-    #[inline]
-    fn retag(&mut self, index: usize, change: impl FnOnce(Tags, usize) -> Tags) {
-        let tags = &self.array.tags[index / SLOTS];
-        // Only the lock's holder writes the tags. The release is as in `place`.
-        tags.store(change(Tags(tags.load(Relaxed)), index % SLOTS).0, Release);
     }
 }
 
