@@ -129,6 +129,7 @@ impl<K: Key, C: Contents> Table<K, C> {
     ) -> Option<Locked<'a, K, C>> {
         loop {
             let shard = self.shards.get(size, hash, guard)?;
+            shard.prefetch_free(hash);
             if let Some(locked) = self.current(shard, shard.lock()) {
                 return Some(locked);
             }

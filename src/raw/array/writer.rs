@@ -1,9 +1,10 @@
 //! Adding entries to an array and removing them, under its lock.
 
 use super::{Array, Entry, Locked, Parts};
+use crate::raw::cpu::prefetch;
 use crate::raw::slot::{Cell, Slot, Word};
 use crate::raw::tags::{SLOTS, Tags};
-use crate::sync::{Arc, AtomicU64, MutexGuard, Relaxed, Release};
+use crate::sync::{Arc, AtomicU64, LOOM, MutexGuard, Relaxed, Release};
 
 /// A key to store.
 pub(crate) enum NewKey<'a, K> {
@@ -12,6 +13,30 @@ pub(crate) enum NewKey<'a, K> {
 }
 
 impl<P: Parts> Array<P> {
+    /// Starts to fetch the entry that a new key with `hash` most likely gets. Unlocking has to
+    /// wait for the write to it.
+    #[inline(always)]
+    pub(crate) fn prefetch_free(&self, hash: u64) {
+        if !LOOM {
+            let index = self.first_free(hash).0;
+            prefetch(self.entries.as_ptr().wrapping_add(index * self.stride));
+        }
+    }
+
+    /// The index of the entry that a new key with `hash` gets, and the tags of its chunk.
+    #[inline(always)]
+    fn first_free(&self, hash: u64) -> (usize, Tags) {
+        let mut chunk = self.home(hash);
+        loop {
+            // Only the lock's holder writes the tags. To anyone else they are just a hint.
+            let tags = Tags(self.tags[chunk].load(Relaxed));
+            if let Some(slot) = tags.free_from(self.favourite(hash) % SLOTS) {
+                return (chunk * SLOTS + slot, tags);
+            }
+            chunk = self.after(chunk);
+        }
+    }
+
     #[inline]
     pub(crate) fn lock(&self) -> Writer<'_, P> {
         let locked = self.locked.lock();
@@ -76,16 +101,8 @@ impl<'a, P: Parts> Writer<'a, P> {
             NewKey::Owned(_) => array.shape.key_words == 0,
         };
         assert!(has_shape && !self.is_full() && (rule.is_none() || array.shape.has_own_rules));
-        let mut chunk = array.home(hash);
-        let (tags, slot) = loop {
-            // Only the lock's holder writes the tags.
-            let tags = Tags(array.tags[chunk].load(Relaxed));
-            if let Some(slot) = tags.free_from(array.favourite(hash) % SLOTS) {
-                break (tags, slot);
-            }
-            chunk = array.after(chunk);
-        };
-        let index = chunk * SLOTS + slot;
+        let (index, tags) = array.first_free(hash);
+        let (chunk, slot) = (index / SLOTS, index % SLOTS);
         // SAFETY: the entry is within the allocation and was never tagged, so no reader looks at
         // it, and the lock keeps other writers out. `has_shape` and `new` give each part its room.
         let entry = unsafe {
