@@ -44,16 +44,11 @@ impl Carry<'_> {
     /// Its state, after the predecessor `old`. It adds to `kept` what has to hold it back.
     pub(super) fn first_state(
         &self,
-        old: Option<&mut Earlier>,
+        old: &mut Earlier,
         earlier: &mut [Earlier],
         kept: &mut Vec<Earlier>,
     ) -> State {
         let (meter, now, successor) = (self.meter, self.now, Some(self.index));
-        let returning = earlier.iter_mut().filter(|it| it.is(&meter.limit));
-        let returning = returning.map(|it| it.usage(now)).max_by_key(|it| it.spent);
-        let Some(old) = old else {
-            return returning.map_or_else(|| meter.full(now), |usage| adopt(meter, &usage, now));
-        };
         if old.is(&meter.limit) {
             let holds_back = |it: &&Earlier| it.successor == old.successor && it.role.holds_back();
             let same = earlier.iter().filter(holds_back).cloned();
@@ -65,6 +60,8 @@ impl Carry<'_> {
             };
         }
 
+        let returning = earlier.iter_mut().filter(|it| it.is(&meter.limit));
+        let returning = returning.map(|it| it.usage(now)).max_by_key(|it| it.spent);
         let still_held = old.successor.and_then(|at| self.still_held(earlier, at));
         let (state, newly_held) = match returning {
             Some(usage) => (self.resume(&usage, old), None),

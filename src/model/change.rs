@@ -67,32 +67,16 @@ impl<'a> Change<'a> {
         let mut old: SmallVec<[Earlier; 1]> = old.collect();
 
         let mut kept = Vec::new();
-        for (index, meter) in self.new.meters().iter().enumerate() {
+        for (index, &from) in self.predecessors.iter().enumerate() {
             let mut dropped;
-            let mut old = match self.predecessors[index] {
+            let old = match from {
                 Some(at) => Some(&mut old[at]),
                 None => {
-                    dropped = nearest_aside(&meter.limit, &earlier);
+                    dropped = nearest_aside(&self.new.meters()[index].limit, &earlier);
                     dropped.as_mut()
                 }
             };
-            let carry = Carry {
-                meter,
-                index,
-                start: self.new.start,
-                now,
-            };
-            let mut state = carry.first_state(old.as_deref_mut(), &mut earlier, &mut kept);
-            if let Some(old) = old {
-                kept.extend(ceiling((meter, index), old, &mut earlier, now));
-                let before = earlier.iter().filter(|it| it.successor == old.successor);
-                let mut aside: Vec<_> = before.filter(|it| it.limit().is_some()).cloned().collect();
-                if !is_covered(old, (meter, &mut state), now) {
-                    aside.push(set_aside(old.clone(), now));
-                }
-                kept.extend(follow(aside, (meter, index), now));
-            }
-            bucket.states.push(state);
+            (bucket.states).push(self.start(index, (old, &mut earlier), &mut kept, now));
         }
 
         // A limit that nothing takes over from can still come back.
@@ -103,16 +87,39 @@ impl<'a> Change<'a> {
         let old = old.into_iter().filter(is_dropped);
         earlier.retain(is_dropped);
         earlier.extend(old.map(|old| set_aside(old, now)));
-        kept.extend(
-            largest(earlier, MAX_ASIDE)
-                .into_iter()
-                .map(|dropped| Earlier {
-                    successor: None,
-                    ..dropped
-                }),
-        );
+        earlier.iter_mut().for_each(|it| it.successor = None);
+        kept.extend(largest(earlier, MAX_ASIDE));
         bucket.set_earlier(kept);
         bucket.forget_spent_earlier(self.new, now);
+    }
+
+    /// The state of the new limit at `index`, which follows `old`. It adds its earlier limits to `kept`.
+    fn start(
+        &self,
+        index: usize,
+        (old, earlier): (Option<&mut Earlier>, &mut [Earlier]),
+        kept: &mut Vec<Earlier>,
+        now: Now,
+    ) -> State {
+        let (meter, start) = (&self.new.meters()[index], self.new.start);
+        let Some(old) = old else {
+            return meter.full(now);
+        };
+        let carry = Carry {
+            meter,
+            index,
+            start,
+            now,
+        };
+        let mut state = carry.first_state(old, earlier, kept);
+        kept.extend(ceiling((meter, index), old, earlier, now));
+        let before = earlier.iter().filter(|it| it.successor == old.successor);
+        let mut aside: Vec<_> = before.filter(|it| it.limit().is_some()).cloned().collect();
+        if !is_covered(old, (meter, &mut state), now) {
+            aside.push(set_aside(old.clone(), now));
+        }
+        kept.extend(follow(aside, (meter, index), now));
+        state
     }
 
     /// Whether the new rule has `limit`.

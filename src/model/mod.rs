@@ -9,6 +9,7 @@
 //! | state | what is stored for one limit |
 //! | balance | a state opened at one moment, to read or change |
 //! | bucket | all that is stored for one key, or for one `Limiter` |
+//! | earlier limit | a meter and a state that a bucket keeps after a change of quota |
 
 pub(crate) mod algorithm;
 mod allowance;

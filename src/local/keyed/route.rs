@@ -74,6 +74,20 @@ pub(crate) enum Retry {
     AfterMakingRoom,
 }
 
+/// The shard, if one more entry with this rule of its own fits. Otherwise it is replaced.
+#[inline(always)]
+fn with_room<'a, K: Key>(
+    shard: Locked<'a, K, Buckets>,
+    own_rule: Option<&Arc<Rule>>,
+    wakeups: &mut Wakeups,
+) -> Result<Locked<'a, K, Buckets>, Retry> {
+    if shard.has_room(own_rule) {
+        return Ok(shard);
+    }
+    shard.grow(own_rule, wakeups);
+    Err(Retry::Now)
+}
+
 impl<K: Key> Keys<K> {
     #[inline(always)]
     pub(crate) fn time(&self) -> &Timeline {
@@ -169,12 +183,12 @@ impl<K: Key> Keys<K> {
                 return self.run_new((shard, probe), rule.as_ref(), &mut operation, wakeups);
             };
             if !suits::<O>(entry.rule(), plan) {
-                (shard, entry) = self.change_rule((shard, probe, entry), rule.as_ref(), wakeups)?;
+                shard = with_room(shard, rule.as_ref(), wakeups)?;
+                entry = self.change_rule(&mut shard, (probe, entry), rule.as_ref(), wakeups)?;
             }
             // Under the lock, so that a call with another plan cannot change the quota back first.
             let (state, first) = ((entry.slot(), &**entry.rule()), Miss::NotTried);
             let timed = driver::run(state, self.time(), (&mut operation, first), wakeups);
-            drop(shard);
             timed.ok_or(Retry::Now)
         });
         self.table.sweep_if_due(now);
@@ -217,10 +231,7 @@ impl<K: Key> Keys<K> {
         let (mut seat, has_floor) = (None, !shard.floor().is_empty());
         // Even a look can start a block, if the floor denies it.
         if operation.writes() || O::DECIDES && rule.can_block && has_floor {
-            if !shard.has_room(own_rule) {
-                shard.grow(own_rule, wakeups);
-                return Err(Retry::Now);
-            }
+            shard = with_room(shard, own_rule, wakeups)?;
             probe.prepare();
             if !Buckets::is_pinned(rule) {
                 seat = Some(self.table.seat().ok_or(Retry::AfterMakingRoom)?);
@@ -283,29 +294,22 @@ impl<K: Key> Keys<K> {
         Some(bucket)
     }
 
-    /// Puts a key that has a slot under a rule of its own, or with `None` under the limiter's.
+    /// Moves a key's `entry` to a rule of its own, or with `None` to the limiter's, and gives the
+    /// new entry. The shard [has room](with_room) for that.
     fn change_rule<'a, Q: Lookup<K> + ?Sized>(
         &self,
-        (mut shard, probe, entry): (
-            Locked<'a, K, Buckets>,
-            &mut Probe<'_, K, Q>,
-            Entry<'a, K, Buckets>,
-        ),
+        shard: &mut Locked<'a, K, Buckets>,
+        (probe, entry): (&mut Probe<'_, K, Q>, Entry<'a, K, Buckets>),
         own_rule: Option<&Arc<Rule>>,
         wakeups: &mut Wakeups,
-    ) -> Result<(Locked<'a, K, Buckets>, Entry<'a, K, Buckets>), Retry> {
-        if !shard.has_room(own_rule) {
-            shard.grow(own_rule, wakeups);
-            return Err(Retry::Now);
-        }
+    ) -> Result<Entry<'a, K, Buckets>, Retry> {
         probe.prepare();
         let needs_seat = Buckets::is_pinned(entry.rule())
             && !own_rule.is_some_and(|rule| Buckets::is_pinned(rule));
         let seat = needs_seat
             .then(|| self.table.seat().ok_or(Retry::AfterMakingRoom))
             .transpose()?;
-        let entry = shard.change_rule((probe, entry), (own_rule.cloned(), seat), wakeups);
-        Ok((shard, entry))
+        Ok(shard.change_rule((probe, entry), (own_rule.cloned(), seat), wakeups))
     }
 
     /// Gives a key a quota of its own, or with `None` the limiter's. Says whether it had one.
@@ -325,7 +329,8 @@ impl<K: Key> Keys<K> {
                     (_, None) if !had_own => {}
                     (Some(old), Some(new)) if Arc::ptr_eq(old.rule(), new) => {}
                     (Some(old), _) => {
-                        _ = self.change_rule((shard, probe, old), rule.as_ref(), wakeups)?
+                        let shard = &mut with_room(shard, rule.as_ref(), wakeups)?;
+                        self.change_rule(shard, (probe, old), rule.as_ref(), wakeups)?;
                     }
                     (None, _) => {
                         _ = self.run_new((shard, probe), rule.as_ref(), &mut Credit(0), wakeups)?
