@@ -248,15 +248,19 @@ pub(super) fn take_all(claims: &[&dyn Claim], mode: Mode) -> Decision {
             return Err(longest_wait(claims, mode, by_claim(index, denied)));
         }
     }
-    let (mut all, mut taken) = (Granted::UNLIMITED, Taken::of(claims));
+    let (mut all, mut dates) = (Granted::UNLIMITED, SmallVec::<[Now; 4]>::new());
     for (index, claim) in claims.iter().enumerate() {
+        let rollback = Rollback(claims, &dates);
         let (decision, date) = decide(*claim, mode, false, &mut reading);
-        all = all.and(decision.map_err(|denied| by_claim(index, denied))?);
+        match decision {
+            Ok(granted) => all = all.and(granted),
+            Err(denied) => return Err(by_claim(index, denied)),
+        }
+        rollback.cancel();
         if index + 1 < claims.len() {
-            taken.dates.push(date);
+            dates.push(date);
         }
     }
-    taken.keep();
     Ok(all)
 }
 
@@ -291,39 +295,29 @@ fn longest_wait(claims: &[&dyn Claim], mode: Mode, denied: Denied) -> Denied {
         .fold(first, Denied::and)
 }
 
-/// The first claims, which were granted at `dates`. They are given back on drop, so that a denial
-/// and a panic in a later claim's key both leave nothing taken.
-pub(super) struct Taken<'a> {
-    claims: &'a [&'a dyn Claim],
-    pub(super) dates: SmallVec<[Now; 4]>,
-}
+/// The first claims, which were granted at these dates. Dropping it gives them back, so that a
+/// panic in a later claim's key leaves nothing taken either.
+pub(super) struct Rollback<'a>(pub(super) &'a [&'a dyn Claim], pub(super) &'a [Now]);
 
-impl<'a> Taken<'a> {
+impl Rollback<'_> {
     #[inline(always)]
-    pub(super) fn of(claims: &'a [&'a dyn Claim]) -> Self {
-        let dates = SmallVec::new();
-        Self { claims, dates }
-    }
-
-    #[inline(always)]
-    pub(super) fn keep(mut self) {
-        self.claims = &[];
-    }
-
-    #[cold]
-    fn give_back(&self) {
-        for (claim, &date) in self.claims.iter().zip(&self.dates).rev() {
-            contain_panic(|| claim.give_back(date));
-        }
+    pub(super) fn cancel(self) {
+        core::mem::forget(self);
     }
 }
 
-impl Drop for Taken<'_> {
+impl Drop for Rollback<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.claims.is_empty() {
-            self.give_back();
-        }
+        give_back(self.0, self.1);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn give_back(claims: &[&dyn Claim], dates: &[Now]) {
+    for (claim, &date) in claims.iter().zip(dates).rev() {
+        contain_panic(|| claim.give_back(date));
     }
 }
 

@@ -134,7 +134,7 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
         count.fetch_add(dropped as u64, Relaxed);
         if self.writer.removed() > self.writer.len() {
             // As many will come before its next turn. This much room saves all but one rebuild.
-            self.writer.state().expected = dropped * 2 / 3;
+            self.writer.state().expected = (dropped * 2 / 3) as u32;
             self.rebuild(None, None, deferred);
         }
     }

@@ -86,12 +86,12 @@ pub(crate) struct ShardState<F> {
     pub(super) evicted_at: u64,
     /// A bit for each entry that came while the table was over a quarter full. Only those are
     /// dropped at the cap.
-    latecomers: Vec<u64>,
+    latecomers: Box<[u64]>,
     /// The bits count only until the table is next under a quarter full, which changes this number.
     crowding: u64,
     pub(super) dropped: Dropped,
     /// How many keys the next array should have room for, beyond those that it starts with.
-    pub(super) expected: usize,
+    pub(super) expected: u32,
 }
 
 impl<F> ShardState<F> {
@@ -104,7 +104,7 @@ impl<F> ShardState<F> {
     #[inline]
     pub(super) fn mark_latecomer(&mut self, index: usize, slots: usize, crowding: u64) {
         if self.crowding != crowding || self.latecomers.is_empty() {
-            (self.latecomers, self.crowding) = (vec![0; slots.div_ceil(64)], crowding);
+            (self.latecomers, self.crowding) = (vec![0; slots.div_ceil(64)].into(), crowding);
         }
         self.latecomers[index / 64] |= 1 << (index % 64);
     }

@@ -180,7 +180,7 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
         state.dropped = sources[0].writer.state().dropped;
         state.evicted_at = sources.iter_mut().map(Self::evicted_at).fold(0, u64::max);
         (table.contents).settle_floor(&mut state.floor, rule, table.contents.now());
-        let expected = sources[0].writer.state().expected;
+        let expected = sources[0].writer.state().expected as usize;
         Array::new(
             room.max(len + 1 + expected),
             dense,

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::waiting::{Place, Progress, Wait, is_final};
 use crate::local::account::{Mode, Patience, Ticket, Turn};
-use crate::local::claim::{Claim, Taken, by_claim, take_all};
+use crate::local::claim::{Claim, Rollback, by_claim, take_all};
 use crate::model::decision::{Decision, Granted};
 use crate::model::standing::Standing;
 use crate::model::time::Now;
@@ -56,8 +56,9 @@ impl<'a> JointWait<'a> {
 
     /// Takes every claim, dated alike. `None` if a charge, a block or a new quota came in between.
     fn serve(&mut self, overdue: u64) -> Option<Decision> {
-        let mut taken = Taken::of(self.claims);
+        let mut dates = SmallVec::<[Now; 2]>::new();
         for (claim, place) in self.claims.iter().zip(&self.places) {
+            let rollback = Rollback(self.claims, &dates);
             let mut date = place.ticket.is_none().then(Now::default);
             if let Some(ticket) = place.ticket {
                 claim.line().with_account(false, &mut |account| {
@@ -71,9 +72,10 @@ impl<'a> JointWait<'a> {
                     }
                 });
             }
-            taken.dates.push(date?);
+            let date = date?;
+            rollback.cancel();
+            dates.push(date);
         }
-        taken.keep();
         let mut all = Granted::UNLIMITED;
         for (claim, place) in self.claims.iter().zip(&mut self.places) {
             if let Some(ticket) = place.ticket.take() {
