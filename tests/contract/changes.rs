@@ -337,6 +337,14 @@ pub fn a_limit_that_comes_back_takes_over_a_debt_and_no_other_charge<F: Face>() 
     assert_eq!(face.available(), 0);
 }
 
+pub fn a_sliding_counters_debt_is_carried_in_whole_tokens<F: Face>() {
+    let mut face = full::<F>("3/s sliding");
+    assert!(face.charge(8));
+    face.advance(1_100 * MS);
+    assert!(face.set_quota(quota("1/min")));
+    assert_waits(&mut face, 1, 6 * 60 * SECOND);
+}
+
 pub fn a_debt_of_centuries_goes_through_changes<F: Face>() {
     let mut face = full::<F>("1000000/day");
     assert!(face.charge(1_400_000));

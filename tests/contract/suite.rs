@@ -133,6 +133,7 @@ macro_rules! contract {
                 limits_can_be_added_and_dropped,
                 a_debt_is_carried_whole,
                 a_limit_that_comes_back_takes_over_a_debt_and_no_other_charge,
+                a_sliding_counters_debt_is_carried_in_whole_tokens,
                 a_debt_of_centuries_goes_through_changes,
                 a_refund_reaches_an_earlier_limit_only_if_the_grant_did,
                 a_cut_locks_out_for_one_refill_at_most,

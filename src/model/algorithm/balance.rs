@@ -144,9 +144,13 @@ impl Usage {
         self
     }
 
-    /// What counts as spent under a limit that holds `burst`.
+    /// What counts as spent under a limit that holds `burst`. A sliding counter's is rounded up.
     pub(crate) fn carried(&self, burst: u64) -> u128 {
-        (self.spent - self.debt()).min(u128::from(burst) * TOKEN) + self.debt()
+        let exact = (self.spent - self.debt()).min(u128::from(burst) * TOKEN) + self.debt();
+        match self.dates {
+            Dates::Windows { .. } => exact.next_multiple_of(TOKEN),
+            _ => exact,
+        }
     }
 }
 
