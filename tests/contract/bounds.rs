@@ -50,7 +50,8 @@ fn strictest(limits: &Quota) -> (Quota, u64) {
         .all(|limit| limit.kind() == Kind::Bucket)
     {
         true => (Quota::from(*slowest).burst(smallest), 0),
-        // A smaller burst starts with what the larger one has spent.
+        // A smaller burst starts with what the larger one has spent. That can add up over many
+        // cuts, but in these runs it stays within one burst.
         false => (limits.clone(), if smallest < largest { largest } else { 0 }),
     }
 }

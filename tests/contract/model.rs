@@ -463,7 +463,7 @@ impl Meter {
             .burst(burst)
             .limits()[0];
         let mut bound = Self::full(limit, self.side, self.now);
-        let spent = i128::from(lead(&self.limit)) - self.balance().max(0);
+        let spent = i128::from(lead(&self.limit)) - self.balance();
         bound.charge(spent.min(i128::from(burst) - new.balance().max(0)));
         bound
     }
