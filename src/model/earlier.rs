@@ -20,7 +20,8 @@ pub(crate) struct Earlier {
     pub(crate) successor: Option<usize>,
     /// When it is forgotten, unless it lasts until its successor has spent as much.
     pub(crate) until: u64,
-    /// Whether it has been too empty to count a grant. It then gets no refund, which may be that grant's.
+    /// Whether it is an old limit that has been too empty to count a grant. It then gets no refund,
+    /// which may be that grant's.
     pub(crate) has_missed: bool,
 }
 
@@ -109,13 +110,14 @@ pub(super) fn largest(mut aside: Vec<Earlier>, most: usize) -> Vec<Earlier> {
 pub(super) fn debit(list: &mut [Earlier], now: Now, tokens: u64, owed: u64) {
     for earlier in list {
         let owed = if earlier.limit().is_some() { 0 } else { owed };
-        earlier.has_missed |= earlier.open(now, |balance| {
+        let misses = earlier.open(now, |balance| {
             let (spent, empty) = (balance.spent(), u128::from(balance.burst()) * TOKEN);
             let deepest = spent.max(empty) + u128::from(owed) * TOKEN;
             let wanted = spent + u128::from(tokens) * TOKEN;
             balance.spend_up_to(wanted.min(deepest));
             wanted > deepest
         });
+        earlier.has_missed |= misses && matches!(earlier.role, Role::SetAside(_) | Role::Source);
     }
 }
 

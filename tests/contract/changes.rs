@@ -184,6 +184,20 @@ pub fn what_is_held_back_stays_so_through_further_changes<F: Face>() {
     }
 }
 
+pub fn a_refund_is_not_held_back<F: Face>() {
+    let mut face = full::<F>("10/min");
+    face.advance(HOUR);
+    face.try_acquire(10).unwrap();
+    assert!(face.set_quota(quota("30/min fixed")));
+    // The first goes beyond the old limit, and the second beyond the first balance.
+    assert_eq!(
+        harvest(&mut face, 0, 1) + harvest(&mut face, 12 * SECOND, 1),
+        22
+    );
+    face.refund(5);
+    assert_eq!(face.available(), 5);
+}
+
 pub fn a_charge_beyond_what_is_held_back_is_owed<F: Face>() {
     let mut face = holding_back::<F>();
     assert!(face.charge(7));

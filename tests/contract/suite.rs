@@ -121,6 +121,7 @@ macro_rules! contract {
                 alternating_quotas_do_not_add_their_rates,
                 a_change_makes_nobody_wait_twice_for_the_same_tokens,
                 what_is_held_back_stays_so_through_further_changes,
+                a_refund_is_not_held_back,
                 a_charge_beyond_what_is_held_back_is_owed,
                 quick_changes_do_not_prolong_a_lock_out,
                 a_change_gives_no_third_window_at_once,

@@ -109,12 +109,12 @@ pub(super) struct EarlierRecord {
 }
 
 /// Each but a ceiling has its limit, as text, unless it is `Carried` or a `Source` and a token
-/// bucket. Those two also say whether they have been too empty to count a grant.
+/// bucket. A source also says whether it has been too empty to count a grant.
 #[derive(Serialize, Deserialize)]
 pub(super) enum RoleRecord {
     Ceiling,
     SetAside(String),
     SetAsideAndMissed(String),
-    Carried(Option<String>, bool),
+    Carried(Option<String>),
     Source(Option<String>, bool),
 }

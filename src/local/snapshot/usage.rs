@@ -110,7 +110,7 @@ impl EarlierRecord {
                     RoleRecord::SetAsideAndMissed(limit.to_string())
                 }
                 Role::SetAside(limit) => RoleRecord::SetAside(limit.to_string()),
-                Role::Carried => RoleRecord::Carried(text(), has_missed),
+                Role::Carried => RoleRecord::Carried(text()),
                 Role::Source => RoleRecord::Source(text(), has_missed),
             },
             bucket: is_smooth.then(|| (limit.count(), limit.period_nanos(), limit.burst())),
@@ -125,9 +125,8 @@ impl EarlierRecord {
             RoleRecord::Ceiling => (None, false),
             RoleRecord::SetAside(text) => (Some(text), false),
             RoleRecord::SetAsideAndMissed(text) => (Some(text), true),
-            RoleRecord::Carried(text, missed) | RoleRecord::Source(text, missed) => {
-                (text.as_ref(), *missed)
-            }
+            RoleRecord::Carried(text) => (text.as_ref(), false),
+            RoleRecord::Source(text, missed) => (text.as_ref(), *missed),
         };
         let limit = match text.map(|text| text.parse::<Quota>()) {
             Some(quota) => Some(
