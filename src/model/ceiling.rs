@@ -38,17 +38,14 @@ pub(super) fn ceiling(
     earlier: &mut [Earlier],
     now: Now,
 ) -> Option<Earlier> {
-    let (successor, spent) = (
-        old.successor,
-        old.spent(now)
-            .div_ceil(TOKEN)
-            .min(old.meter.limit.burst().into()),
-    );
+    let successor = old.successor;
     let is_before = |other: &Earlier| other.successor == successor;
     let before = || earlier.iter().filter(|other| is_before(other));
     let is_bucket = |other: &Earlier| other.limit().is_some() && other.meter.is_smooth();
     let only_buckets = old.meter.is_smooth() && new.is_smooth() && before().all(is_bucket);
-    let loses_nothing = before().count() == 0 && spent <= new.limit.burst().into();
+    let in_tokens = |meter: &Meter| u128::from(meter.limit.burst()) * TOKEN;
+    let fits = old.spent(now).min(in_tokens(&old.meter)) <= in_tokens(new);
+    let loses_nothing = fits && before().count() == 0;
     if only_buckets || old.meter.has_timing_of(new) && loses_nothing {
         return None;
     }
@@ -64,8 +61,8 @@ pub(super) fn ceiling(
         burst.max(last.map_or(0, Limit::burst)),
         limits().chain(last),
     );
-    // It takes over no debt, or it could lock a key out.
-    let empty = u128::from(meter.limit.burst()) * TOKEN;
+    // It never starts in debt, or it could lock a key out.
+    let empty = in_tokens(&meter);
     let mut spent = match &usage.dates {
         Dates::Entries(calls) => {
             let calls = calls.iter().map(|&(age, n)| (age, u128::from(n) * TOKEN));

@@ -27,7 +27,7 @@ local function ceiling_for(new, old, before, at)
     local _, starts = old.locate(at)
     spent = max(spent, min(spent + old.count, burst) - (at - starts) * count / period)
   end
-  -- It takes over no debt, or it could lock a key out.
+  -- It never starts in debt, or it could lock a key out.
   spent = min(max(spent, last and last.lack() or 0), burst)
   ceiling.restore(at, math.ceil(spent), min(math.ceil(-spent % 1 * period), period - 1))
   return ceiling

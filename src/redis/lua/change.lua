@@ -50,7 +50,8 @@ local function change(own, old, earlier, stamp, at)
     end
     if source then
       local ceiling = ceiling_for(meter, source, before, at)
-      kept[#kept + 1], is_followed[place[source] or source] = ceiling and keep_as(ceiling, CEILING, index, at), true
+      if ceiling then kept[#kept + 1] = keep_as(ceiling, CEILING, index, at) end
+      is_followed[place[source] or source] = true
       if source ~= meter and source ~= returning then set_aside(source, index, keep[source] or source.keep) end
       for _, other in ipairs(before) do
         if other.role == ASIDE and other.returns_as ~= meter then set_aside(other, index, other.keep) end

@@ -173,7 +173,7 @@ end
 -- Calls `give` as `by_receipt` would, but for an old limit that may have missed the grant.
 local function refund(receipt, give)
   by_receipt(receipt, function(meter, ...)
-    if not meter.has_missed or meter.role == CARRIED or meter.role == CEILING then give(meter, ...) end
+    if not meter.has_missed then give(meter, ...) end
   end)
 end
 

@@ -9,7 +9,7 @@
 
 local ASIDE, CEILING, CARRIED, SOURCE = 'k', 't', 'n', 'o'
 -- In a value's head, the role and the owner come before the limit, unless they are `k1`. An `x`
--- follows if the limit `has_missed` a grant, being too empty. It then gets no refund.
+-- follows if an old limit `has_missed` a grant, being too empty. It then gets no refund.
 local TAG = '([knot]?%d*x?)'
 
 local function read_tag(tag)
@@ -25,6 +25,15 @@ end
 local function keep_as(meter, role, owner, keep)
   meter.role, meter.owner, meter.keep = role, owner, min(keep, EXACT - 1)
   return meter
+end
+
+-- Charges the meter of a quota that did not grant the tokens. Unless they are `owed` it stops at
+-- empty, for a generous quota must not run up a debt under a strict one.
+local function debit_kept(meter, at, tokens, owed)
+  local room = meter.advance(at) + (owed and max_debt(meter) or 0)
+  if room >= 0 then meter.debit(min(tokens, room), tokens > room) end
+  local is_old = meter.role == ASIDE or meter.role == SOURCE
+  if is_old and tokens > max(room, 0) then meter.has_missed = true end
 end
 
 -- For each of the `own` limits, its restraints by role. Gives nothing if there are none.

@@ -60,14 +60,6 @@ local function max_debt(meter)
   return min(muldiv(meter.count, TEN_YEARS, meter.period), MAX_TOKENS)
 end
 
--- Charges the meter of a quota that did not grant the tokens. Unless they are `owed` it stops at
--- empty, for a generous quota must not run up a debt under a strict one.
-local function debit_kept(meter, at, tokens, owed)
-  local room = meter.advance(at) + (owed and max_debt(meter) or 0)
-  if room >= 0 then meter.debit(min(tokens, room), tokens > room) end
-  if tokens > room and tokens > 0 and meter.keep then meter.has_missed = true end
-end
-
 -- Sorts meters by the numbers that `key` lists for each, and leaves equals in their order.
 local function sort_by(meters, key)
   local keys = {}
