@@ -220,6 +220,13 @@ impl Bucket {
         self.blocked_for(now) == 0 && self.earlier.is_none() && self.limits(rule, now).spent() == 0
     }
 
+    /// Whether it may have spent a window's tokens just before its last step. A change of quota has
+    /// to allow for those, even if it is full now.
+    pub(crate) fn is_fresh_from_step(&self, rule: &Rule, now: Now) -> bool {
+        let mut limits = rule.meters().iter().zip(&self.states);
+        limits.any(|(meter, state)| meter.is_fresh_from_step(state, now))
+    }
+
     /// The most that any limit has spent, earlier ones included. A block counts as more than any.
     pub(crate) fn spent(&mut self, rule: &Rule, now: Now) -> u128 {
         let own = self.limits(rule, now).spent();

@@ -60,15 +60,27 @@ impl Carry<'_> {
             };
         }
 
-        let returning = earlier.iter_mut().filter(|it| it.is(&meter.limit));
-        let returning = returning.map(|it| it.usage(now)).max_by_key(|it| it.spent);
         let still_held = old.successor.and_then(|at| self.still_held(earlier, at));
-        let (state, newly_held) = match returning {
-            Some(usage) => (self.resume(&usage, old), None),
-            None => self.take_over(old, earlier),
+        let returning = earlier.iter_mut().filter(|it| it.is(&meter.limit));
+        let returning = returning.map(|it| (it.usage(now), it.has_missed));
+        let (state, held) = match returning.max_by_key(|it| it.0.spent) {
+            Some((usage, has_missed)) => {
+                let (state, mut held) = (self.resume(&usage, old), still_held);
+                // One that has counted every grant waits for no other limit. As its own source it
+                // passes the hold on to the next.
+                if let Some(HeldBack { source, .. }) = held.as_mut().filter(|_| !has_missed) {
+                    (source.meter, source.state) = (meter.clone(), state.clone());
+                }
+                (state, held)
+            }
+            None => {
+                let (state, held) = self.take_over(old, earlier);
+                let held = held.into_iter().chain(still_held).max_by_key(|it| it.spent);
+                (state, held)
+            }
         };
-        let held = newly_held.into_iter().chain(still_held);
-        if let Some(HeldBack { spent, source }) = held.max_by_key(|it| it.spent) {
+        let held = held.map(|held| self.lighten(held, old.successor, earlier));
+        if let Some(HeldBack { spent, source }) = held {
             let mut carried = Earlier {
                 role: Role::Carried,
                 meter: meter.clone(),
@@ -119,6 +131,38 @@ impl Carry<'_> {
             HeldBack { spent, source }
         });
         (state, held)
+    }
+
+    /// After a cut, `held` may be tokens that its source had itself only taken over. So no more is
+    /// held than a limit from `before` has spent, if that has counted every grant. The source is the
+    /// one of those that has this limit's timing, or else will be full first.
+    fn lighten(
+        &self,
+        mut held: HeldBack,
+        before: Option<usize>,
+        earlier: &mut [Earlier],
+    ) -> HeldBack {
+        let (burst, now) = (self.meter.limit.burst(), self.now);
+        if held.source.meter.limit.burst() <= burst {
+            return held;
+        }
+        let rank = |it: &Earlier, until| (!it.meter.has_timing_of(self.meter), until);
+        let is_whole = |it: &&mut Earlier| {
+            it.successor == before
+                && !it.has_missed
+                && it.limit().is_some_and(|it| it.burst() >= burst)
+        };
+        for other in earlier.iter_mut().filter(is_whole) {
+            held.spent = held.spent.min(other.usage(now).carried(burst));
+            let until = other.full_at(now);
+            if rank(other, until) < rank(&held.source, held.source.until) {
+                held.source = Earlier {
+                    until,
+                    ..other.clone()
+                };
+            }
+        }
+        held
     }
 
     /// What an earlier change still holds back from the old limit at `index`. However many changes

@@ -12,12 +12,14 @@
 //! 5. Where a window or a log is involved, grants also have to fit a [ceiling](super::ceiling).
 //!
 //! A token bucket that is set aside refills at the highest rate that has followed it. It and a
-//! ceiling are kept until their successor has spent as much; any other until it would have been full.
+//! ceiling are kept until their successor has spent as much. The others are kept until all the limits
+//! of the change would have been full, since a long window goes on counting what a short one has freed.
 
 use alloc::vec::Vec;
 
 use smallvec::SmallVec;
 
+use super::algorithm::TOKEN;
 use super::bucket::Bucket;
 use super::carry::{Carry, adopt};
 use super::ceiling::ceiling;
@@ -56,27 +58,36 @@ impl<'a> Change<'a> {
         bucket.forget_spent_earlier(self.old, now);
         let mut earlier = bucket.take_earlier();
         let old = self.old.meters().iter().zip(bucket.states.drain(..));
-        let old = old.enumerate().map(|(index, (meter, state))| Earlier {
-            role: Role::SetAside(meter.limit),
-            meter: meter.clone(),
-            state,
-            successor: Some(index),
-            until: 0,
-            has_missed: false,
+        let old = old.enumerate().map(|(index, (meter, state))| {
+            let mut old = Earlier {
+                role: Role::SetAside(meter.limit),
+                meter: meter.clone(),
+                state,
+                successor: Some(index),
+                until: 0,
+                has_missed: false,
+            };
+            old.has_missed = shows_too_little(&old, &mut earlier, now);
+            old
         });
         let mut old: SmallVec<[Earlier; 1]> = old.collect();
 
-        let mut kept = Vec::new();
+        let (mut kept, mut all_full) = (Vec::new(), 0);
         for (index, &from) in self.predecessors.iter().enumerate() {
+            let meter = &self.new.meters()[index];
             let mut dropped;
             let old = match from {
                 Some(at) => Some(&mut old[at]),
                 None => {
-                    dropped = nearest_aside(&self.new.meters()[index].limit, &earlier);
+                    dropped = nearest_aside(&meter.limit, &earlier);
                     dropped.as_mut()
                 }
             };
-            (bucket.states).push(self.start(index, (old, &mut earlier), &mut kept, now));
+            let mut state = self.start(index, (old, &mut earlier), &mut kept, now);
+            if !self.old.limits().any(|old| old.same_state(&meter.limit)) {
+                all_full = all_full.max(meter.full_at(&mut state, now));
+            }
+            bucket.states.push(state);
         }
 
         // A limit that nothing takes over from can still come back.
@@ -89,6 +100,7 @@ impl<'a> Change<'a> {
         earlier.extend(old.map(|old| set_aside(old, now)));
         earlier.iter_mut().for_each(|it| it.successor = None);
         kept.extend(largest(earlier, MAX_ASIDE));
+        keep_together(&mut kept, all_full);
         bucket.set_earlier(kept);
         bucket.forget_spent_earlier(self.new, now);
     }
@@ -115,7 +127,8 @@ impl<'a> Change<'a> {
         kept.extend(ceiling((meter, index), old, earlier, now));
         let before = earlier.iter().filter(|it| it.successor == old.successor);
         let mut aside: Vec<_> = before.filter(|it| it.limit().is_some()).cloned().collect();
-        if !is_covered(old, (meter, &mut state), now) {
+        let are_alike = aside.iter().all(|it| it.meter.has_timing_of(meter));
+        if !are_alike || !is_covered(old, (meter, &mut state), now) {
             aside.push(set_aside(old.clone(), now));
         }
         kept.extend(follow(aside, (meter, index), now));
@@ -138,16 +151,35 @@ fn nearest_aside(new: &Limit, earlier: &[Earlier]) -> Option<Earlier> {
     })
 }
 
+/// Whether the `old` limit's state leaves out grants from before its time: those that another limit
+/// holds back, or those that its burst was too small for.
+fn shows_too_little(old: &Earlier, earlier: &mut [Earlier], now: Now) -> bool {
+    let most = u128::from(old.meter.limit.burst()) * TOKEN;
+    let mut before = earlier
+        .iter_mut()
+        .filter(|it| it.successor == old.successor);
+    before.any(|other| match other.role {
+        Role::Source => !old.is(&other.meter.limit),
+        Role::SetAside(_) => other.meter.has_timing_of(&old.meter) && other.spent(now) > most,
+        Role::Ceiling | Role::Carried => false,
+    })
+}
+
 /// Whether the `new` limit shows all that the `old` one knows.
 fn is_covered(old: &mut Earlier, (new, state): (&Meter, &mut State), now: Now) -> bool {
-    let spent = old.spent(now);
-    spent == 0
-        || old.meter.has_timing_of(new) && spent <= new.open(state, now, false, |b| b.spent())
+    old.meter.has_timing_of(new) && old.spent(now) <= new.open(state, now, false, |b| b.spent())
 }
 
 fn set_aside(mut old: Earlier, now: Now) -> Earlier {
     old.until = old.full_at(now);
     old
+}
+
+/// Keeps the limits that are set aside as long as any of them or any hold, and at least `until` then.
+fn keep_together(list: &mut [Earlier], until: u64) {
+    let others = list.iter().filter(|it| it.role != Role::Ceiling);
+    let until = others.map(|it| it.until).fold(until, u64::max);
+    (list.iter_mut().filter(|it| it.limit().is_some())).for_each(|it| it.until = until);
 }
 
 /// The limits `aside`, now that the `new` one at `index` follows them.

@@ -20,8 +20,8 @@ pub(crate) struct Earlier {
     pub(crate) successor: Option<usize>,
     /// When it is forgotten, unless it lasts until its successor has spent as much.
     pub(crate) until: u64,
-    /// Whether it is an old limit that has been too empty to count a grant. It then gets no refund,
-    /// which may be that grant's.
+    /// Whether it is an old limit whose state does not show every grant: it was too empty or too
+    /// small to count one, or was held back. It then gets no refund, which may be that grant's.
     pub(crate) has_missed: bool,
 }
 
@@ -70,8 +70,7 @@ impl Earlier {
 
     /// When it will be full, if nothing more is taken.
     pub(super) fn full_at(&mut self, now: Now) -> u64 {
-        let to_full = self.open(now, |balance| balance.wait(balance.burst()));
-        now.mono.saturating_add(to_full.nanos())
+        self.meter.full_at(&mut self.state, now)
     }
 
     /// The limit that was set aside, if it is one.
@@ -124,18 +123,30 @@ pub(super) fn debit(list: &mut [Earlier], now: Now, tokens: u64, owed: u64) {
 /// Drops those that no longer know anything that the present `states` do not.
 #[cold]
 pub(super) fn prune(list: &mut Vec<Earlier>, (rule, states): (&Rule, &mut [State]), now: Now) {
+    let is_busy = list.iter_mut().any(|earlier| earlier.spent(now) > 0)
+        || (rule.meters().iter().zip(&mut *states))
+            .any(|(meter, state)| meter.open(state, now, false, |balance| balance.spent()) > 0);
+    let only_buckets = list
+        .iter()
+        .all(|it| it.limit().is_none() || it.meter.is_smooth());
     list.retain_mut(|earlier| {
-        let spent = earlier.spent(now);
+        let (spent, is_recent) = (earlier.spent(now), now.mono < earlier.until);
         let successor = (earlier.successor).map(|at| (&rule.meters()[at], &mut states[at]));
-        let Some((meter, state)) = successor.filter(|(meter, _)| match earlier.role {
-            // A log can free all that it has spent at once.
-            Role::Ceiling => !meter.is_log(),
-            Role::SetAside(_) => meter.is_smooth() && earlier.meter.is_smooth(),
-            Role::Carried | Role::Source => false,
-        }) else {
-            return spent > 0 && now.mono < earlier.until;
+        let shown = |(meter, state): (&Meter, &mut State)| {
+            meter.open(state, now, false, |balance| balance.usage().spent)
         };
-        spent > meter.open(state, now, false, |balance| balance.usage().spent)
+        match (earlier.role, successor) {
+            // A log can free all that it has spent at once.
+            (Role::Ceiling, Some(successor)) if !successor.0.is_log() => spent > shown(successor),
+            (Role::SetAside(_), Some(successor))
+                if successor.0.is_smooth() && earlier.meter.is_smooth() =>
+            {
+                spent > shown(successor) || !only_buckets && is_busy && is_recent
+            }
+            // That it is full is worth knowing, while another limit counts what it has freed.
+            (Role::SetAside(_), _) => is_busy && is_recent,
+            _ => spent > 0 && is_recent,
+        }
     });
     // What was carried and its source mean nothing apart.
     for index in 0..states.len() {

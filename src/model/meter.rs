@@ -105,6 +105,10 @@ impl Meter {
         )
     }
 
+    pub(crate) fn has_steps(&self) -> bool {
+        matches!(self.algorithm, Algorithm::Stepped(_))
+    }
+
     #[inline(always)]
     pub(crate) fn is_log(&self) -> bool {
         matches!(self.algorithm, Algorithm::Log(_))
@@ -120,8 +124,13 @@ impl Meter {
 
     /// Whether what is spent comes back at the same times under `other`, rates apart.
     pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
-        let timing = |it: &Limit| (it.family(), it.period(), it.is_aligned(), it.calendar());
-        self.is_smooth() && other.is_smooth() || timing(&self.limit) == timing(&other.limit)
+        self.limit.has_timing_of(&other.limit)
+    }
+
+    /// Whether it gains its tokens in steps, and may have needed the last one.
+    pub(crate) fn is_fresh_from_step(&self, state: &State, now: Now) -> bool {
+        matches!((&self.algorithm, state), (Algorithm::Stepped(bucket), State::Base(base))
+            if !bucket.was_full_before_step(*base, self.time(now)))
     }
 
     /// The last `spent` of its `usage`, as calls that were made no later than the real ones were.
@@ -169,6 +178,12 @@ impl Meter {
         };
         self.open(&mut state, now, true, |balance| balance.fill());
         state
+    }
+
+    /// When `state` will be full, if nothing more is taken.
+    pub(crate) fn full_at(&self, state: &mut State, now: Now) -> u64 {
+        let to_full = self.open(state, now, false, |balance| balance.wait(balance.burst()));
+        now.mono.saturating_add(to_full.nanos())
     }
 
     /// Shows `visit` the state at `now`, and stores its changes if `store` is set. A log's expired

@@ -11,7 +11,6 @@ use super::client::Client;
 use super::decide::Details;
 use super::denials::Query;
 use super::lease::Leases;
-use super::plan::Plan;
 use super::refusal::Refusal;
 use super::request::{Op, Request, TEN_YEARS, receipt};
 #[cfg(feature = "http")]
@@ -235,7 +234,8 @@ impl RedisLimiter {
     /// Each balance carries over as in [`Limiter::set_quota`](crate::Limiter::set_quota), as of
     /// now, when its key is next used. A key that expires before then is full.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
-        self.client.plans.set_common(Plan::new(quota)?);
+        let plans = &self.client.plans;
+        plans.set_common(plans.compile(quota)?);
         self.client.denials.forget_all();
         for request in self.leases.iter().flat_map(|leases| leases.end_all()) {
             self.client.batcher.post(request, None);
@@ -301,7 +301,7 @@ impl RedisLimiter {
     /// Moves a key's stored state to `quota`, and says whether the key had a quota of its own.
     async fn change_quota(&self, key: &[u8], quota: Quota, is_own: bool) -> Result<bool, Error> {
         consume_budget().await;
-        let plan = Arc::new(Plan::new(quota)?);
+        let plan = Arc::new(self.client.plans.compile(quota)?);
         self.end_lease(key);
         self.client
             .call(self.client.request(key, &plan, Op::Take(0))?)

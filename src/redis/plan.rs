@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::names::hex;
 use crate::model::error::Error;
 use crate::model::quota::{Calendar, Kind, Limit, Quota};
-use crate::sync::{AtomicU64, Relaxed};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Relaxed};
 
 /// The largest count, burst or debt. A few of them added up stay exact in a double.
 pub(super) const MAX_TOKENS: u64 = 1_000_000_000_000_000;
@@ -29,6 +29,19 @@ pub(super) struct Plan {
     metered: Vec<(Limit, Option<Calendar>)>,
     /// How far the server's clock was last seen to be ahead of ours, in microseconds, wrapping.
     server_lead: AtomicU64,
+    pub(super) retimed: Retimed,
+}
+
+/// Whether a limiter has met quotas whose tokens come back at different times. From then on its keys
+/// under steps or fixed windows last one more window, as a local table's do. All its plans share it.
+#[derive(Clone, Default)]
+pub(super) struct Retimed(Arc<AtomicBool>);
+
+impl Retimed {
+    /// It guards no other data, so it needs no ordering.
+    pub(super) fn set(&self) {
+        self.0.store(true, Relaxed);
+    }
 }
 
 /// Which of a calendar's windows a call takes along. By default, a few around the present.
@@ -39,17 +52,22 @@ pub(super) struct Reach {
 }
 
 impl Plan {
-    /// A limiter's or a key's quota, from now on.
+    /// The quota that a limiter is built with.
     pub(super) fn new(quota: Quota) -> Result<Self, Error> {
-        Self::build(quota, Some(Instant::now()))
+        Self::build(quota, Some(Instant::now()), Retimed::default())
     }
 
-    /// A quota that comes with each call. Values carry its text, so that any server can read them.
-    pub(super) fn for_calls(quota: Quota) -> Result<Self, Error> {
-        Self::build(quota, None)
+    /// Another quota for the limiter that has this one: from `since` on, or else one that comes with
+    /// each call. Values carry the text of the latter, so that any server can read them.
+    pub(super) fn sibling(&self, quota: Quota, since: Option<Instant>) -> Result<Self, Error> {
+        let plan = Self::build(quota, since, self.retimed.clone())?;
+        if plan.quota.retimes(&self.quota) {
+            self.retimed.set();
+        }
+        Ok(plan)
     }
 
-    fn build(quota: Quota, since: Option<Instant>) -> Result<Self, Error> {
+    fn build(quota: Quota, since: Option<Instant>, retimed: Retimed) -> Result<Self, Error> {
         quota.validate()?;
         let limits = quota.limits().iter().filter(|limit| limit.count() > 0);
         limits.clone().try_for_each(check)?;
@@ -71,6 +89,7 @@ impl Plan {
             since,
             metered,
             server_lead: AtomicU64::new(0),
+            retimed,
         })
     }
 
@@ -133,10 +152,11 @@ impl Plan {
             }
             _ => [0; 3],
         };
-        let mut bytes = Vec::with_capacity(40 + self.head.len());
+        let mut bytes = Vec::with_capacity(41 + self.head.len());
         push_numbers(&mut bytes, [age]);
         bytes.extend(queue.to_le_bytes());
         push_numbers(&mut bytes, bucket);
+        bytes.push(self.retimed.0.load(Relaxed).into());
         bytes.extend(self.head.as_bytes());
         if self.blocks() || self.head.starts_with("pk2") {
             for (limit, calendar) in &self.metered {

@@ -1,6 +1,7 @@
 //! Which quota applies to a key in this process.
 
 use ahash::AHashMap;
+use tokio::time::Instant;
 
 use super::plan::Plan;
 use crate::model::error::Error;
@@ -55,12 +56,17 @@ impl Plans {
             return Ok(plan.clone());
         }
         drop(state);
-        let plan = Arc::new(Plan::for_calls(quota.clone())?);
+        let plan = Arc::new(self.common().sibling(quota.clone(), None)?);
         let from_calls = &mut self.0.write().from_calls;
         if from_calls.len() >= MAX_REMEMBERED {
             from_calls.clear();
         }
         Ok(from_calls.entry(quota.clone()).or_insert(plan).clone())
+    }
+
+    /// `quota` as the limiter's or a key's, from now on.
+    pub(super) fn compile(&self, quota: Quota) -> Result<Plan, Error> {
+        self.common().sibling(quota, Some(Instant::now()))
     }
 
     pub(super) fn set_common(&self, plan: Plan) {

@@ -174,7 +174,10 @@ impl Batch<'_> {
                 }
             }));
         }
-        reply.is_empty().then_some(answers)
+        if reply == b"r" {
+            self.requests[0].plan.retimed.set();
+        }
+        matches!(reply, b"" | b"r").then_some(answers)
     }
 }
 

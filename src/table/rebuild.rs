@@ -55,8 +55,10 @@ impl<K: Key, C: Contents> Table<K, C> {
     /// Puts every key that has no rule of its own under `rule`, one shard after another.
     pub(crate) fn set_rule(&self, rule: C::Rule) {
         *self.rule.lock() = Arc::new(rule);
-        let convert = |shard: Locked<'_, K, C>, _, deferred: &mut C::Deferred| {
+        let convert = |mut shard: Locked<'_, K, C>, _, deferred: &mut C::Deferred| {
             if !Arc::ptr_eq(shard.rule(), &self.rule()) {
+                // A converted key looks as if it had just been used, and would be kept anew.
+                shard.drop_idle(self.contents.now(), 0);
                 shard.rebuild(None, None, deferred);
             }
         };

@@ -116,7 +116,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     }
 
     /// Drops the keys that have been idle for `grace`, and says whether the shard has a floor.
-    fn drop_idle(&mut self, now: u64, grace: u64) -> bool {
+    pub(super) fn drop_idle(&mut self, now: u64, grace: u64) -> bool {
         let (table, since) = (self.table, now.saturating_sub(grace));
         let rule = self.rule();
         let has_floor = table.contents.settle_floor(self.floor(), rule, now);

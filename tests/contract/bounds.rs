@@ -1,13 +1,21 @@
 //! Seeded runs that are held to bounds, where more than one answer would be right.
 
+use std::collections::HashSet;
+use std::time::Duration;
+
 use fastrand::Rng;
 use penstock::{Kind, Limit, Quota};
 
 use super::cases::KINDS;
 use super::model::{Model, Side, lead};
-use super::{Face, KeyedFace, MS, PlanFace, SECOND, quota};
+use super::plans::drain_with;
+use super::{Face, KeyedFace, MS, PlanFace, SECOND, US, quota};
 
 const STEPS: usize = 150;
+
+fn any_kind(rng: &mut Rng) -> &'static str {
+    KINDS[usize::from(rng.u8(..KINDS.len() as u8))]
+}
 
 fn small_limit(rng: &mut Rng, kind: &str, burst: Option<u64>) -> Quota {
     let (count, seconds) = (rng.u64(1..=12), [1, 2, 3, 5, 10][usize::from(rng.u8(..5))]);
@@ -23,7 +31,6 @@ fn small_limit(rng: &mut Rng, kind: &str, burst: Option<u64>) -> Quota {
 /// Two to four quotas: all of one kind, of any kinds, or of any shapes. In every other pool, all the
 /// limits have one burst.
 fn pool(rng: &mut Rng) -> Vec<Quota> {
-    let any_kind = |rng: &mut Rng| KINDS[usize::from(rng.u8(..KINDS.len() as u8))];
     let (variety, common) = (rng.u8(..5), any_kind(rng));
     let burst = rng.bool().then(|| rng.u64(1..=12));
     let limit = |rng: &mut Rng| {
@@ -56,6 +63,12 @@ fn strictest(limits: &Quota) -> (Quota, u64) {
     }
 }
 
+/// When the tokens of a quota's limits come back, rates apart.
+fn timings(quota: &Quota) -> HashSet<Option<(Kind, Duration)>> {
+    let timing = |it: &Limit| (it.kind() != Kind::Bucket).then(|| (it.kind(), it.period()));
+    quota.limits().iter().map(timing).collect()
+}
+
 /// A greedy caller under a run of changes gets no more, in any interval, than the largest burst and
 /// the highest rate allow. In all it gets no less than under the [`strictest`].
 ///
@@ -79,29 +92,26 @@ fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
         let mut strictest = Model::new(&least, Side::Floor(0), F::START);
         let (longest_pause, changes_in) = (rng.u64(1..=12) * 250, rng.u8(1..=8));
         let (mut now, mut grants, mut history) = (0, Vec::new(), format!("new({})", pool[0]));
-        // A key that is dropped takes its last lump along.
-        let (mut alone, mut forgotten_at) = (Model::new(&pool[0], Side::Floor(0), F::START), 0);
+        // Until the first change of timing, a key that is dropped takes its last lump along.
+        let mut retimed_at = u64::MAX;
         for _ in 0..STEPS {
             let before = current;
             if rng.u8(..changes_in) == 0 {
                 current = usize::from(rng.u8(..pool.len() as u8));
             }
-            if F::FORGETS && alone.is_full() {
-                forgotten_at = now;
-            }
-            if current != before {
-                alone = Model::new(&pool[current], Side::Floor(0), F::START + now);
+            if timings(&pool[current]) != timings(&pool[0]) {
+                retimed_at = retimed_at.min(now);
             }
             let got = drain(&mut face, &pool[current], current != before);
             history += &format!("\n{} ms, {}: {got}", now / MS, pool[current]);
             due += strictest.drain();
-            alone.charge(got);
 
             grants.push((now, got));
             let mut total = 0;
             for &(since, got) in grants.iter().rev() {
                 total += got;
-                let most = ahead + refill(now - since) + u64::from(since < forgotten_at) * lump;
+                let may_be_forgotten = F::FORGETS && (1..retimed_at).contains(&since);
+                let most = ahead + refill(now - since) + u64::from(may_be_forgotten) * lump;
                 assert!(
                     total <= most,
                     "{history}\n{total} since {} ms is over {most}",
@@ -119,8 +129,10 @@ fn runs<F: Face>(seed: u64, drain: impl Fn(&mut F, &Quota, bool) -> u64) {
                 rng.u64(..=longest_pause) * MS
             };
             face.advance(pause);
+            if number % 4 > 0 {
+                face.clean_up();
+            }
             strictest.advance(pause);
-            alone.advance(pause);
             now += pause;
         }
     }
@@ -134,13 +146,58 @@ pub fn runs_of_changes_stay_within_both_bounds<F: Face>() {
 }
 
 pub fn runs_of_plans_stay_within_both_bounds<F: KeyedFace>() {
-    runs::<F>(10, |face, quota, _| {
-        let first = face.try_acquire_with(1, quota);
-        first.map_or(0, |granted| {
-            face.try_acquire_with(granted.remaining(), quota).unwrap();
-            1 + granted.remaining()
-        })
-    });
+    runs::<F>(10, |face, quota, _| drain_with(face, quota));
+}
+
+/// A limit of any kind that admits whatever `strict` does.
+fn laxer(rng: &mut Rng, strict: &Limit) -> Quota {
+    let (kind, seconds) = (any_kind(rng), [1, 2, 3, 5, 10][usize::from(rng.u8(..5))]);
+    let at_its_rate = (seconds * strict.count()).div_ceil(strict.period().as_secs()) + rng.u64(..3);
+    let text = match kind {
+        "" => format!(
+            "{at_its_rate}/{seconds}s burst {}",
+            lead(strict) + rng.u64(..3)
+        ),
+        // It counts two windows.
+        "sliding" => format!("{}/{seconds}s sliding", lead(strict) + 2 * at_its_rate),
+        _ => format!("{}/{seconds}s {kind}", lead(strict) + at_its_rate),
+    };
+    quota(&text)
+}
+
+/// A key that calls only while the strictest quota is in force has all that it would under that alone.
+pub fn laxer_quotas_in_between_calls_cost_nothing<F: Face>() {
+    for number in 0..F::SEQUENCES {
+        let rng = &mut Rng::with_seed(12 << 32 | number);
+        let kind = any_kind(rng);
+        let strict = small_limit(rng, kind, None);
+        let mut pool: Vec<_> = (0..rng.u8(1..=3))
+            .map(|_| laxer(rng, &strict.limits()[0]))
+            .collect();
+        pool.push(strict.clone());
+        let (mut face, longest_pause) = (F::new(strict.clone()), rng.u64(1..=12) * 250);
+        let mut alone = Model::new(&strict, Side::Floor(0), F::START);
+        let mut history = format!("new({strict})");
+        for _ in 0..STEPS / 2 {
+            let next = &pool[usize::from(rng.u8(..pool.len() as u8))];
+            assert!(face.set_quota(next.clone()));
+            history += &format!("\nset_quota({next})");
+            // On Redis a change takes effect with the key's next call.
+            face.try_acquire(0).unwrap();
+            if *next == strict {
+                assert!(face.available() >= alone.available(), "{history}");
+                let cost = rng.u64(..=alone.available());
+                face.try_acquire(cost).unwrap();
+                alone.charge(cost);
+                history += &format!("\ntry_acquire({cost})");
+            }
+            // A change rounds what is spent up, so no call comes just as a token does.
+            let pause = rng.u64(..=longest_pause) * MS + US;
+            face.advance(pause);
+            alone.advance(pause);
+            history += &format!("\nadvance({} ms)", pause / MS);
+        }
+    }
 }
 
 /// After a refund, the key has no less than without it, and no more than if the grant had never

@@ -1,5 +1,7 @@
 //! Changes of quota with known results: what is spent stays spent, and nothing more is.
 
+use penstock::Quota;
+
 use super::cases::{KINDS, assert_waits, drained, full, harvest, passes};
 use super::model::{Model, Side};
 use super::{DAY, Face, HOUR, MS, SECOND, quota};
@@ -148,6 +150,97 @@ pub fn alternating_quotas_do_not_add_their_rates<F: Face>() {
     }
 }
 
+/// For 500 s, a greedy key is under steps just before each boundary and another limit just after
+/// it. The rate allows 700, and each quota finds the key full. `drain` takes all under a quota.
+pub fn turns_at_each_boundary<F: Face>(drain: impl Fn(&mut F, &Quota) -> u64) {
+    for steps in ["7/5s fixed", "7/5s stepped"] {
+        for other in ["7/5s burst 6", "6/4500ms log"] {
+            let (mut face, mut total) = (full::<F>(steps), 0);
+            for _ in 0..100 {
+                for (pause, text) in [(4_990, steps), (10, other)] {
+                    face.advance(pause * MS);
+                    face.clean_up();
+                    total += drain(&mut face, &quota(text));
+                }
+            }
+            assert!((700..=714).contains(&total), "{steps}, {other}: {total}");
+        }
+    }
+}
+
+pub fn a_full_bucket_does_not_forget_its_last_window<F: Face>() {
+    turns_at_each_boundary::<F>(|face, quota| {
+        assert!(face.set_quota(quota.clone()));
+        face.take_up_to(u64::MAX)
+    });
+}
+
+pub fn a_long_window_in_between_does_not_keep_what_a_short_one_has_freed<F: Face>() {
+    for detour in [
+        &["10/5s fixed"][..],
+        &["2/s fixed", "10/5s fixed", "10/10s sliding"],
+    ] {
+        let mut face = full::<F>("1/s fixed");
+        for second in 0..30 {
+            assert_eq!(face.take_up_to(u64::MAX), 1, "{detour:?}, at {second} s");
+            face.advance(700 * MS);
+            detour
+                .iter()
+                .for_each(|text| assert!(face.set_quota(quota(text))));
+            face.available();
+            face.advance(300 * MS);
+            assert!(face.set_quota(quota("1/s fixed")));
+        }
+    }
+}
+
+/// Each run has quotas, the milliseconds at which they come, and the tokens taken under them. It ends
+/// on the strictest, which has all that it would have had alone.
+pub fn a_cut_does_not_hold_back_what_was_only_taken_over<F: Face>() {
+    type Run = &'static [(u64, &'static str, u64)];
+    let runs: [(Run, u64); 3] = [
+        (
+            &[
+                (0, "8/10s", 8),
+                (2_109, "12/3s", 0),
+                (2_183, "12/3s stepped burst 15", 0),
+                (2_770, "8/10s", 0),
+            ],
+            2,
+        ),
+        (
+            &[
+                (0, "4/s log", 4),
+                (178, "12/3s log", 0),
+                (1_402, "4/s log", 4),
+                (2_026, "6/s burst 15", 0),
+                (3_184, "4/s log", 0),
+            ],
+            4,
+        ),
+        (
+            &[
+                (0, "4/5s burst 1", 1),
+                (400, "4/3s log", 0),
+                (600, "4/5s burst 1", 0),
+                (1_400, "7/5s", 0),
+                (1_600, "4/3s log", 0),
+                (1_700, "4/5s burst 1", 0),
+            ],
+            1,
+        ),
+    ];
+    for (run, due) in runs {
+        let (mut face, mut now) = (full::<F>(run[0].1), 0);
+        for &(time, text, cost) in run {
+            face.advance((time - std::mem::replace(&mut now, time)) * MS);
+            assert!(face.set_quota(quota(text)));
+            face.try_acquire(cost).unwrap();
+        }
+        assert!(face.available() >= due, "{run:?}");
+    }
+}
+
 /// Each of these quotas alone gives 9 tokens every 3 s, to a caller who comes just then.
 pub fn a_change_makes_nobody_wait_twice_for_the_same_tokens<F: Face>() {
     let kinds = ["", "stepped", "fixed", "log"];
@@ -181,6 +274,22 @@ pub fn what_is_held_back_stays_so_through_further_changes<F: Face>() {
             assert!(face.set_quota(quota(next)));
         }
         assert_eq!(face.available(), 3, "by way of {detour}");
+    }
+}
+
+pub fn a_refund_does_not_refill_a_limit_that_was_too_small_for_the_grant<F: Face>() {
+    for kind in KINDS {
+        let [large, small] = ["1000/day", "10/day"].map(|rate| format!("{rate} {kind}"));
+        let mut face = full::<F>(&large);
+        face.try_acquire(900).unwrap();
+        // A long window beside it keeps the small limit remembered.
+        for next in [&small, "2000/2day fixed", &large] {
+            assert!(face.set_quota(quota(next)));
+            face.available();
+        }
+        face.refund(20);
+        assert!(face.set_quota(quota(&small)));
+        assert_eq!(face.available(), 0, "{kind}");
     }
 }
 

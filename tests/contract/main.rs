@@ -200,8 +200,12 @@ impl<S: Style> Face for Keyed<S> {
         self.clock.advance(Duration::from_nanos(nanos));
         self.pauses += 1;
         if self.pauses.is_power_of_two() {
-            self.limiter.sweep();
+            self.clean_up();
         }
+    }
+
+    fn clean_up(&mut self) {
+        self.limiter.sweep();
     }
 
     fn try_acquire(&mut self, cost: u64) -> Result<Granted, Denied> {

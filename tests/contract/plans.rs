@@ -5,6 +5,7 @@ use std::time::Duration;
 use penstock::{Quota, Reason};
 
 use super::cases::{KINDS, assert_waits, drained, full, passes};
+use super::changes::turns_at_each_boundary;
 use super::{DAY, HOUR, KeyedFace, PlanFace, SECOND, YEAR, quota};
 
 const MINUTE: u64 = 60 * SECOND;
@@ -246,4 +247,16 @@ pub fn a_block_outlasts_a_change_and_not_a_reset<F: PlanFace>() {
         face.reset();
         assert_eq!(passes(&mut face, 9), 7, "{kind}");
     }
+}
+
+/// Takes all that there is under a plan.
+pub fn drain_with(face: &mut impl KeyedFace, plan: &Quota) -> u64 {
+    face.try_acquire_with(1, plan).map_or(0, |granted| {
+        face.try_acquire_with(granted.remaining(), plan).unwrap();
+        1 + granted.remaining()
+    })
+}
+
+pub fn plans_that_take_turns_at_each_boundary_do_not_add_up<F: KeyedFace>() {
+    turns_at_each_boundary::<F>(drain_with);
 }

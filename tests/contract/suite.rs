@@ -66,6 +66,9 @@ pub trait Face: Sized {
     /// Says whether the change was accepted.
     fn set_quota(&mut self, quota: Quota) -> bool;
 
+    /// Drops the bucket now, if that is due and does not happen by itself.
+    fn clean_up(&mut self) {}
+
     /// Changes the quota and at once goes back to `original`. A face with keys does it by giving
     /// the key a quota of its own, and removing that.
     fn visit_quota(&mut self, quota: Quota, original: Quota) {
@@ -113,15 +116,22 @@ macro_rules! contract {
     ($name:ident, $face:ty) => {
         contract!($name, $face, without changes, {
             tests_on!($face, properties: changes_of_quota_follow_the_model);
-            tests_on!($face, bounds: runs_of_changes_stay_within_both_bounds);
+            tests_on!($face, bounds:
+                runs_of_changes_stay_within_both_bounds,
+                laxer_quotas_in_between_calls_cost_nothing,
+            );
             tests_on!($face, changes:
                 a_cut_and_a_raise_forget_nothing,
                 an_unchanged_limit_keeps_its_state,
                 alternating_quotas_starve_nobody,
                 alternating_quotas_do_not_add_their_rates,
+                a_full_bucket_does_not_forget_its_last_window,
+                a_long_window_in_between_does_not_keep_what_a_short_one_has_freed,
                 a_change_makes_nobody_wait_twice_for_the_same_tokens,
                 what_is_held_back_stays_so_through_further_changes,
+                a_cut_does_not_hold_back_what_was_only_taken_over,
                 a_refund_is_not_held_back,
+                a_refund_does_not_refill_a_limit_that_was_too_small_for_the_grant,
                 a_charge_beyond_what_is_held_back_is_owed,
                 quick_changes_do_not_prolong_a_lock_out,
                 a_change_gives_no_third_window_at_once,
@@ -192,6 +202,7 @@ macro_rules! plan_contract {
             tests_on!($face, bounds: runs_of_plans_stay_within_both_bounds);
             tests_on!($face, plans:
                 a_plan_carries_over_as_a_change_does,
+                plans_that_take_turns_at_each_boundary_do_not_add_up,
                 a_keys_own_quota_wins_over_a_plan,
                 no_plan_lifts_a_block,
             );

@@ -204,3 +204,54 @@ fn regular_clients_who_are_full_at_each_call_stop_being_evicted() {
     assert!((0..10).any(|_| round() == round()));
     assert_eq!(limiter.len() as u64, CLIENTS);
 }
+
+#[test]
+fn a_full_key_is_kept_for_one_more_window_only_once_windows_have_changed() {
+    for (plan, is_kept) in [
+        ("99/s fixed", false),
+        ("unlimited", false),
+        ("5/s", true),
+        ("5/2s fixed", true),
+    ] {
+        let (limiter, clock) = keyed::<u8>("5/s fixed");
+        limiter.try_acquire_with(&0, 0, &quota(plan)).unwrap();
+        limiter.try_acquire(&0, 1).unwrap();
+        for (millis, is_held) in [(1_000, is_kept), (999, is_kept), (1, false)] {
+            clock.advance(ms(millis));
+            limiter.sweep();
+            assert_eq!(limiter.len(), usize::from(is_held), "{plan}");
+        }
+    }
+}
+
+#[test]
+fn setting_the_quota_again_and_again_keeps_no_full_key() {
+    for kind in KINDS {
+        let text = format!("5/s {kind}");
+        let (limiter, clock) = keyed::<u8>("5/h log");
+        limiter.set_quota(quota(&text)).unwrap();
+        (0..100).for_each(|key| limiter.charge(&key, 1).unwrap());
+        for _ in 0..100 {
+            clock.advance(ms(100));
+            limiter.set_quota(quota(&text)).unwrap();
+            limiter.available(&0);
+        }
+        assert_eq!(limiter.len(), 0, "{kind}");
+    }
+}
+
+#[test]
+fn a_change_does_not_depend_on_whether_a_full_key_has_been_dropped_yet() {
+    for sweeps in [false, true] {
+        let (limiter, clock) = keyed::<u8>("10/2s fixed");
+        limiter.try_acquire(&0, 10).unwrap();
+        clock.advance(ms(4_000));
+        if sweeps {
+            limiter.sweep();
+        }
+        let plan = quota("10/4100ms fixed");
+        limiter.try_acquire_with(&0, 10, &plan).unwrap();
+        clock.advance(ms(100));
+        assert_eq!(limiter.available(&0), 10);
+    }
+}

@@ -2,7 +2,7 @@
 
 use penstock::Reason;
 
-use crate::injected::{advance, paused};
+use crate::injected::{START, advance, paused};
 use crate::suite::quota;
 use crate::{denial, passes};
 
@@ -148,4 +148,46 @@ async fn a_debt_of_ages_is_stored_for_a_century() {
         assert_eq!(limiter.available("a").await, Ok(0));
     }
     assert_eq!(server.query::<u64>("TTL test{}a") / (365 * 86_400), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_outlasts_its_window_only_once_its_limiter_has_met_other_windows() {
+    let (server, redis) = paused();
+    for (other, windows) in [
+        ("99/s fixed", 1),
+        ("unlimited", 1),
+        ("5/s", 2),
+        ("5/2s fixed", 2),
+    ] {
+        for is_plan in [true, false] {
+            server.run("FLUSHALL");
+            let limiter = redis.limiter("5/s fixed");
+            match is_plan {
+                true => drop(limiter.try_acquire_with("b", 1, &quota(other)).await),
+                false => drop(redis.limiter(other).try_acquire("b", 1).await),
+            }
+            limiter.try_acquire("b", 1).await.unwrap();
+            limiter.try_acquire("a", 1).await.unwrap();
+            let expiry: u64 = server.query("HGET expiries test{}a");
+            assert_eq!(expiry, START / 1_000_000 + 1_000 * windows, "{other}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn servers_that_take_turns_at_each_boundary_do_not_add_their_rates() {
+    let (_server, redis) = paused();
+    let (old, new) = (redis.limiter("7/5s fixed"), redis.limiter("7/5s burst 6"));
+    // Another client's calls show each server that there is the other.
+    for limiter in [&old, &new, &old] {
+        limiter.try_acquire("b", 1).await.unwrap();
+    }
+    let mut total = 0;
+    for _ in 0..100 {
+        for (millis, limiter) in [(4_990, &old), (10, &new)] {
+            advance(millis).await;
+            total += limiter.take_up_to("a", u64::MAX).await.unwrap();
+        }
+    }
+    assert!((700..=714).contains(&total), "{total}");
 }

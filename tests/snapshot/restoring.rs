@@ -67,11 +67,9 @@ fn every_key_answers_as_if_the_process_had_never_stopped() {
                 1 => both
                     .iter()
                     .for_each(|limiter| limiter.block(&key, Duration::from_secs(cost)).unwrap()),
-                2 => both.iter().for_each(|limiter| {
-                    // A snapshot leaves full keys out, and a change can tell if one is still there.
-                    limiter.sweep();
-                    limiter.set_key_quota(&0, plan.clone()).unwrap();
-                }),
+                2 => both
+                    .iter()
+                    .for_each(|limiter| limiter.set_key_quota(&0, plan.clone()).unwrap()),
                 8 => both
                     .iter()
                     .for_each(|limiter| _ = limiter.remove_key_quota(&0)),
@@ -98,6 +96,27 @@ fn every_key_answers_as_if_the_process_had_never_stopped() {
                 restarted.restore(&snapshot[..]).unwrap();
             }
         }
+    }
+}
+
+#[test]
+fn restarts_under_quotas_that_take_turns_do_not_add_their_rates() {
+    // Each quota comes with a restart, or by `set_quota` just after one.
+    for is_built_with_it in [true, false] {
+        let (mut text, mut unix_time, mut total) = ("7/5s fixed", UNIX_TIME, 0);
+        let mut limiter = keyed::<u8>(text, &boot(unix_time));
+        for _ in 0..100 {
+            for (millis, next) in [(4_990, "7/5s fixed"), (10, "7/5s burst 6")] {
+                let snapshot = saved(|to| limiter.save(to));
+                unix_time += Duration::from_millis(millis);
+                limiter = keyed(if is_built_with_it { next } else { text }, &boot(unix_time));
+                limiter.restore(&snapshot[..]).unwrap();
+                limiter.sweep();
+                limiter.set_quota(quota(next)).unwrap();
+                (text, total) = (next, total + limiter.take_up_to(&0, u64::MAX));
+            }
+        }
+        assert!((700..=714).contains(&total), "{total}");
     }
 }
 

@@ -7,16 +7,47 @@ use crate::local::driver::{self, Operation};
 use crate::local::operations::{IsIdle, Spent};
 use crate::model::algorithm::TOKEN;
 use crate::model::change::Change;
+use crate::model::meter::Meter;
 use crate::model::rule::{Rule, Scope};
 use crate::raw::slot::Word;
-use crate::sync::{Arc, AtomicU64};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Relaxed};
 use crate::table::{Contents, State};
 
 pub(crate) struct Buckets {
     pub(crate) time: Timeline,
+    /// Whether the limiter has met quotas whose tokens come back at different times. From then on a
+    /// key under steps or fixed windows is kept for one more window once it is full. Otherwise it
+    /// could take a window's tokens, be dropped, and take a fresh burst under the next quota.
+    ///
+    /// It is set before any key has such a quota, and read under the lock of that key's shard.
+    is_retimed: AtomicBool,
 }
 
 impl Buckets {
+    pub(super) fn new(time: Timeline) -> Self {
+        let is_retimed = AtomicBool::new(false);
+        Self { time, is_retimed }
+    }
+
+    pub(crate) fn is_retimed(&self) -> bool {
+        self.is_retimed.load(Relaxed)
+    }
+
+    pub(crate) fn set_retimed(&self) {
+        self.is_retimed.store(true, Relaxed);
+    }
+
+    /// Whether the key has to be kept for the sake of its last window, though it may be full.
+    #[inline]
+    fn keeps_window(&self, state: State<'_, Self>, mono: u64) -> bool {
+        let rule = state.rule;
+        rule.meters().iter().any(Meter::has_steps)
+            && self.is_retimed()
+            && Account::with((state.word, state.rest), rule, |account| {
+                (account.bucket).is_fresh_from_step(rule, self.time.moment(mono, rule.is_aligned))
+            })
+    }
+
     #[inline(always)]
     fn look<O: Operation>(&self, state: State<'_, Self>, mono: u64, mut look: O) -> O::Output {
         let (words, at) = ((state.word, state.rest), (&self.time, mono));
@@ -46,8 +77,9 @@ impl Contents for Buckets {
     }
 
     #[inline]
-    fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool {
-        self.look(state, since, IsIdle())
+    fn is_idle(&self, State { word, rest, rule }: State<'_, Self>, since: u64) -> bool {
+        !self.keeps_window(State { word, rest, rule }, since)
+            && self.look(State { word, rest, rule }, since, IsIdle())
     }
 
     #[inline]
@@ -73,11 +105,17 @@ impl Contents for Buckets {
 
     fn convert(
         &self,
-        from: State<'_, Self>,
-        (rule, rest): (&Rule, &[AtomicU64]),
+        State { word, rest, rule }: State<'_, Self>,
+        (new_rule, new_rest): (&Rule, &[AtomicU64]),
         wakeups: &mut Wakeups,
     ) -> Word<Account> {
-        let change = Change::new(from.rule, rule);
-        Account::convert((from.word, from.rest), (&change, rest), &self.time, wakeups)
+        // A key that could have been dropped fares as if it had been.
+        let mono = self.now();
+        if !Self::is_pinned(rule) && self.is_idle(State { word, rest, rule }, mono) {
+            let now = self.time.moment(mono, new_rule.is_aligned);
+            return Account::full_word(new_rule, now, new_rest);
+        }
+        let change = Change::new(rule, new_rule);
+        Account::convert((word, rest), (&change, new_rest), &self.time, wakeups)
     }
 }

@@ -97,7 +97,7 @@ impl<K: Key> KeyedLimiterBuilder<K> {
             0,
         )?;
         let keys = Keys {
-            table: Table::new(Buckets { time }, rule, self.max_keys),
+            table: Table::new(Buckets::new(time), rule, self.max_keys),
             plans: Plans::default(),
         };
         Ok(KeyedLimiter { keys })

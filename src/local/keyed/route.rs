@@ -351,12 +351,12 @@ impl<K: Key> Keys<K> {
         let now = self
             .time()
             .moment(self.time().now_exact(), quota.is_aligned());
-        Rule::new(
-            quota,
-            scope,
-            now,
-            start.unwrap_or_else(|| self.table.rule().start),
-        )
+        let common = self.table.rule();
+        let rule = Rule::new(quota, scope, now, start.unwrap_or(common.start))?;
+        if quota.retimes(&common.quota()) {
+            self.table.contents.set_retimed();
+        }
+        Ok(rule)
     }
 
     pub(crate) fn rule_for(&self, quota: &Quota, scope: Scope) -> Result<Arc<Rule>, Error> {

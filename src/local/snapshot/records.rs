@@ -25,6 +25,8 @@ pub(super) enum Frame {
         until: u64,
         blocked_until: u64,
     },
+    /// The limiter has met quotas whose tokens come back at different times.
+    Retimed,
 }
 
 /// One shard's buckets, or a `Limiter`'s only one.

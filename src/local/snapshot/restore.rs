@@ -39,6 +39,9 @@ struct Snapshot<K> {
     rules: Vec<Arc<Rule>>,
     buckets: Vec<Saved<K>>,
     remainder: Option<Remainder>,
+    /// Whether the saved limiter had met quotas whose tokens come back at different times, or has
+    /// one of another timing than this limiter's.
+    is_retimed: bool,
 }
 
 struct Saved<K> {
@@ -52,7 +55,7 @@ impl<K> Snapshot<K> {
     fn read(
         input: impl Read,
         is_keyed: bool,
-        time: &Timeline,
+        (quota, time): (&Quota, &Timeline),
         key: impl Fn(&[u8]) -> Option<K>,
     ) -> Result<Self, Error> {
         let mut frames = Frames::open(input)?;
@@ -64,7 +67,7 @@ impl<K> Snapshot<K> {
             Frame::Head { .. } => return Err(invalid("it is of a `KeyedLimiter`")),
             _ => return Err(corrupt("it has no head")),
         }
-        let (mut shards, mut remainder) = (Vec::new(), None);
+        let (mut shards, mut remainder, mut is_retimed) = (Vec::new(), None, false);
         let (end, unix_end, start) = loop {
             match frames.read()? {
                 Frame::Buckets(buckets) => shards.push(buckets),
@@ -87,6 +90,7 @@ impl<K> Snapshot<K> {
                     });
                 }
                 Frame::Remainder { .. } => return Err(corrupt("a floor is out of range")),
+                Frame::Retimed => is_retimed = true,
                 Frame::Head { .. } => return Err(corrupt("it has two heads")),
             }
         };
@@ -110,21 +114,23 @@ impl<K> Snapshot<K> {
             }),
             now: Now { wall, ..now },
             start: start + (now.mono as i64 - then.mono as i64),
+            is_retimed,
             rules: Vec::new(),
             buckets: Vec::with_capacity(shards.iter().map(|shard| shard.buckets.len()).sum()),
         };
         let mut known = HashMap::new();
         for shard in shards {
-            snapshot.add(shard, then, &mut known, &key)?;
+            snapshot.add(shard, (quota, then), &mut known, &key)?;
         }
         Ok(snapshot)
     }
 
     /// Adds a frame's buckets as they are at `then`, the present on the saved limiter's clock.
+    /// `common` is this limiter's quota.
     fn add(
         &mut self,
         shard: Buckets,
-        then: Now,
+        (common, then): (&Quota, Now),
         known: &mut HashMap<QuotaRecord, usize>,
         decode_key: impl Fn(&[u8]) -> Option<K>,
     ) -> Result<(), Error> {
@@ -146,6 +152,7 @@ impl<K> Snapshot<K> {
                 return Err(corrupt("its times are out of range"));
             }
             let old = Rule::new(&quota, scope, saved_at, record.start).map_err(unreadable)?;
+            self.is_retimed |= quota.retimes(common);
             let number = *known.entry(record).or_insert(self.rules.len());
             if number == self.rules.len() {
                 self.rules
@@ -173,7 +180,8 @@ impl<K> Snapshot<K> {
                 mono: then.mono.max(read_at.mono),
                 wall: then.wall.max(read_at.wall),
             };
-            if old.scope == Scope::Key || !bucket.is_idle(old, then) {
+            let keeps_window = self.is_retimed && bucket.is_fresh_from_step(old, then);
+            if old.scope == Scope::Key || keeps_window || !bucket.is_idle(old, then) {
                 let (owner, rule, state) =
                     (record.owner, *rule, StateRecord::of(&mut bucket, old, then));
                 self.buckets.push(Saved {
@@ -222,7 +230,8 @@ impl Limiter {
     /// See [`KeyedLimiter::restore`].
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
         let bucket = Handle(self);
-        let snapshot = Snapshot::<()>::read(input, false, bucket.timeline(), |_| None)?;
+        let snapshot =
+            Snapshot::<()>::read(input, false, (&self.quota(), bucket.timeline()), |_| None)?;
         self.bucket.set_quota(&self.quota(), Some(snapshot.start))?;
         for saved in &snapshot.buckets {
             bucket.run(OnHeap::<_, false>(|account: &mut OpenAccount<'_>| {
@@ -258,7 +267,10 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
     /// ```
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
         let keys = &self.keys;
-        let snapshot = Snapshot::read(input, true, keys.time(), decode::<K>)?;
+        let snapshot = Snapshot::read(input, true, (&self.quota(), keys.time()), decode::<K>)?;
+        if snapshot.is_retimed {
+            keys.table.contents.set_retimed();
+        }
         keys.table
             .set_rule(keys.compile(&self.quota(), Scope::Limiter, Some(snapshot.start))?);
         keys.plans.clear();
@@ -319,16 +331,13 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
         rule: &Rule,
         merge: impl FnMut(&mut OpenAccount<'_>),
     ) -> Result<(), Error> {
-        if rule.scope == Scope::Call {
-            self.keys
-                .run(key, Some(&rule.quota()), OnHeap::<_, true>(merge));
-            return Ok(());
-        }
         // A quota that this process has given the key is newer than the saved one.
         if rule.scope == Scope::Key && !self.standing(key).has_own_quota() {
             self.set_key_quota(key, rule.quota())?;
         }
-        self.keys.run(key, None, OnHeap::<_, false>(merge));
+        // As a decision, so that the key is stored even if it is full.
+        let plan = (rule.scope == Scope::Call).then(|| rule.quota());
+        self.keys.run(key, plan.as_ref(), OnHeap::<_, true>(merge));
         Ok(())
     }
 }

@@ -177,6 +177,9 @@ impl<K: Key + Serialize> KeyedLimiter<K> {
                 blocked_until,
             })?;
         }
+        if self.keys.table.contents.is_retimed() {
+            frames.write(&Frame::Retimed)?;
+        }
         end(frames, self.keys.time(), self.keys.table.rule().start)
     }
 

@@ -218,6 +218,17 @@ impl Quota {
         pairing::pair(&self.limits, &old.limits, &mut sources);
         sources
     }
+
+    /// Whether a change to it from `old` alters when tokens come back, and not just how many.
+    /// `0/s` and `unlimited` count nothing, so a change to them does not.
+    #[cfg(feature = "std")]
+    pub(crate) fn retimes(&self, old: &Self) -> bool {
+        let covers = |a: &Self, b: &Self| {
+            (b.limits.iter()).all(|b| a.limits.iter().any(|a| a.has_timing_of(b)))
+        };
+        let counts = self.limits.iter().any(|limit| limit.count() > 0);
+        counts && !(covers(self, old) && covers(old, self))
+    }
 }
 
 impl Clone for Quota {

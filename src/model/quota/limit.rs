@@ -192,6 +192,16 @@ impl Limit {
         parts(self) == parts(other) && self.schedule() == other.schedule()
     }
 
+    /// Whether what is spent comes back at the same times under `other`, rates apart.
+    pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
+        let is_smooth = |it: &Self| it.count == 0 || it.family() == Kind::Bucket;
+        let timing = |it: &Self| (it.family(), it.period, it.aligned, it.calendar());
+        match is_smooth(self) || is_smooth(other) {
+            true => is_smooth(self) && is_smooth(other),
+            false => timing(self) == timing(other),
+        }
+    }
+
     pub(crate) fn is_faster_than(&self, other: &Self) -> bool {
         u128::from(self.count()) * u128::from(other.period_nanos())
             > u128::from(other.count()) * u128::from(self.period_nanos())

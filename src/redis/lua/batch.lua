@@ -6,9 +6,10 @@
 --
 -- Each run's reply is a verdict, a balance, the time to fill, a wait, a detail and the time left of
 -- a block. If it asks for levels, the time of the decision follows, and then each limit's balance
--- and the times until it has one more token and until it is full.
+-- and the times until it has one more token and until it is full. The letter `r` ends the whole
+-- reply if a key was written under a quota whose tokens come back at other times than the caller's.
 
-local RUN, RUN_BYTES, QUOTA, ANSWER, LEVEL = '<BBBBBBBdd', 23, '<ddddd', '<dddddd', '<ddd'
+local RUN, RUN_BYTES, QUOTA, ANSWER, LEVEL = '<BBBBBBBdd', 23, '<dddddB', '<dddddd', '<ddd'
 local TAKE = 0
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV

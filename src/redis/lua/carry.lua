@@ -55,8 +55,8 @@ local function resume(meter, aside, old, at)
   end
 end
 
--- Starts a meter that is new to the key. If it does not show all that is spent, gives that amount,
--- its source, and the time until which that holds it back.
+-- Starts a meter that is new to the key. If it does not show all that is spent, gives what is held
+-- back: the amount `spent`, its `source`, and the time `keep` at which that has freed it.
 local function take_over(meter, old, before, at)
   local source, skip = poorest(meter, old, before, at)
   local spent = carried_of(source, meter, at, skip)
@@ -67,27 +67,46 @@ local function take_over(meter, old, before, at)
     meter.debit(spent)
   else
     backdate(meter, source, spent, at)
-    if meter.burst - meter.advance(at) < spent then return spent, source, at + source.wait(source.burst) end
+    if meter.burst - meter.advance(at) < spent then
+      return { spent = spent, source = source, keep = at + source.wait(source.burst) }
+    end
   end
 end
 
--- Adds to `kept` what holds back the changed `meter` at `index`: the amount that `take_over` gave,
--- or what an earlier change still holds back, whichever is more.
-local function hold_back(kept, meter, index, before, at, spent, source, keep)
-  local held = {}
-  for _, other in ipairs(before) do held[other.role] = other end
-  local carried = held[CARRIED]
-  if carried and held[SOURCE] then
-    local still = min(carried_of(carried, meter, at, 0), carried_of(held[SOURCE], meter, at, 0))
-    if still >= (spent or 1) then
-      spent, source, keep = still, held[SOURCE], min(carried.keep, at + carried.wait(carried.burst))
+-- What an earlier change still holds back from `meter`, unless what is newly `held` is more.
+local function still_held(meter, before, at, held)
+  local by_role = {}
+  for _, other in ipairs(before) do by_role[other.role] = other end
+  local carried, source = by_role[CARRIED], by_role[SOURCE]
+  if not (carried and source) then return held end
+  local spent = min(carried_of(carried, meter, at, 0), carried_of(source, meter, at, 0))
+  if spent < (held and held.spent or 1) then return held end
+  return { spent = spent, source = source, keep = min(carried.keep, at + carried.wait(carried.burst)) }
+end
+
+-- After a cut, `held` may be tokens that its source had itself only taken over. So no more is held
+-- than a limit from `before` has spent, if that has counted every grant. The source is the one of
+-- those that has the timing of `meter`, or else will be full first.
+local function lighten(held, meter, before, at)
+  if held.source.burst <= meter.burst then return end
+  for _, other in ipairs(before) do
+    if other.role == ASIDE and not other.has_missed and other.burst >= meter.burst then
+      local keep, is_alike = at + other.wait(other.burst), has_same_timing(other, meter)
+      local is_better = is_alike
+      if is_alike == has_same_timing(held.source, meter) then is_better = keep < held.keep end
+      if is_better then held.source, held.keep = other, keep end
+      held.spent = min(held.spent, carried_of(other, meter, at, 0))
     end
   end
-  if spent and keep > now then
-    carried = meter.make()
-    carried.clear(at)
-    carried.debit(spent)
-    kept[#kept + 1] = keep_as(carried, CARRIED, index, keep)
-    kept[#kept + 1] = keep_as(copy_of(source), SOURCE, index, keep)
-  end
+end
+
+-- Adds to `kept` the pair that makes the changed `meter` at `index` wait for what is `held` back.
+local function hold_back(kept, meter, index, before, at, held)
+  if held then lighten(held, meter, before, at) end
+  if not (held and held.keep > now) then return end
+  local carried = meter.make()
+  carried.clear(at)
+  carried.debit(held.spent)
+  kept[#kept + 1] = keep_as(carried, CARRIED, index, held.keep)
+  kept[#kept + 1] = keep_as(copy_of(held.source), SOURCE, index, held.keep)
 end

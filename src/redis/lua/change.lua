@@ -5,6 +5,26 @@
 
 local GRACE, MAX_ASIDE = 600e6, 16
 
+-- Whether a key was written under a quota whose tokens come back at other times than the caller's.
+local met_other_timing = false
+
+-- Whether each of the `meters` has the timing of one of the `others`.
+local function have_timing_of(meters, others)
+  for _, meter in ipairs(meters) do
+    local is_found = false
+    for _, other in ipairs(others) do is_found = is_found or has_same_timing(meter, other) end
+    if not is_found then return false end
+  end
+  return true
+end
+
+-- Whether the `old` limit's state leaves out grants that `other`, from before its time, has counted:
+-- those that it holds back, or those that the old one's burst was too small for.
+local function shows_too_little(old, other)
+  if other.role == SOURCE then return other.text ~= old.text end
+  return other.role == ASIDE and has_same_timing(other, old) and other.lack() > old.burst
+end
+
 -- Starts those of the `own` meters that are not among the `old` ones, which were written at `stamp`.
 -- `earlier` are the meters that the key had from before. Gives those that it has from `at` on.
 local function change(own, old, earlier, stamp, at)
@@ -17,17 +37,24 @@ local function change(own, old, earlier, stamp, at)
   for _, meter in ipairs(own) do
     if not place[meter] then changed[#changed + 1] = meter end
   end
+  if #own > 0 and #old > 0 and not (have_timing_of(own, old) and have_timing_of(old, own)) then
+    met_other_timing = true
+  end
   -- After `0/s` or `unlimited`, a limit follows one from before that.
   local sources, keep = predecessors(changed, gone, #old > 0 and old or earlier), {}
   for _, meter in ipairs(old) do
     keep[meter] = stamp + meter.wait(meter.burst) + GRACE
     meter.advance(at)
   end
-  for _, meter in ipairs(earlier) do meter.advance(at) end
+  for _, meter in ipairs(earlier) do
+    meter.advance(at)
+    local owner = old[meter.owner]
+    if owner and not is_own[owner] and shows_too_little(owner, meter) then owner.has_missed = true end
+  end
 
-  local aside, kept, is_followed = {}, {}, {}
+  local aside, kept, is_followed, all_full = {}, {}, {}, 0
   local function set_aside(meter, owner, keep)
-    if keep > now then aside[#aside + 1] = keep_as(copy_of(meter), ASIDE, owner, keep) end
+    aside[#aside + 1], all_full = keep_as(copy_of(meter), ASIDE, owner, keep), max(all_full, keep)
   end
   for index, meter in ipairs(own) do
     local source, before, returning = place[meter] and meter or sources[meter], {}, nil
@@ -42,12 +69,18 @@ local function change(own, old, earlier, stamp, at)
       end
     elseif returning then
       resume(meter, returning, source, at)
-      hold_back(kept, meter, index, before, at)
+      local held = still_held(meter, before, at)
+      -- One that has counted every grant waits for no other limit. As its own source it passes the
+      -- hold on to the next.
+      if held and not returning.has_missed then held.source = meter end
+      hold_back(kept, meter, index, before, at, held)
     elseif source then
-      hold_back(kept, meter, index, before, at, take_over(meter, source, before, at))
+      local held = still_held(meter, before, at, take_over(meter, source, before, at))
+      hold_back(kept, meter, index, before, at, held)
     else
       meter.clear(at)
     end
+    if source ~= meter then all_full = max(all_full, at + meter.wait(meter.burst)) end
     if source then
       local ceiling = ceiling_for(meter, source, before, at)
       if ceiling then kept[#kept + 1] = keep_as(ceiling, CEILING, index, at) end
@@ -69,6 +102,12 @@ local function change(own, old, earlier, stamp, at)
   end
   -- The largest bursts remember the most.
   if #aside > MAX_ASIDE then sort_by(aside, function(meter) return { -meter.burst } end) end
-  for index = 1, min(#aside, MAX_ASIDE) do kept[#kept + 1] = aside[index] end
+  -- They are kept together, since a long window goes on counting what a short one has freed.
+  for _, meter in ipairs(kept) do
+    if meter.role == SOURCE then all_full = max(all_full, meter.keep) end
+  end
+  for index = 1, all_full > now and min(#aside, MAX_ASIDE) or 0 do
+    kept[#kept + 1] = keep_as(aside[index], ASIDE, aside[index].owner, all_full)
+  end
   return kept
 end

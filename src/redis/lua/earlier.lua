@@ -9,7 +9,7 @@
 
 local ASIDE, CEILING, CARRIED, SOURCE = 'k', 't', 'n', 'o'
 -- In a value's head, the role and the owner come before the limit, unless they are `k1`. An `x`
--- follows if an old limit `has_missed` a grant, being too empty. It then gets no refund.
+-- follows if an old limit `has_missed` a grant, which its state does not show. It then gets no refund.
 local TAG = '([knot]?%d*x?)'
 
 local function read_tag(tag)
@@ -79,15 +79,20 @@ end
 
 -- Those of `kept` that know something that the `own` limits do not.
 local function still_needed(kept, own, at)
-  local needed = {}
-  for _, meter in ipairs(kept) do meter.advance(at) end
+  local needed, is_busy = {}, false
+  for _, meters in ipairs({ kept, own }) do
+    for _, meter in ipairs(meters) do is_busy = meter.advance(at) < meter.burst or is_busy end
+  end
   for _, meter in ipairs(kept) do
     local is_needed, owner = meter.lack() > 0, own[meter.owner]
     if meter.role == CEILING then
       -- A log can free all that it has spent at once.
       is_needed = meter.lack() > (owner.kind == 'l' and 0 or owner.lack())
       meter.keep = at + min(meter.wait(meter.burst), TEN_YEARS)
-    elseif meter.role ~= ASIDE then
+    elseif meter.role == ASIDE then
+      -- That it is full is worth knowing, while another limit counts what it has freed.
+      is_needed = is_busy
+    else
       local partner = kept.restraints and kept.restraints[meter.owner][meter.role == SOURCE and CARRIED or SOURCE]
       is_needed = is_needed and partner and partner.lack() > 0
     end

@@ -8,11 +8,11 @@ local quotas = {}
 -- After its head, a quota with a block or a calendar has a few numbers for each limit.
 local function quota_at(index)
   local argument = ARGV[index]
-  local age, queue, _, _, _, pos = decode(QUOTA, argument)
+  local age, queue, _, _, _, retimed, pos = decode(QUOTA, argument)
   local last = find(argument, '\n', pos, true)
   local head = sub(argument, pos, last)
   local plan = string.match(head, ' q%x+') or ''
-  local meters = { head = head, limits = sub(head, 4, -2 - #plan), plan = plan }
+  local meters = { head = head, limits = sub(head, 4, -2 - #plan), plan = plan, is_retimed = retimed == 1 }
   meters.age, meters.queue, meters.least_burst, pos = age, queue, EXACT, last + 1
   for _, limit, kind, count, period, burst, grid in string.gmatch(head, LIMIT) do
     local block, first, size, final, calendar = 0, 0, 0, 0, nil
@@ -35,6 +35,18 @@ local all_granted, last_run = true, 0
 local function group_end(run)
   while string.byte(runs, (run - 1) * RUN_BYTES + 6) == 0 do run = run + 1 end
   return run
+end
+
+-- When all the `meters` with steps will have been full for a whole window. Until then, a change to
+-- other windows has to allow for what they spent before their last step.
+local function window_after(meters, time)
+  local last = 0
+  for _, meter in ipairs(meters) do
+    if lump_of(meter) > 0 then
+      last = max(last, (select(3, meter.locate(time + meter.wait(meter.burst)))))
+    end
+  end
+  return last
 end
 
 -- Opens the key and answers the group's runs. If it is to be stored, gives what `close` does.
@@ -60,8 +72,11 @@ local function answer_group(run, dry, _, _, op, times, last, levels, _, tokens, 
       if levels == 1 then reply[run] = reply[run] .. list_levels(meters, time, seen) end
       if last == 1 then
         last_run = run
-        if changed and not dry then return close(own, at, extras, expires) end
-        return
+        if dry or not changed then return end
+        if (own.is_retimed or met_other_timing) and (text or expires > now) then
+          expires = max(expires, window_after(meters, time))
+        end
+        return close(own, at, extras, expires)
       end
     else
       reply[run] = encode(ANSWER, verdict, balance, 0, wait, detail, blocked)
@@ -119,4 +134,4 @@ if batch_kind == 'a' then
   reply, values = {}, {}
 end
 decide_all(false)
-return concat(reply)
+return concat(reply) .. (met_other_timing and 'r' or '')

@@ -8,7 +8,7 @@ if batch_kind == 'p' then
     local key, quota, op, times, last, levels, _, tokens = decode(RUN, runs, (run - 1) * RUN_BYTES + 2)
     if quota ~= known then
       local pos
-      _, _, count, period, burst, pos = decode(QUOTA, ARGV[quota])
+      _, _, count, period, burst, _, pos = decode(QUOTA, ARGV[quota])
       known, head = quota, sub(ARGV[quota], pos)
     end
     local value, usual = values[key], op == TAKE and tokens > 0 and tokens <= burst and starts_group
