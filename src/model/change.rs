@@ -12,8 +12,9 @@
 //! 5. Where a window or a log is involved, grants also have to fit a [ceiling](super::ceiling).
 //!
 //! A token bucket that is set aside refills at the highest rate that has followed it. It and a
-//! ceiling are kept until their successor has spent as much. The others are kept until all the limits
-//! of the change would have been full, since a long window goes on counting what a short one has freed.
+//! ceiling are kept until their successor has spent as much. Where a window or a log is involved, the
+//! limits that are set aside stay until all would have been full, since a long window goes on counting
+//! what a short one has freed.
 
 use alloc::vec::Vec;
 

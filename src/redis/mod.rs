@@ -23,6 +23,7 @@ mod refusal;
 mod request;
 mod scan;
 mod script;
+mod seen;
 
 pub use builder::RedisLimiterBuilder;
 pub use limiter::RedisLimiter;

@@ -6,9 +6,10 @@ use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use super::names::hex;
+use super::seen::Seen;
 use crate::model::error::Error;
 use crate::model::quota::{Calendar, Kind, Limit, Quota};
-use crate::sync::{Arc, AtomicBool, AtomicU64, Relaxed};
+use crate::sync::{Arc, AtomicU64, Relaxed};
 
 /// The largest count, burst or debt. A few of them added up stay exact in a double.
 pub(super) const MAX_TOKENS: u64 = 1_000_000_000_000_000;
@@ -29,19 +30,7 @@ pub(super) struct Plan {
     metered: Vec<(Limit, Option<Calendar>)>,
     /// How far the server's clock was last seen to be ahead of ours, in microseconds, wrapping.
     server_lead: AtomicU64,
-    pub(super) retimed: Retimed,
-}
-
-/// Whether a limiter has met quotas whose tokens come back at different times. From then on its keys
-/// under steps or fixed windows last one more window, as a local table's do. All its plans share it.
-#[derive(Clone, Default)]
-pub(super) struct Retimed(Arc<AtomicBool>);
-
-impl Retimed {
-    /// It guards no other data, so it needs no ordering.
-    pub(super) fn set(&self) {
-        self.0.store(true, Relaxed);
-    }
+    pub(super) seen: Arc<Seen>,
 }
 
 /// Which of a calendar's windows a call takes along. By default, a few around the present.
@@ -54,20 +43,20 @@ pub(super) struct Reach {
 impl Plan {
     /// The quota that a limiter is built with.
     pub(super) fn new(quota: Quota) -> Result<Self, Error> {
-        Self::build(quota, Some(Instant::now()), Retimed::default())
+        Self::build(quota, Some(Instant::now()), Arc::default())
     }
 
     /// Another quota for the limiter that has this one: from `since` on, or else one that comes with
     /// each call. Values carry the text of the latter, so that any server can read them.
     pub(super) fn sibling(&self, quota: Quota, since: Option<Instant>) -> Result<Self, Error> {
-        let plan = Self::build(quota, since, self.retimed.clone())?;
+        let plan = Self::build(quota, since, self.seen.clone())?;
         if plan.quota.retimes(&self.quota) {
-            self.retimed.set();
+            self.seen.set_retimed();
         }
         Ok(plan)
     }
 
-    fn build(quota: Quota, since: Option<Instant>, retimed: Retimed) -> Result<Self, Error> {
+    fn build(quota: Quota, since: Option<Instant>, seen: Arc<Seen>) -> Result<Self, Error> {
         quota.validate()?;
         let limits = quota.limits().iter().filter(|limit| limit.count() > 0);
         limits.clone().try_for_each(check)?;
@@ -89,7 +78,7 @@ impl Plan {
             since,
             metered,
             server_lead: AtomicU64::new(0),
-            retimed,
+            seen,
         })
     }
 
@@ -102,7 +91,6 @@ impl Plan {
         self.metered.iter().any(|limit| limit.0.block().is_some())
     }
 
-    /// Whether a value may be too long to read whole.
     pub(super) fn has_log(&self) -> bool {
         self.metered.iter().any(|limit| limit.0.kind() == Kind::Log)
     }
@@ -156,7 +144,7 @@ impl Plan {
         push_numbers(&mut bytes, [age]);
         bytes.extend(queue.to_le_bytes());
         push_numbers(&mut bytes, bucket);
-        bytes.push(self.retimed.0.load(Relaxed).into());
+        bytes.push(self.seen.is_retimed().into());
         bytes.extend(self.head.as_bytes());
         if self.blocks() || self.head.starts_with("pk2") {
             for (limit, calendar) in &self.metered {

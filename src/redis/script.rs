@@ -119,7 +119,7 @@ impl Batch<'_> {
                 request.op,
                 Op::Take(1..) | Op::Draw(..) | Op::RefundGrant(..)
             );
-            is_brief && !request.plan.has_log()
+            is_brief && !request.plan.has_log() && !request.plan.seen.expects_long_value()
         };
         match self.all_or_nothing {
             true => b'a',
@@ -174,10 +174,9 @@ impl Batch<'_> {
                 }
             }));
         }
-        if reply == b"r" {
-            self.requests[0].plan.retimed.set();
-        }
-        matches!(reply, b"" | b"r").then_some(answers)
+        let seen = reply.split_off_first().copied().unwrap_or(0);
+        self.requests.first()?.plan.seen.note(seen);
+        reply.is_empty().then_some(answers)
     }
 }
 

@@ -23,6 +23,7 @@ use crate::sync::Arc;
 /// A key's `Hash`, `Eq` and `Clone` may run under its shard's lock, so they must not call the same
 /// limiter. Its `Drop` may. If one of them panics, no tokens are lost: the panic is caught if it
 /// comes from clean-up, and otherwise ends the call before anything is taken from that key.
+/// Dropping a permit or a waiter has to find its key, so a panic there leaves its place taken.
 pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {}
 
 impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}

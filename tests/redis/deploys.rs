@@ -191,3 +191,18 @@ async fn servers_that_take_turns_at_each_boundary_do_not_add_their_rates() {
     }
     assert!((700..=714).contains(&total), "{total}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_short_window_is_remembered_while_a_long_one_counts_its_tokens() {
+    let (_server, redis) = paused();
+    let (short, long) = (
+        redis.limiter("5/min fixed"),
+        redis.limiter("9000/day fixed"),
+    );
+    assert_eq!(passes(&short, "a", 5).await, 5);
+    long.try_acquire("a", 0).await.unwrap();
+    // Longer than a limit is kept for servers that make no calls.
+    advance(3_600_000).await;
+    long.charge("a", 0).await.unwrap();
+    assert_eq!(passes(&short, "a", 6).await, 5);
+}

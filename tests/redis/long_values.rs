@@ -54,6 +54,46 @@ async fn a_call_on_the_longest_log_moves_a_few_pages() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn quotas_that_take_turns_on_the_longest_log_leave_it_where_it_is() {
+    for other in [
+        "99999/h log",
+        "100000/2h log",
+        "100000/day",
+        "100000/h sliding",
+        "100000/h log and 500000/day",
+        "99999/h log and 100000/2h log",
+        "100000/day and 99999/h log and 100000/2h log",
+    ] {
+        let (server, redis) = paused();
+        let entries: Vec<_> = (1..=99_000).map(|number| (1_000_000 + number, 1)).collect();
+        stored(
+            &server,
+            "a",
+            "l100000,3600000000,100000",
+            &log_state(0, &entries),
+            &[],
+        );
+        let (limiter, by_plan) = (redis.limiter("100000/h log"), quota(other));
+        let other_server = redis.limiter(other);
+        let take_turns = async |rounds| {
+            for _ in 0..rounds {
+                other_server.try_acquire("a", 1).await.unwrap();
+                limiter.try_acquire("a", 1).await.unwrap();
+                limiter.try_acquire_with("a", 1, &by_plan).await.unwrap();
+                limiter.try_acquire("a", 1).await.unwrap();
+            }
+        };
+        take_turns(2).await;
+        let before = redis.bytes_moved();
+        take_turns(50).await;
+        // The log takes 1,584,000 bytes.
+        let per_call = (redis.bytes_moved() - before) / 200;
+        assert!(per_call < 150_000, "{other}: {per_call}");
+        assert_eq!(limiter.available("a").await, Ok(1_000 - 208), "{other}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_long_log_answers_as_a_local_one_and_does_not_grow_for_ever() {
     for text in ["700/10s log", "90/s and 700/10s log and 1000/20s log"] {
         let ((server, redis), rng) = (paused(), &mut fastrand::Rng::with_seed(4));

@@ -395,6 +395,9 @@ impl<K: Key> KeyedLimiter<K> {
     }
 
     /// Drops every key whose bucket is full, now. Ordinary calls do the same in passing.
+    ///
+    /// Once this limiter has had quotas with different algorithms or windows, a key under `fixed`
+    /// or `stepped` has to have been full for a whole window.
     pub fn sweep(&self) {
         self.keys.table.sweep();
     }

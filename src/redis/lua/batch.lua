@@ -6,8 +6,10 @@
 --
 -- Each run's reply is a verdict, a balance, the time to fill, a wait, a detail and the time left of
 -- a block. If it asks for levels, the time of the decision follows, and then each limit's balance
--- and the times until it has one more token and until it is full. The letter `r` ends the whole
--- reply if a key was written under a quota whose tokens come back at other times than the caller's.
+-- and the times until it has one more token and until it is full.
+--
+-- The last byte of the whole reply is what the script has seen, if it has seen either of these: 1 for
+-- a key written under a quota whose tokens come back at other times, plus 2 for a long value.
 
 local RUN, RUN_BYTES, QUOTA, ANSWER, LEVEL = '<BBBBBBBdd', 23, '<dddddB', '<dddddd', '<ddd'
 local TAKE = 0

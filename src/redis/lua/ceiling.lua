@@ -20,8 +20,9 @@ local function ceiling_for(new, old, before, at)
   local ceiling = new_meter(string.format('b%d,%d,%d', count, period, burst), 'b', count, period, burst, '')
   local spent = old.lack()
   if old.kind == 'l' then
-    backdate(ceiling, old, old.count, at)
-    spent = ceiling.lack()
+    -- The last ceiling has counted the same calls, and is quicker to read.
+    if not last then backdate(ceiling, old, old.count, at) end
+    spent = (last or ceiling).lack()
   elseif lump_of(old) > 0 then
     -- Just before its last step, it may have spent that step's count as well.
     local _, starts = old.locate(at)

@@ -25,6 +25,21 @@ local function shows_too_little(old, other)
   return other.role == ASIDE and has_same_timing(other, old) and other.lack() > old.burst
 end
 
+-- Until when the limits `aside` are kept. They go together, and after the `restraints` and any own
+-- limit of other timing, since a long window goes on counting what a short one has freed.
+local function all_full(aside, restraints, own, at)
+  local last = 0
+  for _, meter in ipairs(restraints) do
+    if meter.role == SOURCE then last = max(last, meter.keep) end
+  end
+  for _, meter in ipairs(aside) do
+    local owner = own[meter.owner]
+    last = max(last, meter.keep)
+    if owner and not has_same_timing(meter, owner) then last = max(last, at + owner.wait(owner.burst)) end
+  end
+  return last
+end
+
 -- Starts those of the `own` meters that are not among the `old` ones, which were written at `stamp`.
 -- `earlier` are the meters that the key had from before. Gives those that it has from `at` on.
 local function change(own, old, earlier, stamp, at)
@@ -52,9 +67,12 @@ local function change(own, old, earlier, stamp, at)
     if owner and not is_own[owner] and shows_too_little(owner, meter) then owner.has_missed = true end
   end
 
-  local aside, kept, is_followed, all_full = {}, {}, {}, 0
+  local aside, kept, is_followed, is_aside = {}, {}, {}, {}
   local function set_aside(meter, owner, keep)
-    aside[#aside + 1], all_full = keep_as(copy_of(meter), ASIDE, owner, keep), max(all_full, keep)
+    -- A log that can be long is stored once, however many limits follow it.
+    local is_stored = is_aside[meter] or is_own[meter] or meter.returns_as
+    if is_stored and meter.kind == 'l' and meter.count > LONG_LIST then return end
+    aside[#aside + 1], is_aside[meter] = keep_as(copy_of(meter), ASIDE, owner, keep), true
   end
   for index, meter in ipairs(own) do
     local source, before, returning = place[meter] and meter or sources[meter], {}, nil
@@ -72,7 +90,7 @@ local function change(own, old, earlier, stamp, at)
       local held = still_held(meter, before, at)
       -- One that has counted every grant waits for no other limit. As its own source it passes the
       -- hold on to the next.
-      if held and not returning.has_missed then held.source = meter end
+      if held and not returning.has_missed and held.source.text ~= meter.text then held.source = meter end
       hold_back(kept, meter, index, before, at, held)
     elseif source then
       local held = still_held(meter, before, at, take_over(meter, source, before, at))
@@ -80,7 +98,6 @@ local function change(own, old, earlier, stamp, at)
     else
       meter.clear(at)
     end
-    if source ~= meter then all_full = max(all_full, at + meter.wait(meter.burst)) end
     if source then
       local ceiling = ceiling_for(meter, source, before, at)
       if ceiling then kept[#kept + 1] = keep_as(ceiling, CEILING, index, at) end
@@ -102,12 +119,9 @@ local function change(own, old, earlier, stamp, at)
   end
   -- The largest bursts remember the most.
   if #aside > MAX_ASIDE then sort_by(aside, function(meter) return { -meter.burst } end) end
-  -- They are kept together, since a long window goes on counting what a short one has freed.
-  for _, meter in ipairs(kept) do
-    if meter.role == SOURCE then all_full = max(all_full, meter.keep) end
-  end
-  for index = 1, all_full > now and min(#aside, MAX_ASIDE) or 0 do
-    kept[#kept + 1] = keep_as(aside[index], ASIDE, aside[index].owner, all_full)
+  local keep = all_full(aside, kept, own, at)
+  for index = 1, keep > now and min(#aside, MAX_ASIDE) or 0 do
+    kept[#kept + 1] = keep_as(aside[index], ASIDE, aside[index].owner, keep)
   end
   return kept
 end

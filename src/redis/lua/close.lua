@@ -2,9 +2,32 @@
 --
 -- A value is usually written whole. One with a long list would then cost each call time in
 -- proportion to its length. So it gets padding before each part, which shrinks and grows as the
--- parts do. A long list then stays where it is, and only what is around it is written.
+-- parts do. A long list then stays where it is, and only what is around it is written. That holds
+-- when quotas take turns too: the lists keep their order, and each starts at a multiple of 16.
 
-local LONG_LIST, LEAST_PADDING = 256, 48
+local LEAST_PADDING = 48
+
+local function block_part(ends) return { name = ' +' .. BLOCK, bytes = encode('<ddd', ends, 4 * MAX_TOKENS, 0) } end
+
+-- The named `parts` in an order in which their long lists can stay put. The first `own_count` are
+-- the caller's limits, which keep theirs.
+local function in_stored_order(parts, own_count)
+  local function place(part) return is_long(part.list) and part.list.stored > 0 and part.list.pos end
+  local kept, ordered, odd = { unpack(parts, own_count + 1) }, { long = true }, 0
+  sort_by(kept, function(part) return { place(part) or EXACT } end)
+  local function add(part)
+    odd = (odd + #part.bytes) % 16
+    if odd > 0 and is_long(part.list) then ordered[#ordered + 1], odd = block_part(0), 0 end
+    ordered[#ordered + 1] = part
+  end
+  for index = 1, own_count do
+    local pos = place(parts[index])
+    while pos and kept[1] and (place(kept[1]) or EXACT) < pos do add(table.remove(kept, 1)) end
+    add(parts[index])
+  end
+  for _, part in ipairs(kept) do add(part) end
+  return ordered
+end
 
 -- A value's parts, in order. Each is its `bytes`, and perhaps a `list` after them; `name` is its
 -- text in the head. Also gives the time until which they matter: at least `expires`.
@@ -12,18 +35,17 @@ local function parts_of(own, at, extras, expires)
   local parts = {}
   local function add(name, before, bytes, list)
     parts[#parts + 1] = { name = name, bytes = before .. bytes, list = list }
-    parts.long = parts.long or list and list.size > LONG_LIST
+    parts.long = parts.long or is_long(list)
   end
-  for _, meter in ipairs(own) do add(' ' .. meter.text, '', meter.save()) end
-  parts.plan_after = #parts
+  for index, meter in ipairs(own) do add(' ' .. meter.text .. (index == #own and own.plan or ''), '', meter.save()) end
   if extras.block then
-    add(' +' .. BLOCK, '', encode('<ddd', extras.block, 4 * MAX_TOKENS, 0))
-    expires = max(expires, extras.block)
+    parts[#parts + 1], expires = block_part(extras.block), max(expires, extras.block)
   end
   for _, meter in ipairs(still_needed(extras, own, at)) do
     add(tag_of(meter) .. ' +' .. meter.text, encode('<d', meter.keep), meter.save())
     expires = max(expires, min(meter.keep, at + meter.wait(meter.burst)))
   end
+  if parts.long then parts = in_stored_order(parts, #own) end
   parts.named = #parts
   if extras.line then
     add('', '', '', extras.line.list())
@@ -34,13 +56,12 @@ local function parts_of(own, at, extras, expires)
 end
 
 local function head_of(parts, own, padding)
-  local head = parts.plan_after == 0 and own.plan or ''
-  for index = 1, parts.named do
-    head = head .. padding .. parts[index].name .. (index == parts.plan_after and own.plan or '')
-  end
-  -- Padded, the head is as long without a line as with one.
-  local ending = parts.line and '!\n' or padding == '' and '\n' or ' \n'
-  return (find(head, ',z', 1, true) and 'pk2' or 'pk1') .. head .. padding .. ending
+  local head = #own == 0 and own.plan or ''
+  for index = 1, parts.named do head = head .. padding .. parts[index].name end
+  head = (find(head, ',z', 1, true) and 'pk2' or 'pk1') .. head .. padding
+  -- Padded, the head is as long without a line as with one, and with the time a multiple of 16.
+  if padding ~= '' then head = head .. string.rep(' ', (6 - #head) % 16 + (parts.line and 0 or 1)) end
+  return head .. (parts.line and '!\n' or '\n')
 end
 
 local function whole_value(parts, own, at)
@@ -78,7 +99,7 @@ local function padded_value(parts, own, at, afresh)
 
   -- A list that has to move leaves room for what is before it to grow.
   local function place(bytes, list)
-    local long = list and list.size > LONG_LIST
+    local long = is_long(list)
     local room = long and list.stored > 0 and list.pos - cursor() - #bytes or 0
     pad(fits(room) and room or LEAST_PADDING + (long and 16 * floor(growing / 4) or 0))
     write(bytes)
@@ -92,7 +113,7 @@ local function padded_value(parts, own, at, afresh)
   end
 
   local function place_line(line, list)
-    local patches = list.size > LONG_LIST and line.patches()
+    local patches = is_long(list) and line.patches()
     if patches and fits(patches[1] - cursor()) then
       pad(patches[1] - cursor())
       for index = 1, #patches, 2 do
@@ -132,7 +153,7 @@ local function close(own, at, extras, expires)
     local body, long = '', false
     for index = 1, #own do
       local bytes, list = own[index].save()
-      long = long or list and list.size > LONG_LIST
+      long = long or is_long(list)
       if not long then body = body .. (list and bytes .. list_bytes(list) or bytes) end
     end
     if not long then return encode('<c0dc0', own.head, at, body), expires end

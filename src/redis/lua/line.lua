@@ -19,16 +19,23 @@ local function new_line(start)
 
   -- Calls `take(time, cost)` for the bookings from `from` to `to` whose mark matches `pattern`.
   local function each(from, to, pattern, take)
-    local stride, joined, sum = math.ceil((to - from + 1) / MAX_STEPS), 0, 0
-    local index = marks.find(pattern, from, to)
-    while index do
-      local time, cost = pair_at(bookings, index)
-      joined, sum, index = joined + 1, sum + cost, marks.find(pattern, index + 1, to)
-      if joined == stride or not index then
-        take(time, sum)
-        joined, sum = 0, 0
+    local stride, joined, sum, time = math.ceil((to - from + 1) / MAX_STEPS), 0, 0, 0
+    local first = marks.find(pattern, from, to)
+    while first do
+      local last = min(first + MAX_STEPS - 1, to)
+      local letters, numbers = marks.read(first, last), pairs_between(bookings, first, last)
+      for start, after in string.gmatch(letters, '()' .. pattern .. '+()') do
+        for index = 2 * start, 2 * after - 2, 2 do
+          joined, sum, time = joined + 1, sum + numbers[index], numbers[index - 1]
+          if joined == stride then
+            take(time, sum)
+            joined, sum = 0, 0
+          end
+        end
       end
+      first = marks.find(pattern, last + 1, to)
     end
+    if joined > 0 then take(time, sum) end
   end
 
   function self.is_long() return marks.size - past > SHORT_LINE end

@@ -3,6 +3,11 @@
 -- It has `size` pairs. The first `stored` of them stay where they are in the open key's value, from
 -- `pos` on. The others were added since: they are in `added`, after `skipped` pairs that are gone.
 
+-- A list with more pairs than this is changed in place, and not written whole.
+local LONG_LIST = 256
+
+local function is_long(list) return list and list.size > LONG_LIST end
+
 local function new_list(pos, size)
   return { pos = pos, stored = size, size = size, added = {}, skipped = 0 }
 end
@@ -20,6 +25,16 @@ local function pair_at(list, index)
   if index <= list.stored then return decode('<dd', view(list.pos + index * 16 - 16)) end
   index = 2 * (index - list.stored + list.skipped)
   return list.added[index - 1], list.added[index]
+end
+
+-- The pairs from `first` to `last` as one flat table. It is quicker than reading each.
+local function pairs_between(list, first, last)
+  local count = max(min(last, list.stored) - first + 1, 0)
+  local numbers = { decode('<' .. string.rep('dd', count), read_bytes(list.pos + first * 16 - 16, count * 16)) }
+  for index = count + 1, last - first + 1 do
+    numbers[2 * index - 1], numbers[2 * index] = pair_at(list, first + index - 1)
+  end
+  return numbers
 end
 
 local function push(list, a, b)

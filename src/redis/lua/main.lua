@@ -134,4 +134,5 @@ if batch_kind == 'a' then
   reply, values = {}, {}
 end
 decide_all(false)
-return concat(reply) .. (met_other_timing and 'r' or '')
+local seen = (met_other_timing and 1 or 0) + (met_long_value and 2 or 0)
+return concat(reply) .. (seen > 0 and string.char(seen) or '')

@@ -10,7 +10,7 @@
 -- `at` is ahead of the clock only if that stepped back; time then stands still.
 
 -- No limit has a burst of 0. These two pass for kept limits, so that any reader of format 1 skips
--- the padding and keeps the block.
+-- the padding and keeps the block. A block that has ended serves as padding of an odd size.
 local PADDING, BLOCK = 'l1,1,0', 'b1,1,0'
 
 local function skip_padding(pos)
@@ -66,7 +66,7 @@ local function open_mixed(own)
       padded, pos = true, skip_padding(pos)
     elseif limit == BLOCK then
       keep, pos = read_number(pos), pos + 24
-      extras.block = keep > now and keep or nil
+      extras.block = keep > now and keep or extras.block
     elseif plus == '' then
       local meter = own_meter(own, limit, loaded) or new_meter(limit, kind, count, period, burst, grid)
       stored[#stored + 1], old[#old + 1], loaded[meter], written = meter, meter, true, written .. ' ' .. limit

@@ -1,12 +1,13 @@
 -- Reading the open key's value. Of a long one, only the pages that a call looks at are fetched.
 
 local min, max, floor, find, concat = math.min, math.max, math.floor, string.find, table.concat
-local FIRST_READ, PAGE = 4096, 512
+local FIRST_READ, PAGE, LONG_VALUE = 4096, 512, 65536
 
 -- The open key's name, its value or the start of that, its whole length, and the pages fetched.
 local name, text, length, pages
 -- The length of each value of which `values` has only the start.
 local lengths = {}
+local met_long_value = false
 
 -- Some versions of Redis would write a round number with an exponent.
 local function digits(number) return string.format('%d', number) end
@@ -28,6 +29,7 @@ local function start_reading(key)
     length = lengths[key]
   end
   length = length or text and #text or 0
+  met_long_value = met_long_value or length > LONG_VALUE
   return text
 end
 
