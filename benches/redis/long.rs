@@ -42,6 +42,7 @@ fn limiter(server: &Server, quota: &str) -> RedisLimiter {
     let builder = RedisLimiter::builder("limit", quota.parse().unwrap());
     builder
         .timeout(Duration::from_secs(60))
+        .remember_denials(Duration::ZERO)
         .url(&server.url())
         .unwrap()
 }
@@ -65,7 +66,28 @@ async fn logs(server: &Server) {
             calls,
         )
         .await;
+        if entries == 98_000 {
+            limiter.refund("a", 2_000).await.unwrap();
+            turns(server, &limiter, "99999/day log", "a log of 98000 entries").await;
+        }
     }
+}
+
+/// Calls that come in turn under the limiter's quota and an `other`, as they do during a deploy.
+async fn turns(server: &Server, limiter: &RedisLimiter, other: &str, name: &str) {
+    let quotas = [other.parse().unwrap(), limiter.quota()];
+    let calls = async {
+        for quota in quotas.iter().cycle().take(1_000) {
+            _ = limiter.try_acquire_with("a", 1, quota).await;
+        }
+    };
+    timed(
+        server,
+        &format!("two quotas take turns on {name}"),
+        1_000,
+        calls,
+    )
+    .await;
 }
 
 async fn lines(server: &Server) {
@@ -113,6 +135,15 @@ async fn lines(server: &Server) {
             limiter.available("a").await.unwrap();
         };
         timed(server, &name, calls, running).await;
+        if work == 2 {
+            turns(
+                server,
+                &limiter,
+                "99/s burst 100",
+                "a line of 10000 waiters",
+            )
+            .await;
+        }
         drop(waiters);
         limiter.available("a").await.unwrap();
     }
