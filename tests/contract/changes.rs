@@ -194,50 +194,45 @@ pub fn a_long_window_in_between_does_not_keep_what_a_short_one_has_freed<F: Face
     }
 }
 
-/// Each run has quotas, the milliseconds at which they come, and the tokens taken under them. It ends
-/// on the strictest, which has all that it would have had alone.
+/// Each run ends on its strictest quota, which has all that it would have had alone.
 pub fn a_cut_does_not_hold_back_what_was_only_taken_over<F: Face>() {
-    type Run = &'static [(u64, &'static str, u64)];
-    let runs: [(Run, u64); 3] = [
+    // Each step is the milliseconds at which a quota comes, the tokens taken, and the quota.
+    let runs = [
         (
-            &[
-                (0, "8/10s", 8),
-                (2_109, "12/3s", 0),
-                (2_183, "12/3s stepped burst 15", 0),
-                (2_770, "8/10s", 0),
-            ],
+            "0 8 8/10s; 2109 0 12/3s; 2183 0 12/3s stepped burst 15; 2770 0 8/10s",
             2,
         ),
         (
-            &[
-                (0, "4/s log", 4),
-                (178, "12/3s log", 0),
-                (1_402, "4/s log", 4),
-                (2_026, "6/s burst 15", 0),
-                (3_184, "4/s log", 0),
-            ],
+            "0 4 4/s log; 178 0 12/3s log; 1402 4 4/s log; 2026 0 6/s burst 15; 3184 0 4/s log",
             4,
         ),
         (
-            &[
-                (0, "4/5s burst 1", 1),
-                (400, "4/3s log", 0),
-                (600, "4/5s burst 1", 0),
-                (1_400, "7/5s", 0),
-                (1_600, "4/3s log", 0),
-                (1_700, "4/5s burst 1", 0),
-            ],
+            "0 1 4/5s burst 1; 400 0 4/3s log; 600 0 4/5s burst 1; 1400 0 7/5s; \
+          1600 0 4/3s log; 1700 0 4/5s burst 1",
             1,
         ),
+        (
+            "0 7 7/2s; 55 0 6/s stepped burst 11; 281 0 10/s; 386 1 7/2s; 467 0 11/s; 582 0 7/2s",
+            1,
+        ),
+        (
+            "0 2 2/2s fixed; 1000 0 12/10s fixed; 1500 0 12/5s sliding; 2000 0 2/2s fixed",
+            2,
+        ),
+        ("0 1 1/s fixed; 700 0 10/5s fixed; 1000 0 1/s stepped", 1),
     ];
     for (run, due) in runs {
-        let (mut face, mut now) = (full::<F>(run[0].1), 0);
-        for &(time, text, cost) in run {
+        let steps = run
+            .split("; ")
+            .map(|step| Vec::from_iter(step.splitn(3, ' ')));
+        let (mut face, mut now) = (full::<F>(steps.clone().next().unwrap()[2]), 0);
+        for step in steps {
+            let [time, cost] = [step[0], step[1]].map(|number| number.parse::<u64>().unwrap());
             face.advance((time - std::mem::replace(&mut now, time)) * MS);
-            assert!(face.set_quota(quota(text)));
+            assert!(face.set_quota(quota(step[2])));
             face.try_acquire(cost).unwrap();
         }
-        assert!(face.available() >= due, "{run:?}");
+        assert!(face.available() >= due, "{run}");
     }
 }
 

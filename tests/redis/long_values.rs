@@ -90,6 +90,12 @@ async fn quotas_that_take_turns_on_the_longest_log_leave_it_where_it_is() {
         let per_call = (redis.bytes_moved() - before) / 200;
         assert!(per_call < 150_000, "{other}: {per_call}");
         assert_eq!(limiter.available("a").await, Ok(1_000 - 208), "{other}");
+
+        // Some of the padding is written as a block that has ended.
+        limiter.block("a", seconds(60)).await.unwrap();
+        for limiter in [&other_server, &limiter] {
+            assert_eq!(limiter.available("a").await, Ok(0), "{other}");
+        }
     }
 }
 
