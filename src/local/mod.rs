@@ -24,6 +24,8 @@ mod snapshot;
 pub(crate) mod stock;
 #[cfg(feature = "std")]
 mod stripes;
+#[cfg(feature = "std")]
+pub(crate) mod timings;
 mod unkeyed;
 #[cfg(feature = "std")]
 pub(crate) mod wait;

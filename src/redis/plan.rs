@@ -49,11 +49,7 @@ impl Plan {
     /// Another quota for the limiter that has this one: from `since` on, or else one that comes with
     /// each call. Values carry the text of the latter, so that any server can read them.
     pub(super) fn sibling(&self, quota: Quota, since: Option<Instant>) -> Result<Self, Error> {
-        let plan = Self::build(quota, since, self.seen.clone())?;
-        if plan.quota.retimes(&self.quota) {
-            self.seen.set_retimed();
-        }
-        Ok(plan)
+        Self::build(quota, since, self.seen.clone())
     }
 
     fn build(quota: Quota, since: Option<Instant>, seen: Arc<Seen>) -> Result<Self, Error> {
@@ -72,6 +68,7 @@ impl Plan {
             head += &format!(" q{}", hex(quota.to_string().as_bytes()));
         }
         head.push('\n');
+        seen.timings.meet(&quota);
         Ok(Self {
             quota,
             head,
@@ -144,7 +141,7 @@ impl Plan {
         push_numbers(&mut bytes, [age]);
         bytes.extend(queue.to_le_bytes());
         push_numbers(&mut bytes, bucket);
-        bytes.push(self.seen.is_retimed().into());
+        bytes.push(self.seen.timings.differ().into());
         bytes.extend(self.head.as_bytes());
         if self.blocks() || self.head.starts_with("pk2") {
             for (limit, calendar) in &self.metered {

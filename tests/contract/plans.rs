@@ -6,7 +6,7 @@ use penstock::{Quota, Reason};
 
 use super::cases::{KINDS, assert_waits, drained, full, passes};
 use super::changes::turns_at_each_boundary;
-use super::{DAY, HOUR, KeyedFace, PlanFace, SECOND, YEAR, quota};
+use super::{DAY, HOUR, KeyedFace, MS, PlanFace, SECOND, YEAR, quota};
 
 const MINUTE: u64 = 60 * SECOND;
 
@@ -259,4 +259,19 @@ pub fn drain_with(face: &mut impl KeyedFace, plan: &Quota) -> u64 {
 
 pub fn plans_that_take_turns_at_each_boundary_do_not_add_up<F: KeyedFace>() {
     turns_at_each_boundary::<F>(drain_with);
+}
+
+pub fn a_stop_in_between_does_not_hide_a_change_of_timing<F: KeyedFace>() {
+    let (mut face, plan, mut total) = (full::<F>("10/s fixed"), quota("9/s fixed"), 0);
+    face.try_acquire_with(1, &plan).unwrap();
+    assert!(face.set_quota(quota("0/s")) && face.set_quota(quota("10/s")));
+    for _ in 0..100 {
+        face.advance(999 * MS);
+        face.clean_up();
+        total += drain_with(&mut face, &plan);
+        face.advance(MS);
+        face.clean_up();
+        total += face.try_acquire(9).map_or(0, |_| 9);
+    }
+    assert!((900..=1_020).contains(&total), "{total}");
 }

@@ -203,6 +203,7 @@ macro_rules! plan_contract {
             tests_on!($face, plans:
                 a_plan_carries_over_as_a_change_does,
                 plans_that_take_turns_at_each_boundary_do_not_add_up,
+                a_stop_in_between_does_not_hide_a_change_of_timing,
                 a_keys_own_quota_wins_over_a_plan,
                 no_plan_lifts_a_block,
             );

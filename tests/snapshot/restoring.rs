@@ -121,6 +121,20 @@ fn restarts_under_quotas_that_take_turns_do_not_add_their_rates() {
 }
 
 #[test]
+fn a_key_that_is_in_use_keeps_its_plan() {
+    // The saved key has spent something, or has been full since the last boundary.
+    for passed in [0, 86_400] {
+        let before = keyed::<u8>("10/day fixed", &boot(UNIX_TIME));
+        before.try_acquire(&1, 5).unwrap();
+        let clock = boot(UNIX_TIME + Duration::from_secs(passed));
+        let (after, plan) = (keyed::<u8>("10/day fixed", &clock), quota("20/s"));
+        after.try_acquire_with(&1, 20, &plan).unwrap();
+        after.restore(&saved(|to| before.save(to))[..]).unwrap();
+        assert_eq!(after.key_quota(&1), plan);
+    }
+}
+
+#[test]
 fn a_limiter_answers_as_if_the_process_had_never_stopped() {
     let build = |text, clock: &MockClock, is_striped| {
         let builder = Limiter::builder(quota(text)).clock(clock.clone());

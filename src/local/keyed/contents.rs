@@ -5,44 +5,27 @@ use crate::clock::Timeline;
 use crate::local::account::{Account, Wakeups};
 use crate::local::driver::{self, Operation};
 use crate::local::operations::{IsIdle, Spent};
+use crate::local::timings::Timings;
 use crate::model::algorithm::TOKEN;
 use crate::model::change::Change;
 use crate::model::meter::Meter;
 use crate::model::rule::{Rule, Scope};
 use crate::raw::slot::Word;
-use crate::sync::{Arc, AtomicBool, AtomicU64, Relaxed};
+use crate::sync::{Arc, AtomicU64};
 use crate::table::{Contents, State};
 
 pub(crate) struct Buckets {
     pub(crate) time: Timeline,
-    /// Whether the limiter has met quotas whose tokens come back at different times. From then on a
-    /// key under steps or fixed windows is kept for one more window once it is full. Otherwise it
-    /// could take a window's tokens, be dropped, and take a fresh burst under the next quota.
-    ///
-    /// It is set before any key has such a quota, and read under the lock of that key's shard.
-    is_retimed: AtomicBool,
+    pub(crate) timings: Timings,
 }
 
 impl Buckets {
-    pub(super) fn new(time: Timeline) -> Self {
-        let is_retimed = AtomicBool::new(false);
-        Self { time, is_retimed }
-    }
-
-    pub(crate) fn is_retimed(&self) -> bool {
-        self.is_retimed.load(Relaxed)
-    }
-
-    pub(crate) fn set_retimed(&self) {
-        self.is_retimed.store(true, Relaxed);
-    }
-
     /// Whether the key has to be kept for the sake of its last window, though it may be full.
     #[inline]
     fn keeps_window(&self, state: State<'_, Self>, mono: u64) -> bool {
         let rule = state.rule;
         rule.meters().iter().any(Meter::has_steps)
-            && self.is_retimed()
+            && self.timings.differ()
             && Account::with((state.word, state.rest), rule, |account| {
                 (account.bucket).is_fresh_from_step(rule, self.time.moment(mono, rule.is_aligned))
             })

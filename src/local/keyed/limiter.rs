@@ -17,6 +17,7 @@ use crate::local::driver::{self, Miss};
 use crate::local::operations::{
     Available, Charge, Credit, QuotaInForce, Report, ReportUnder, Reset, Take, TakeUpTo,
 };
+use crate::local::timings::Timings;
 use crate::local::wait;
 use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
@@ -97,7 +98,14 @@ impl<K: Key> KeyedLimiterBuilder<K> {
             0,
         )?;
         let keys = Keys {
-            table: Table::new(Buckets::new(time), rule, self.max_keys),
+            table: Table::new(
+                Buckets {
+                    time,
+                    timings: Timings::default(),
+                },
+                rule,
+                self.max_keys,
+            ),
             plans: Plans::default(),
         };
         Ok(KeyedLimiter { keys })

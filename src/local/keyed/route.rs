@@ -353,8 +353,8 @@ impl<K: Key> Keys<K> {
             .moment(self.time().now_exact(), quota.is_aligned());
         let common = self.table.rule();
         let rule = Rule::new(quota, scope, now, start.unwrap_or(common.start))?;
-        if quota.retimes(&common.quota()) {
-            self.table.contents.set_retimed();
+        for quota in [&common.quota(), quota] {
+            self.table.contents.timings.meet(quota);
         }
         Ok(rule)
     }

@@ -26,7 +26,7 @@ pub(super) enum Frame {
         blocked_until: u64,
     },
     /// The limiter has met quotas whose tokens come back at different times.
-    Retimed,
+    TimingsDiffer,
 }
 
 /// One shard's buckets, or a `Limiter`'s only one.

@@ -24,6 +24,7 @@ use crate::model::error::Error;
 use crate::model::quota::Quota;
 use crate::model::rule::{Rule, Scope};
 use crate::model::time::Now;
+use crate::raw::epoch;
 use crate::sync::Arc;
 use crate::table::Key;
 
@@ -39,9 +40,8 @@ struct Snapshot<K> {
     rules: Vec<Arc<Rule>>,
     buckets: Vec<Saved<K>>,
     remainder: Option<Remainder>,
-    /// Whether the saved limiter had met quotas whose tokens come back at different times, or has
-    /// one of another timing than this limiter's.
-    is_retimed: bool,
+    /// Whether the saved limiter had met quotas whose tokens come back at different times.
+    timings_differ: bool,
 }
 
 struct Saved<K> {
@@ -49,13 +49,15 @@ struct Saved<K> {
     key: Option<K>,
     rule: usize,
     state: StateRecord,
+    /// If so, it is here only for the sake of its last window.
+    is_full: bool,
 }
 
 impl<K> Snapshot<K> {
     fn read(
         input: impl Read,
         is_keyed: bool,
-        (quota, time): (&Quota, &Timeline),
+        time: &Timeline,
         key: impl Fn(&[u8]) -> Option<K>,
     ) -> Result<Self, Error> {
         let mut frames = Frames::open(input)?;
@@ -67,7 +69,7 @@ impl<K> Snapshot<K> {
             Frame::Head { .. } => return Err(invalid("it is of a `KeyedLimiter`")),
             _ => return Err(corrupt("it has no head")),
         }
-        let (mut shards, mut remainder, mut is_retimed) = (Vec::new(), None, false);
+        let (mut shards, mut remainder, mut timings_differ) = (Vec::new(), None, false);
         let (end, unix_end, start) = loop {
             match frames.read()? {
                 Frame::Buckets(buckets) => shards.push(buckets),
@@ -90,7 +92,7 @@ impl<K> Snapshot<K> {
                     });
                 }
                 Frame::Remainder { .. } => return Err(corrupt("a floor is out of range")),
-                Frame::Retimed => is_retimed = true,
+                Frame::TimingsDiffer => timings_differ = true,
                 Frame::Head { .. } => return Err(corrupt("it has two heads")),
             }
         };
@@ -114,23 +116,22 @@ impl<K> Snapshot<K> {
             }),
             now: Now { wall, ..now },
             start: start + (now.mono as i64 - then.mono as i64),
-            is_retimed,
+            timings_differ,
             rules: Vec::new(),
             buckets: Vec::with_capacity(shards.iter().map(|shard| shard.buckets.len()).sum()),
         };
         let mut known = HashMap::new();
         for shard in shards {
-            snapshot.add(shard, (quota, then), &mut known, &key)?;
+            snapshot.add(shard, then, &mut known, &key)?;
         }
         Ok(snapshot)
     }
 
     /// Adds a frame's buckets as they are at `then`, the present on the saved limiter's clock.
-    /// `common` is this limiter's quota.
     fn add(
         &mut self,
         shard: Buckets,
-        (common, then): (&Quota, Now),
+        then: Now,
         known: &mut HashMap<QuotaRecord, usize>,
         decode_key: impl Fn(&[u8]) -> Option<K>,
     ) -> Result<(), Error> {
@@ -152,7 +153,6 @@ impl<K> Snapshot<K> {
                 return Err(corrupt("its times are out of range"));
             }
             let old = Rule::new(&quota, scope, saved_at, record.start).map_err(unreadable)?;
-            self.is_retimed |= quota.retimes(common);
             let number = *known.entry(record).or_insert(self.rules.len());
             if number == self.rules.len() {
                 self.rules
@@ -180,8 +180,8 @@ impl<K> Snapshot<K> {
                 mono: then.mono.max(read_at.mono),
                 wall: then.wall.max(read_at.wall),
             };
-            let keeps_window = self.is_retimed && bucket.is_fresh_from_step(old, then);
-            if old.scope == Scope::Key || keeps_window || !bucket.is_idle(old, then) {
+            let is_full = old.scope != Scope::Key && bucket.is_idle(old, then);
+            if !is_full || key.is_some() && bucket.is_fresh_from_step(old, then) {
                 let (owner, rule, state) =
                     (record.owner, *rule, StateRecord::of(&mut bucket, old, then));
                 self.buckets.push(Saved {
@@ -189,6 +189,7 @@ impl<K> Snapshot<K> {
                     key,
                     rule,
                     state,
+                    is_full,
                 });
             }
         }
@@ -230,8 +231,7 @@ impl Limiter {
     /// See [`KeyedLimiter::restore`].
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
         let bucket = Handle(self);
-        let snapshot =
-            Snapshot::<()>::read(input, false, (&self.quota(), bucket.timeline()), |_| None)?;
+        let snapshot = Snapshot::<()>::read(input, false, bucket.timeline(), |_| None)?;
         self.bucket.set_quota(&self.quota(), Some(snapshot.start))?;
         for saved in &snapshot.buckets {
             bucket.run(OnHeap::<_, false>(|account: &mut OpenAccount<'_>| {
@@ -267,13 +267,15 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
     /// ```
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
         let keys = &self.keys;
-        let snapshot = Snapshot::read(input, true, (&self.quota(), keys.time()), decode::<K>)?;
-        if snapshot.is_retimed {
-            keys.table.contents.set_retimed();
-        }
+        let snapshot = Snapshot::read(input, true, keys.time(), decode::<K>)?;
         keys.table
             .set_rule(keys.compile(&self.quota(), Scope::Limiter, Some(snapshot.start))?);
         keys.plans.clear();
+        let timings = &keys.table.contents.timings;
+        (snapshot.rules.iter()).for_each(|rule| timings.meet(&rule.quota()));
+        if snapshot.timings_differ {
+            timings.set_differ();
+        }
 
         // Keys that the cap could not drop come first, so that it cannot drop them here either.
         for latecomers in [false, true] {
@@ -281,10 +283,9 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
                 let (Owner::Key { is_latecomer, .. }, Some(key)) = (saved.owner, &saved.key) else {
                     continue;
                 };
-                if is_latecomer == latecomers {
-                    self.restore_key(key, &snapshot.rules[saved.rule], |account| {
-                        snapshot.merge(saved, account)
-                    })?;
+                if is_latecomer == latecomers && (!saved.is_full || timings.differ()) {
+                    let rule = (&*snapshot.rules[saved.rule], saved.is_full);
+                    self.restore_key(key, rule, |account| snapshot.merge(saved, account))?;
                 }
             }
         }
@@ -328,16 +329,23 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
     fn restore_key(
         &self,
         key: &K,
-        rule: &Rule,
+        (rule, is_full): (&Rule, bool),
         merge: impl FnMut(&mut OpenAccount<'_>),
     ) -> Result<(), Error> {
+        if is_full && self.keys.table.find(key, &epoch::pin()).is_some() {
+            return Ok(());
+        }
+        // Only a decision gives a key a plan, or stores one that is full.
+        if is_full || rule.scope == Scope::Call {
+            let plan = (rule.scope == Scope::Call).then(|| rule.quota());
+            self.keys.run(key, plan.as_ref(), OnHeap::<_, true>(merge));
+            return Ok(());
+        }
         // A quota that this process has given the key is newer than the saved one.
         if rule.scope == Scope::Key && !self.standing(key).has_own_quota() {
             self.set_key_quota(key, rule.quota())?;
         }
-        // As a decision, so that the key is stored even if it is full.
-        let plan = (rule.scope == Scope::Call).then(|| rule.quota());
-        self.keys.run(key, plan.as_ref(), OnHeap::<_, true>(merge));
+        self.keys.run(key, None, OnHeap::<_, false>(merge));
         Ok(())
     }
 }

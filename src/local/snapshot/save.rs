@@ -177,8 +177,8 @@ impl<K: Key + Serialize> KeyedLimiter<K> {
                 blocked_until,
             })?;
         }
-        if self.keys.table.contents.is_retimed() {
-            frames.write(&Frame::Retimed)?;
+        if self.keys.table.contents.timings.differ() {
+            frames.write(&Frame::TimingsDiffer)?;
         }
         end(frames, self.keys.time(), self.keys.table.rule().start)
     }

@@ -219,15 +219,13 @@ impl Quota {
         sources
     }
 
-    /// Whether a change to it from `old` alters when tokens come back, and not just how many.
-    /// `0/s` and `unlimited` count nothing, so a change to them does not.
+    /// Whether what is spent comes back at the same times under `other`, rates apart.
     #[cfg(feature = "std")]
-    pub(crate) fn retimes(&self, old: &Self) -> bool {
+    pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
         let covers = |a: &Self, b: &Self| {
             (b.limits.iter()).all(|b| a.limits.iter().any(|a| a.has_timing_of(b)))
         };
-        let counts = self.limits.iter().any(|limit| limit.count() > 0);
-        counts && !(covers(self, old) && covers(old, self))
+        covers(self, other) && covers(other, self)
     }
 }
 

@@ -77,7 +77,7 @@ local function change(own, old, earlier, stamp, at)
   for index, meter in ipairs(own) do
     local source, before, returning = place[meter] and meter or sources[meter], {}, nil
     for _, other in ipairs(earlier) do
-      if other.returns_as == meter then returning = other end
+      if other.returns_as == meter and not (returning and returning.lack() > other.lack()) then returning = other end
       if source and other.owner == place[source] then before[#before + 1] = other end
     end
     if source == meter then

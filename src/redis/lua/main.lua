@@ -8,11 +8,11 @@ local quotas = {}
 -- After its head, a quota with a block or a calendar has a few numbers for each limit.
 local function quota_at(index)
   local argument = ARGV[index]
-  local age, queue, _, _, _, retimed, pos = decode(QUOTA, argument)
+  local age, queue, _, _, _, differ, pos = decode(QUOTA, argument)
   local last = find(argument, '\n', pos, true)
   local head = sub(argument, pos, last)
   local plan = string.match(head, ' q%x+') or ''
-  local meters = { head = head, limits = sub(head, 4, -2 - #plan), plan = plan, is_retimed = retimed == 1 }
+  local meters = { head = head, limits = sub(head, 4, -2 - #plan), plan = plan, timings_differ = differ == 1 }
   meters.age, meters.queue, meters.least_burst, pos = age, queue, EXACT, last + 1
   for _, limit, kind, count, period, burst, grid in string.gmatch(head, LIMIT) do
     local block, first, size, final, calendar = 0, 0, 0, 0, nil
@@ -73,7 +73,7 @@ local function answer_group(run, dry, _, _, op, times, last, levels, _, tokens, 
       if last == 1 then
         last_run = run
         if dry or not changed then return end
-        if (own.is_retimed or met_other_timing) and (text or expires > now) then
+        if (own.timings_differ or met_other_timing) and (text or expires > now) then
           expires = max(expires, window_after(meters, time))
         end
         return close(own, at, extras, expires)
