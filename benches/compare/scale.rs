@@ -109,12 +109,22 @@ pub fn at_the_cap(_: &mut Chart) {
         "A new key, 1 thread",
         &["Quota, cap", "below the cap", "at the cap", "cost"],
     );
-    for (quota, cap) in [
-        ("100/day", 100_000),
-        ("100/day", 1_000_000),
-        ("100/day and 10/s", 100_000),
-        ("1000/h log", 100_000),
+    for (quota, cap, plans) in [
+        ("100/day", 100_000, 0),
+        ("100/day", 1_000_000, 0),
+        ("100/day and 10/s", 100_000, 0),
+        ("1000/h log", 100_000, 0),
+        ("100/day", 100_000, 1_000),
     ] {
+        let name = match plans {
+            0 => format!("`{quota}`, {}", grouped(cap)),
+            _ => format!("{} plans, {}", grouped(plans), grouped(cap)),
+        };
+        let plans = Vec::from_iter((100..).take(plans).map(Quota::per_day));
+        let call = |limiter: &KeyedLimiter<u64>, key: &u64| match plans.len() {
+            0 => limiter.try_acquire(key, 1),
+            count => limiter.try_acquire_with(key, 1, &plans[*key as usize % count]),
+        };
         let mut seeds = 0..;
         let build = || {
             KeyedLimiter::<u64>::builder(quota.parse().unwrap())
@@ -125,9 +135,7 @@ pub fn at_the_cap(_: &mut Chart) {
         let flood = |limiter: &KeyedLimiter<u64>, keys: usize, seed: u64| {
             time_threads(1, |_| {
                 let mut random = fastrand::Rng::with_seed(seed);
-                assert!(
-                    (0..keys).all(|_| limiter.try_acquire(black_box(&random.u64(..)), 1).is_ok())
-                );
+                assert!((0..keys).all(|_| call(limiter, black_box(&random.u64(..))).is_ok()));
                 keys
             })
         };
@@ -146,7 +154,7 @@ pub fn at_the_cap(_: &mut Chart) {
             ],
         );
         row(&[
-            format!("`{quota}`, {}", grouped(cap)),
+            name,
             nanos(times[0]),
             nanos(times[1]),
             ratio(times[1] / times[0]),

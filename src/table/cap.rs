@@ -68,8 +68,8 @@ impl<K: Key, C: Contents> Table<K, C> {
                 }
             }
             let Some((little, size)) = least else {
-                // Every key has a waiter, unless a sweep has just made room. Looking again at once
-                // would find the same.
+                // Nearly every key has a waiter, unless a sweep has just made room. Looking again
+                // at once would find the same.
                 if self.is_at_cap() {
                     self.counts.excess.fetch_add(1 + self.len() / 8, Relaxed);
                 }
@@ -86,10 +86,11 @@ impl<K: Key, C: Contents> Table<K, C> {
 }
 
 impl<K: Key, C: Contents> Locked<'_, K, C> {
-    /// What the least-spent of the keys that can be dropped have spent, if there are any.
+    /// What the least-spent of the keys that can be dropped have spent. `None` if there are none, or
+    /// so few among keys with waiters that each new key would have to search for them.
     fn little_spent(&mut self) -> Option<u128> {
         let (contents, mut sample) = (&self.table.contents, ArrayVec::<u128, SAMPLE>::new());
-        let now = contents.now();
+        let (now, mut waiting) = (contents.now(), 0);
         for (index, entry) in self.shard.iter() {
             let (slot, rule, mut spent) = (entry.slot(), entry.rule(), None);
             if !self.is_latecomer(index) {
@@ -101,9 +102,13 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
                 false
             };
             slot.vacate(C::width(rule) == 1, || Word::GONE, look);
+            waiting += usize::from(spent.is_none());
             if spent.is_some_and(|spent| sample.try_push(spent).is_err()) {
                 break;
             }
+        }
+        if waiting > SAMPLE.max(ONE_IN * sample.len()) {
+            return None;
         }
         sample.sort_unstable();
         sample.get(sample.len() / ONE_IN).copied().map(C::round_up)

@@ -20,6 +20,24 @@ fn a_look_that_starts_a_block_counts_its_key() {
 
 #[cfg(feature = "tokio")]
 #[test]
+fn new_keys_do_not_each_search_a_table_full_of_waiters() {
+    let (table, clock) = capped::<u32>("1000/h", 1_000);
+    let (keys, mut tasks) = (Vec::from_iter(0..999), crate::tasks::Tasks::new(&clock));
+    for key in &keys {
+        table.take_up_to(key, 1);
+        tasks.spawn(table.acquire(key, 1_000));
+    }
+    let mut searches = 0;
+    for key in 1_000..2_000 {
+        let before = table.stats().displaced;
+        table.charge(&key, 1).unwrap();
+        searches += u32::from(table.stats().displaced > before);
+        assert!(table.len() <= 1_200);
+    }
+    assert!((1..100).contains(&searches), "{searches}");
+}
+
+#[test]
 fn a_cap_that_waiters_lifted_comes_down_again_during_a_flood() {
     let (table, clock) = capped::<u32>("1000/h", 40);
     let (keys, mut tasks) = (Vec::from_iter(0..80), crate::tasks::Tasks::new(&clock));

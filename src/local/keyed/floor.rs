@@ -21,6 +21,8 @@ const MAX_RULES: usize = 16;
 pub(crate) struct Floor {
     rules: Vec<RuleFloor>,
     remainder: Option<Box<Remainder>>,
+    /// The worst of all the above, if a key under a plan with no room has needed it since they changed.
+    worst: Option<Box<Remainder>>,
 }
 
 /// The floor for one rule that a dropped or a new key has had.
@@ -72,6 +74,18 @@ impl Floor {
 
     fn uncover(&mut self) {
         (self.rules.iter_mut()).for_each(|floor| floor.covers_others = false);
+        self.worst = None;
+    }
+
+    fn worst(&mut self, now: Now) -> &Remainder {
+        self.worst.get_or_insert_with(|| {
+            let each =
+                (self.rules.iter_mut()).map(|it| Remainder::of(&mut it.bucket, &it.rule, now));
+            Box::new(each.fold(
+                self.remainder.as_deref().copied().unwrap_or_default(),
+                Remainder::and,
+            ))
+        })
     }
 
     /// `bucket`, which is under `rule`, made no better off than the floors of all other rules.
@@ -86,7 +100,7 @@ impl Floor {
             bucket.lower_to(&mut carried, rule, now);
         }
         if let Some(remainder) = &self.remainder {
-            remainder.lower(&mut bucket, rule, now);
+            bucket.lower_to(&mut remainder.bucket(rule, now), rule, now);
         }
         bucket
     }
@@ -95,7 +109,7 @@ impl Floor {
     /// It is owned if the floor has no room for it, and so it refills only if the key is stored.
     pub(crate) fn start(&mut self, rule: &Arc<Rule>, now: Now) -> Option<Cow<'_, Bucket>> {
         let Some(index) = self.position(rule, now) else {
-            let mut bucket = self.cover(Bucket::full(rule, now), rule, now);
+            let mut bucket = self.worst(now).bucket(rule, now);
             return (!bucket.is_idle(rule, now)).then_some(Cow::Owned(bucket));
         };
         if !std::mem::replace(&mut self.rules[index].covers_others, true) {
@@ -119,6 +133,7 @@ impl Floor {
             self.lower_to(&mut old.bucket, rule, now);
         }
         self.remainder.take_if(|it| it.is_over(mono));
+        self.worst = None;
         // One that covers the others stays as long as they do, or it would be lowered to them again.
         let is_idle = |floor: &mut RuleFloor| floor.bucket.is_idle(&floor.rule, now);
         let is_over = self.remainder.is_none() && self.rules.iter_mut().all(is_idle);

@@ -50,8 +50,8 @@ impl Remainder {
         self.until.max(self.blocked_until) <= mono
     }
 
-    /// Makes a new key's `bucket` no better off than any that this stands for.
-    pub(super) fn lower(&self, bucket: &mut Bucket, rule: &Rule, now: Now) {
+    /// A bucket under `rule` that is no better off than any that this stands for.
+    pub(super) fn bucket(&self, rule: &Rule, now: Now) -> Bucket {
         let mut worst = Bucket::full(rule, now);
         worst.blocked_until = self.blocked_until;
         if now.mono < self.until {
@@ -60,8 +60,10 @@ impl Remainder {
                 balance.spend_up_to(self.spent.min(burst) + self.debt);
             });
         }
-        self.shorten_debts(&mut worst, rule, now);
-        bucket.lower_to(&mut worst, rule, now);
+        if self.debt > 0 {
+            self.shorten_debts(&mut worst, rule, now);
+        }
+        worst
     }
 
     /// Cuts the debts of `bucket` to what it can pay by the time that those it stands for are full.
