@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use penstock::{KeyedLimiter, Limiter};
 
-use crate::{capped, keyed, kinds_and_a_pair, ms, quota, secs};
+use crate::{KINDS, capped, keyed, kinds_and_a_pair, ms, quota, secs};
 
 /// The fewest tokens that any of a thousand keys which have never called would get.
 fn poorest_newcomer(limiter: &KeyedLimiter<u64>) -> u64 {
@@ -280,6 +280,45 @@ fn a_brief_debt_under_one_plan_is_brief_for_anothers_newcomers() {
     (100..200).for_each(|key| _ = limiter.try_acquire(&key, 1));
     clock.advance(secs(70));
     assert_eq!(poorest_newcomer(&limiter), 10);
+}
+
+#[test]
+fn under_plans_of_any_kinds_a_flood_over_grants_nothing_and_makes_no_debt() {
+    for seed in 0..20 {
+        let (rng, (limiter, clock)) = (&mut Rng::with_seed(seed), capped::<usize>("50/s", 40));
+        let mut plan = |_| {
+            let (count, seconds, kind) = (rng.u8(20..60), rng.u8(1..=10), rng.usize(..KINDS.len()));
+            quota(&format!("{count}/{seconds}s {}", KINDS[kind]))
+        };
+        let plans = Vec::from_iter((0..[4, 40][seed as usize % 2]).map(&mut plan));
+        let plan_of = |key: usize| &plans[key % plans.len()];
+        let alone = |key| Limiter::builder(plan_of(key).clone()).clock(clock.clone());
+        let judges = Vec::from_iter((0..200).map(|key| alone(key).build().unwrap()));
+        for _ in 0..3_000 {
+            let (key, cost) = (rng.usize(..200), rng.u64(1..8));
+            if limiter.try_acquire_with(&key, cost, plan_of(key)).is_ok() {
+                assert!(judges[key].try_acquire(cost).is_ok(), "seed {seed}");
+            }
+            clock.advance(ms(rng.u64(..8)));
+        }
+        // A sliding counter takes two windows to fill.
+        clock.advance(secs(20));
+        limiter.sweep();
+        assert_eq!(limiter.len(), 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn the_floor_of_two_sliding_counters_is_no_more_than_empty() {
+    let (limiter, clock) = capped::<u8>("10/s sliding", 2);
+    limiter.try_acquire(&0, 10).unwrap();
+    clock.advance(ms(1_300));
+    for (key, cost) in [(0, 3), (1, 5), (2, 20), (3, 20)] {
+        limiter.charge(&key, cost).unwrap();
+    }
+    assert_eq!(limiter.stats().displaced, 2);
+    let newcomer = limiter.standing_with(&4, &quota("100/s")).unwrap();
+    assert_eq!(newcomer.remaining(), 90);
 }
 
 #[test]

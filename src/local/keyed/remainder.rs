@@ -2,6 +2,7 @@
 
 use crate::model::algorithm::{Balance, TOKEN};
 use crate::model::bucket::Bucket;
+use crate::model::earlier::Role;
 use crate::model::limits::Limits;
 use crate::model::rule::Rule;
 use crate::model::time::Now;
@@ -33,7 +34,9 @@ impl Remainder {
             });
         };
         (bucket.limits(rule, now)).each(false, |_, _, balance| add(balance));
-        (bucket.earlier_mut().iter_mut()).for_each(|earlier| earlier.open(now, &mut add));
+        // A ceiling lacks a whole window's tokens that the key may never have spent.
+        let counted = (bucket.earlier_mut().iter_mut()).filter(|it| it.role != Role::Ceiling);
+        counted.for_each(|earlier| earlier.open(now, &mut add));
         worst
     }
 

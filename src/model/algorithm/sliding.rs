@@ -244,13 +244,24 @@ impl Balance for Counter<'_> {
         self.spend_up_to(carried);
     }
 
+    /// It keeps no more of the previous window than makes it as poor as either is now. The larger of
+    /// each count would add two keys' spending up, and could make a debt that neither has.
     fn lower_to(&mut self, usage: &Usage) {
-        if let Dates::Windows {
+        let Dates::Windows {
             previous, current, ..
         } = usage.dates
-        {
-            self.counts.previous = self.counts.previous.max(previous);
-            self.counts.current = self.counts.current.max(current);
+        else {
+            return;
+        };
+        let weight = |previous, current| wide(previous, self.left) + wide(current, self.length);
+        let most = weight(previous, current).max(weight(self.counts.previous, self.counts.current));
+        self.counts.current = self.counts.current.max(current);
+        let fading = most - weight(0, self.counts.current).min(most);
+        self.counts.previous = fading.div_ceil(self.left.into()) as u64;
+        // Rounding that up must not make a debt either.
+        let used = most.div_ceil(self.length.into()) as u64;
+        if self.used() > used.max(self.burst()) {
+            (self.counts.previous, self.counts.current) = (0, used);
         }
     }
 }

@@ -79,7 +79,7 @@ local function padded_value(parts, own, at, afresh)
   local writes, pos, pending, growing = { whole = true }, 1, {}, 0
   local function write(bytes) pending[#pending + 1] = bytes end
   local function skip(count)
-    local bytes = concat(pending)
+    local bytes = #pending == 1 and pending[1] or concat(pending)
     writes[#writes + 1] = pos
     writes[#writes + 1] = bytes
     pos, pending = pos + #bytes + count, {}
@@ -107,6 +107,12 @@ local function padded_value(parts, own, at, afresh)
       skip(16 * list.stored)
       write(added_bytes(list))
       writes.whole = false
+    elseif long and list.stored > 0 then
+      -- In a write of its own, since Lua takes milliseconds over each long string that it makes.
+      skip(0)
+      write(read_bytes(list.pos, 16 * list.stored))
+      skip(0)
+      write(added_bytes(list))
     elseif list then
       write(list_bytes(list))
     end
