@@ -37,6 +37,7 @@ fn new_keys_do_not_each_search_a_table_full_of_waiters() {
     assert!((1..100).contains(&searches), "{searches}");
 }
 
+#[cfg(feature = "tokio")]
 #[test]
 fn a_cap_that_waiters_lifted_comes_down_again_during_a_flood() {
     let (table, clock) = capped::<u32>("1000/h", 40);
