@@ -146,11 +146,13 @@ impl Carry<'_> {
         if held.source.meter.limit.burst() <= burst {
             return held;
         }
+        // One with a smaller burst knows too little to overrule a source that is running out.
+        let has_room = held.source.open(now, |balance| balance.room()) >= burst;
         let rank = |it: &Earlier, until| (!it.meter.has_timing_of(self.meter), until);
         let is_whole = |it: &&mut Earlier| {
             it.successor == before
                 && !it.has_missed
-                && it.limit().is_some_and(|it| it.burst() >= burst)
+                && it.limit().is_some_and(|it| has_room || it.burst() >= burst)
         };
         for other in earlier.iter_mut().filter(is_whole) {
             held.spent = held.spent.min(other.usage(now).carried(burst));

@@ -194,7 +194,7 @@ pub fn a_long_window_in_between_does_not_keep_what_a_short_one_has_freed<F: Face
     }
 }
 
-/// Each run ends on its strictest quota, which has all that it would have had alone.
+/// Each run ends with a cut, after which the key has all that the strictest quota would give alone.
 pub fn a_cut_does_not_hold_back_what_was_only_taken_over<F: Face>() {
     // Each step is the milliseconds at which a quota comes, the tokens taken, and the quota.
     let runs = [
@@ -220,6 +220,7 @@ pub fn a_cut_does_not_hold_back_what_was_only_taken_over<F: Face>() {
             2,
         ),
         ("0 1 1/s fixed; 700 0 10/5s fixed; 1000 0 1/s stepped", 1),
+        ("0 2 2/5s fixed; 4400 0 9/10s fixed; 6800 0 3/5s fixed", 2),
     ];
     for (run, due) in runs {
         let steps = run
@@ -270,6 +271,19 @@ pub fn what_is_held_back_stays_so_through_further_changes<F: Face>() {
         }
         assert_eq!(face.available(), 3, "by way of {detour}");
     }
+}
+
+pub fn a_small_limit_that_is_full_does_not_overrule_a_large_one_that_is_empty<F: Face>() {
+    let mut face = full::<F>("1000/day log");
+    face.try_acquire(1_000).unwrap();
+    face.advance(5 * HOUR);
+    for next in ["20/h log", "500/h fixed"] {
+        assert!(face.set_quota(quota(next)));
+        face.available();
+    }
+    let raised = face.available();
+    assert!(face.set_quota(quota("400/2h fixed")));
+    assert_eq!((raised, face.available()), (0, 0));
 }
 
 pub fn a_refund_does_not_refill_a_limit_that_was_too_small_for_the_grant<F: Face>() {

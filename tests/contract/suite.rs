@@ -130,6 +130,7 @@ macro_rules! contract {
                 a_change_makes_nobody_wait_twice_for_the_same_tokens,
                 what_is_held_back_stays_so_through_further_changes,
                 a_cut_does_not_hold_back_what_was_only_taken_over,
+                a_small_limit_that_is_full_does_not_overrule_a_large_one_that_is_empty,
                 a_refund_is_not_held_back,
                 a_refund_does_not_refill_a_limit_that_was_too_small_for_the_grant,
                 a_charge_beyond_what_is_held_back_is_owed,

@@ -89,8 +89,10 @@ end
 -- those that has the timing of `meter`, or else will be full first.
 local function lighten(held, meter, before, at)
   if held.source.burst <= meter.burst then return end
+  -- One with a smaller burst knows too little to overrule a source that is running out.
+  local has_room = held.source.advance(at) >= meter.burst
   for _, other in ipairs(before) do
-    if other.role == ASIDE and not other.has_missed and other.burst >= meter.burst then
+    if other.role == ASIDE and not other.has_missed and (has_room or other.burst >= meter.burst) then
       local keep, is_alike = at + other.wait(other.burst), has_same_timing(other, meter)
       local is_better = is_alike
       if is_alike == has_same_timing(held.source, meter) then is_better = keep < held.keep end
