@@ -222,9 +222,9 @@ impl Bucket {
 
     /// Whether it may have spent a window's tokens just before its last step. A change of quota has
     /// to allow for those, even if it is full now.
-    pub(crate) fn is_fresh_from_step(&self, rule: &Rule, now: Now) -> bool {
+    pub(crate) fn may_have_spent_last_window(&self, rule: &Rule, now: Now) -> bool {
         let mut limits = rule.meters().iter().zip(&self.states);
-        limits.any(|(meter, state)| meter.is_fresh_from_step(state, now))
+        limits.any(|(meter, state)| meter.may_have_spent_last_window(state, now))
     }
 
     /// The most that any limit has spent, earlier ones included. A block counts as more than any.

@@ -149,12 +149,12 @@ impl Carry<'_> {
         // One with a smaller burst knows too little to overrule a source that is running out.
         let has_room = held.source.open(now, |balance| balance.room()) >= burst;
         let rank = |it: &Earlier, until| (!it.meter.has_timing_of(self.meter), until);
-        let is_whole = |it: &&mut Earlier| {
+        let has_counted_all = |it: &&mut Earlier| {
             it.successor == before
                 && !it.has_missed
                 && it.limit().is_some_and(|it| has_room || it.burst() >= burst)
         };
-        for other in earlier.iter_mut().filter(is_whole) {
+        for other in earlier.iter_mut().filter(has_counted_all) {
             held.spent = held.spent.min(other.usage(now).carried(burst));
             let until = other.full_at(now);
             if rank(other, until) < rank(&held.source, held.source.until) {

@@ -127,8 +127,8 @@ impl Meter {
         self.limit.has_timing_of(&other.limit)
     }
 
-    /// Whether it gains its tokens in steps, and may have needed the last one.
-    pub(crate) fn is_fresh_from_step(&self, state: &State, now: Now) -> bool {
+    /// Whether it gains its tokens in steps, and may have been short of some before the last.
+    pub(crate) fn may_have_spent_last_window(&self, state: &State, now: Now) -> bool {
         matches!((&self.algorithm, state), (Algorithm::Stepped(bucket), State::Base(base))
             if !bucket.was_full_before_step(*base, self.time(now)))
     }

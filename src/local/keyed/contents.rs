@@ -27,7 +27,8 @@ impl Buckets {
         rule.meters().iter().any(Meter::has_steps)
             && self.timings.differ()
             && Account::with((state.word, state.rest), rule, |account| {
-                (account.bucket).is_fresh_from_step(rule, self.time.moment(mono, rule.is_aligned))
+                (account.bucket)
+                    .may_have_spent_last_window(rule, self.time.moment(mono, rule.is_aligned))
             })
     }
 

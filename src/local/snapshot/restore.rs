@@ -49,7 +49,7 @@ struct Saved<K> {
     key: Option<K>,
     rule: usize,
     state: StateRecord,
-    /// If so, it is here only for the sake of its last window.
+    /// A key that is full is restored only if it has to be [kept for one more window](crate::local::timings).
     is_full: bool,
 }
 
@@ -181,7 +181,7 @@ impl<K> Snapshot<K> {
                 wall: then.wall.max(read_at.wall),
             };
             let is_full = old.scope != Scope::Key && bucket.is_idle(old, then);
-            if !is_full || key.is_some() && bucket.is_fresh_from_step(old, then) {
+            if !is_full || key.is_some() && bucket.may_have_spent_last_window(old, then) {
                 let (owner, rule, state) =
                     (record.owner, *rule, StateRecord::of(&mut bucket, old, then));
                 self.buckets.push(Saved {

@@ -194,12 +194,12 @@ impl Limit {
 
     /// Whether what is spent comes back at the same times under `other`, rates apart.
     pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
-        let is_smooth = |it: &Self| it.count == 0 || it.family() == Kind::Bucket;
-        let timing = |it: &Self| (it.family(), it.period, it.aligned, it.calendar());
-        match is_smooth(self) || is_smooth(other) {
-            true => is_smooth(self) && is_smooth(other),
-            false => timing(self) == timing(other),
-        }
+        // All token buckets are alike, and `0/s` runs as one.
+        let timing = |it: &Self| {
+            let is_smooth = it.count == 0 || it.family() == Kind::Bucket;
+            (!is_smooth).then(|| (it.family(), it.period, it.aligned, it.calendar()))
+        };
+        timing(self) == timing(other)
     }
 
     pub(crate) fn is_faster_than(&self, other: &Self) -> bool {

@@ -119,9 +119,9 @@ local function change(own, old, earlier, stamp, at)
   end
   -- The largest bursts remember the most.
   if #aside > MAX_ASIDE then sort_by(aside, function(meter) return { -meter.burst } end) end
-  local keep = all_full(aside, kept, own, at)
-  for index = 1, keep > now and min(#aside, MAX_ASIDE) or 0 do
-    kept[#kept + 1] = keep_as(aside[index], ASIDE, aside[index].owner, keep)
+  local ends = all_full(aside, kept, own, at)
+  for index = 1, ends > now and min(#aside, MAX_ASIDE) or 0 do
+    kept[#kept + 1] = keep_as(aside[index], ASIDE, aside[index].owner, ends)
   end
   return kept
 end

@@ -84,8 +84,9 @@ local function still_needed(kept, own, at)
     for _, meter in ipairs(meters) do is_busy = meter.advance(at) < meter.burst or is_busy end
   end
   for _, meter in ipairs(kept) do
-    local is_needed, owner = meter.lack() > 0, own[meter.owner]
+    local is_needed
     if meter.role == CEILING then
+      local owner = own[meter.owner]
       -- A log can free all that it has spent at once.
       is_needed = meter.lack() > (owner.kind == 'l' and 0 or owner.lack())
       meter.keep = at + min(meter.wait(meter.burst), TEN_YEARS)
@@ -94,7 +95,7 @@ local function still_needed(kept, own, at)
       is_needed = is_busy
     else
       local partner = kept.restraints and kept.restraints[meter.owner][meter.role == SOURCE and CARRIED or SOURCE]
-      is_needed = is_needed and partner and partner.lack() > 0
+      is_needed = meter.lack() > 0 and partner and partner.lack() > 0
     end
     if is_needed then needed[#needed + 1] = meter end
   end

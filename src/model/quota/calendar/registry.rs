@@ -9,7 +9,6 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
-use std::sync::{PoisonError, RwLock};
 
 use jiff::tz::{Offset, TimeZone};
 
@@ -17,6 +16,7 @@ use super::months::Months;
 use super::runs::Runs;
 use super::schedule::{Schedule, Zone};
 use crate::model::error::{Error, ErrorKind};
+use crate::sync::{RwLock, lazy_static};
 
 /// Why months cannot be used, if they cannot.
 pub(crate) const MISSING: Option<&str> = None;
@@ -24,9 +24,14 @@ pub(crate) const MISSING: Option<&str> = None;
 /// Enough for every billing day in every time zone.
 const MAX_BYTES: usize = 128 << 20;
 
-/// Zone `n` is entry `n - 1`. The database and the offsets together have a few thousand names.
-static ZONES: RwLock<Vec<(String, TimeZone)>> = RwLock::new(Vec::new());
-static CALENDARS: RwLock<Registry> = RwLock::new(Registry::new(MAX_BYTES));
+lazy_static! {
+    /// Zone `n` is entry `n - 1`. The database and the offsets together have a few thousand names.
+    static ZONES: RwLock<Vec<(String, TimeZone)>> = RwLock::new(Vec::new());
+}
+lazy_static! {
+    /// Every calendar that has been made, by its schedule.
+    static CALENDARS: RwLock<Registry> = RwLock::new(Registry::new(MAX_BYTES));
+}
 
 /// Numbered windows that cover all of Unix time, in nanoseconds, with no gap and none empty.
 #[derive(Clone, Copy)]
@@ -39,13 +44,12 @@ enum Table {
 
 impl Calendar {
     pub(crate) fn of(schedule: Schedule) -> Result<Self, Error> {
-        let known = CALENDARS.read().unwrap_or_else(PoisonError::into_inner);
+        let known = CALENDARS.read();
         if let Some(&calendar) = known.calendars.get(&schedule) {
             return Ok(calendar);
         }
         drop(known);
-        let mut known = CALENDARS.write().unwrap_or_else(PoisonError::into_inner);
-        known.add(schedule)
+        CALENDARS.write().add(schedule)
     }
 
     /// The number of the window that `unix` is in, and the nanoseconds left of it: at least 1.
@@ -130,7 +134,7 @@ impl Zone {
             None if Self::means_utc(name) => return Ok(Self::UTC),
             None => from_database(name)?,
         };
-        let mut zones = ZONES.write().unwrap_or_else(PoisonError::into_inner);
+        let mut zones = ZONES.write();
         let known = zones.iter().position(|zone| zone.0 == name);
         let index = known.unwrap_or(zones.len());
         let too_many =
@@ -152,7 +156,7 @@ impl Zone {
 
     fn entry(self) -> (String, TimeZone) {
         match usize::from(self.0).checked_sub(1) {
-            Some(index) => ZONES.read().unwrap_or_else(PoisonError::into_inner)[index].clone(),
+            Some(index) => ZONES.read()[index].clone(),
             None => ("UTC".into(), TimeZone::UTC),
         }
     }
