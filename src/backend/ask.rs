@@ -13,6 +13,7 @@ pub struct Ask<'a> {
     pub(crate) cost: u64,
     pub(crate) quota: Option<&'a Quota>,
     pub(crate) max_wait: Duration,
+    pub(crate) reserve: u64,
     /// If not, nobody will read the standing of a grant, and it may be left empty.
     pub(crate) needs_standing: bool,
 }
@@ -25,6 +26,7 @@ impl<'a> Ask<'a> {
             cost,
             quota: None,
             max_wait: Duration::ZERO,
+            reserve: 0,
             needs_standing: true,
         }
     }
@@ -51,6 +53,11 @@ impl<'a> Ask<'a> {
         self.max_wait
     }
 
+    /// The tokens that a background request must leave in the bucket, or 0 for a plain request.
+    pub fn reserve(&self) -> u64 {
+        self.reserve
+    }
+
     pub(crate) fn with_cost(self, cost: u64) -> Self {
         Self { cost, ..self }
     }
@@ -67,6 +74,7 @@ impl fmt::Debug for Ask<'_> {
             .field("cost", &self.cost)
             .field("quota", &self.quota)
             .field("max_wait", &self.max_wait)
+            .field("reserve", &self.reserve)
             .finish()
     }
 }

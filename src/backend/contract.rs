@@ -7,6 +7,7 @@ use std::pin::Pin;
 use super::answer::{Answer, Failure};
 use super::ask::Ask;
 use super::key::ClientKey;
+use super::permit::BackendPermit;
 use crate::{Quota, Receipt};
 
 /// An answer that takes time.
@@ -53,6 +54,31 @@ pub trait Backend: Any + Debug + Send + Sync {
 
     /// Takes [`Ask::cost`] tokens after the fact, into debt if need be. It must not block either.
     fn charge(&self, ask: Ask<'_>) -> Result<(), Failure>;
+
+    /// Makes the grant that `receipt` is for cost [`Ask::cost`] after all, under the quota of the
+    /// receipt. It must not block. By default it [refunds](Self::refund) or
+    /// [charges](Self::charge) the difference.
+    fn settle(&self, ask: Ask<'_>, receipt: Receipt) -> Result<(), Failure> {
+        let difference = ask.with_cost(ask.cost.abs_diff(receipt.cost()));
+        if ask.cost > receipt.cost() {
+            return self.charge(difference);
+        }
+        self.refund(difference, receipt);
+        Ok(())
+    }
+
+    /// Takes a permit for one request in flight, counted across all servers. The future gives
+    /// `None` if the client has `max` permits out already, and must do nothing until it is polled.
+    ///
+    /// By default a back end keeps no permits and gives no future. The gate then counts the
+    /// requests of its own process.
+    fn try_acquire_permit(
+        &self,
+        _key: &ClientKey,
+        _max: u32,
+    ) -> Option<Pending<'static, Option<BackendPermit>>> {
+        None
+    }
 
     /// The quota for a request from this client, with or without a `plan`. The fallback applies it.
     fn quota(&self, key: &ClientKey, plan: Option<&Quota>) -> Quota;

@@ -6,9 +6,10 @@ use tokio::time::Instant;
 
 use super::answer::{Answer, Failure, FailureKind, State};
 use super::ask::Ask;
-use super::contract::Backend;
+use super::contract::{Backend, Pending};
 use super::health::{Advice, Health};
 use super::key::ClientKey;
+use super::permit::{BackendPermit, PermitAnswer};
 use crate::sync::{Arc, OnceLock};
 use crate::{KeyedLimiter, Quota, Standing};
 
@@ -106,13 +107,44 @@ impl Fallback {
         if failure.kind == FailureKind::Invalid {
             return invalid(failure);
         }
+        self.report(failure, asked, usual);
+        self.instead(ask, usual).await
+    }
+
+    /// Waits for the back end's answer about a permit, unless the back end is known to be silent.
+    pub(super) async fn await_permit(
+        self,
+        asking: Pending<'static, Option<BackendPermit>>,
+        usual: WhenDown,
+    ) -> PermitAnswer {
+        let asked = Instant::now();
+        if !matches!(self.health().advice(asked), Advice::Skip) {
+            match asking.await {
+                Ok(permit) => {
+                    self.health().answered();
+                    return permit.map_or(PermitAnswer::AtCapacity, PermitAnswer::Granted);
+                }
+                Err(failure) if failure.kind == FailureKind::Invalid => {
+                    invalid(&failure);
+                    return PermitAnswer::Invalid;
+                }
+                Err(failure) => self.report(&failure, asked, usual),
+            }
+        }
+        match self.when_down.unwrap_or(usual) {
+            WhenDown::Local => PermitAnswer::CountLocally,
+            WhenDown::Allow => PermitAnswer::Waived,
+            WhenDown::Deny => PermitAnswer::Unavailable,
+        }
+    }
+
+    fn report(&self, failure: &Failure, asked: Instant, usual: WhenDown) {
         let instead = match self.when_down.unwrap_or(usual) {
             WhenDown::Local => "falling back to a local limiter",
             WhenDown::Allow => "admitting requests",
             WhenDown::Deny => "refusing requests",
         };
         self.health().failed(failure, asked, instead);
-        self.instead(ask, usual).await
     }
 
     async fn instead(&self, ask: Ask<'_>, usual: WhenDown) -> Answer {

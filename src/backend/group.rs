@@ -48,6 +48,7 @@ pub(crate) struct OwnedBill {
     pub(crate) cost: u64,
     plan: Option<Arc<Quota>>,
     max_wait: Duration,
+    reserve: u64,
     pub(crate) name: Option<Box<str>>,
 }
 
@@ -59,6 +60,7 @@ impl From<&Bill<'_>> for OwnedBill {
             cost: bill.ask.cost,
             plan: bill.plan.cloned(),
             max_wait: bill.ask.max_wait,
+            reserve: bill.ask.reserve,
             name: bill.name.map(Box::from),
         }
     }
@@ -71,6 +73,7 @@ impl OwnedBill {
             ask: Ask {
                 quota: self.plan.as_deref(),
                 max_wait: self.max_wait,
+                reserve: self.reserve,
                 ..Ask::new(&self.key, self.cost)
             },
             name: self.name.as_deref(),
@@ -116,8 +119,13 @@ pub(crate) fn decide_now(bills: &[Bill<'_>], answers: &mut [Answer]) -> Progress
 /// Whether a look, which takes nothing, finds too few tokens.
 fn is_short(bill: &Bill<'_>) -> bool {
     let mut look = Answer::open();
-    bill.store.decide_now(&bill.ask.with_cost(0), &mut look);
-    look.state != State::Open && look.standing.remaining() < bill.ask.cost
+    let plain = Ask {
+        reserve: 0,
+        ..bill.ask.with_cost(0)
+    };
+    bill.store.decide_now(&plain, &mut look);
+    let needed = bill.ask.cost.saturating_add(bill.ask.reserve);
+    look.state != State::Open && look.standing.remaining() < needed
 }
 
 fn give_back(bill: &Bill<'_>, answer: &mut Answer) {

@@ -14,6 +14,7 @@ mod health;
 mod key;
 mod key_bytes;
 mod local;
+mod permit;
 mod store;
 
 pub(crate) use address::Address;
@@ -27,4 +28,6 @@ pub use fallback::WhenDown;
 pub(crate) use group::{Bill, Group, OwnedBill, Progress, decide_now};
 pub use key::ClientKey;
 pub(crate) use key::{Identity, KeyRef};
+pub use permit::BackendPermit;
+pub(crate) use permit::PermitAnswer;
 pub use store::{IntoStore, Store};

@@ -5,7 +5,7 @@ use super::ask::Ask;
 use super::contract::Backend;
 use super::fallback::{Fallback, Standby, WhenDown, invalid};
 use super::key::ClientKey;
-use super::local;
+use super::{PermitAnswer, local};
 use crate::sync::Arc;
 use crate::{KeyedLimiter, Receipt};
 
@@ -99,12 +99,20 @@ impl Store {
             Kind::Local(limiter) => &**limiter,
             Kind::Other(fallback) => fallback.source_of(&answer),
         };
-        let difference = ask.with_cost(cost.abs_diff(ask.cost));
-        if cost > ask.cost {
-            return source.charge(difference);
-        }
-        source.refund(difference, Receipt::new(ask.cost, answer.standing));
-        Ok(())
+        source.settle(ask.with_cost(cost), Receipt::new(ask.cost, answer.standing))
+    }
+
+    /// Asks for one of the `max` permits of `key`. `None` if this store keeps no permits.
+    #[allow(dead_code)]
+    pub(crate) fn try_acquire_permit(
+        &self,
+        key: &ClientKey,
+        max: u32,
+        usual: WhenDown,
+    ) -> Option<impl Future<Output = PermitAnswer> + Send + use<>> {
+        let fallback = self.fallback()?;
+        let asking = fallback.backend().try_acquire_permit(key, max)?;
+        Some(fallback.clone().await_permit(asking, usual))
     }
 }
 

@@ -116,6 +116,7 @@ fn bill<'a>(
             cost,
             quota: charge.quota.as_deref(),
             max_wait: settings.max_wait,
+            reserve: 0,
             needs_standing: settings.needs_standing(),
         },
         name: name(settings, charge),
