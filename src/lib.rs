@@ -72,6 +72,8 @@ extern crate alloc;
 
 #[cfg(feature = "http")]
 pub mod backend;
+#[cfg(feature = "std")]
+mod client_key;
 mod clock;
 #[cfg(feature = "http")]
 pub mod http;
@@ -84,6 +86,8 @@ mod sync;
 #[cfg(feature = "std")]
 mod table;
 
+#[cfg(feature = "std")]
+pub use client_key::ClientKey;
 pub use clock::{Clock, MockClock};
 pub use local::claim::{Claim, Refundable, try_acquire_all};
 #[cfg(feature = "std")]

@@ -18,6 +18,7 @@ use super::proxy::TrustedProxies;
 use super::request::RequestHead;
 use super::settings::{DenialFn, Settings};
 use crate::backend::{ClientKey, IntoStore, Store};
+use crate::client_key::Ipv6Prefix;
 use crate::sync::Arc;
 use crate::{Error, ErrorKind, InFlightLimiter, KeyedLimiter, Lookup, Quota};
 
@@ -95,10 +96,8 @@ impl<L> Gate<L> {
 
     /// Sets how many leading bits of an IPv6 address make one client: 1 to 128, and 56 by default.
     pub fn ipv6_prefix(self, bits: u8) -> Result<Self, Error> {
-        if !(1..=128).contains(&bits) {
-            return Err(Error::out_of_range("the IPv6 prefix", bits, "1 to 128"));
-        }
-        Ok(self.set(|settings| settings.keying.ipv6_prefix = bits))
+        let prefix = Ipv6Prefix::new(bits)?;
+        Ok(self.set(|settings| settings.keying.ipv6_prefix = prefix))
     }
 
     /// Counts requests by a header's value, such as an API key, and by address where it is missing

@@ -7,7 +7,7 @@ use http::HeaderName;
 use super::fault::Fault;
 use super::head::Head;
 use super::proxy::TrustedProxies;
-use crate::backend::{Address, Identity, KeyRef};
+use crate::client_key::{Address, Identity, Ipv6Prefix, KeyRef};
 use crate::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -15,7 +15,7 @@ pub(super) struct Keying {
     pub(super) source: KeySource,
     /// `None` if no proxy is trusted.
     pub(super) proxies: Option<TrustedProxies>,
-    pub(super) ipv6_prefix: u8,
+    pub(super) ipv6_prefix: Ipv6Prefix,
     pub(super) max_key_bytes: usize,
     /// The warning about a proxy that is not trusted.
     warning: Arc<Once>,
@@ -33,7 +33,7 @@ impl Default for Keying {
         Self {
             source: KeySource::Address,
             proxies: None,
-            ipv6_prefix: 56,
+            ipv6_prefix: Ipv6Prefix::DEFAULT,
             max_key_bytes: 256,
             warning: Arc::new(Once::new()),
         }

@@ -4,15 +4,31 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 
-use super::address::Address;
-use crate::Lookup;
+use super::address::{Address, Ipv6Prefix};
 use crate::sync::Arc;
+use crate::{Error, Lookup};
 
-/// A client, as the gate's limiter knows it: an address, a name, or everyone, in a scope or in none.
+/// A client of a server: an address, a name such as an API key, or everyone. The HTTP gate counts
+/// by it, and it is the key to use for addresses in any limiter.
 ///
-/// A name, such as an API key, is made with [`From`], and an address with
-/// [`Gate::address_key`](crate::http::Gate::address_key). No name equals an address, however it is
-/// spelled. Names are often secrets, so `Debug` and `Display` leave them out.
+/// One subscriber holds a whole IPv6 prefix, so a limiter keyed by `IpAddr` gives that subscriber
+/// more buckets than it could ever empty. Here each /56 is one client, and an IPv6 address that
+/// stands for an IPv4 client (mapped, NAT64, 6to4 or Teredo) is that client.
+///
+/// ```
+/// use std::net::IpAddr;
+///
+/// use penstock::{ClientKey, KeyedLimiter};
+///
+/// let clients = KeyedLimiter::<ClientKey>::new("5/min".parse()?)?;
+/// let addresses = (0..1_000).map(|host| IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, host]));
+/// let admitted = addresses.filter(|&ip| clients.try_acquire(&ClientKey::from(ip), 1).is_ok());
+/// assert_eq!(admitted.count(), 5);
+/// # Ok::<(), penstock::Error>(())
+/// ```
+///
+/// No name equals an address, however it is spelled. Names are often secrets, so `Debug` and
+/// `Display` leave them out.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ClientKey(Stored);
 
@@ -52,11 +68,22 @@ impl<Name: AsRef<[u8]>> Identity<Name> {
 }
 
 impl ClientKey {
-    /// The one bucket of [`Gate::global`](crate::http::Gate::global).
+    /// The one bucket that everyone shares, as under `Gate::global`.
     pub const GLOBAL: Self = Self(Stored::Plain(Identity::Global));
 
-    /// The same client's key under [`Charge::scope`](crate::http::Charge::scope), in place of any
-    /// scope that this one has.
+    /// An address's key, where a client is this many leading bits of an IPv6 address: 1 to 128.
+    /// [`From`] takes 56.
+    pub fn with_ipv6_prefix(address: IpAddr, bits: u8) -> Result<Self, Error> {
+        Ok(Self::of_address(address.into(), Ipv6Prefix::new(bits)?))
+    }
+
+    #[inline]
+    pub(crate) fn of_address(address: Address, prefix: Ipv6Prefix) -> Self {
+        Self(Stored::Plain(Identity::Address(address.client(prefix))))
+    }
+
+    /// The key of a separate bucket that the same client has for `scope`, such as a route, in place
+    /// of any scope that this key has. `Charge::scope` charges it.
     #[must_use]
     pub fn scoped(&self, scope: &str) -> Self {
         let (scope, client) = (Some(scope), self.borrowed().client);
@@ -145,6 +172,13 @@ impl Lookup<ClientKey> for KeyRef<'_> {
 #[inline(never)]
 fn is_same(a: &KeyRef<'_>, b: &ClientKey) -> bool {
     *a == b.borrowed()
+}
+
+impl From<IpAddr> for ClientKey {
+    #[inline]
+    fn from(address: IpAddr) -> Self {
+        Self::of_address(address.into(), Ipv6Prefix::DEFAULT)
+    }
 }
 
 impl From<&[u8]> for ClientKey {

@@ -3,6 +3,24 @@
 use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use crate::Error;
+
+/// How many leading bits of an IPv6 address make one client.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ipv6Prefix(u8);
+
+impl Ipv6Prefix {
+    /// What providers commonly give one subscriber.
+    pub(crate) const DEFAULT: Self = Self(56);
+
+    pub(crate) fn new(bits: u8) -> Result<Self, Error> {
+        match bits {
+            1..=128 => Ok(Self(bits)),
+            _ => Err(Error::out_of_range("the IPv6 prefix", bits, "1 to 128")),
+        }
+    }
+}
+
 /// An address as 128 bits, IPv4 in its mapped form. So the two spellings of one are equal, and it
 /// travels in registers, which an `IpAddr` does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,35 +31,35 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn from_bits(bits: u128) -> Self {
         let (high, low) = ((bits >> 64) as u64, bits as u64);
         Self { high, low }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn bits(self) -> u128 {
         u128::from(self.high) << 64 | u128::from(self.low)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_ipv4(self) -> bool {
         self.bits() >> 32 == 0xffff
     }
 
     /// The first `length` bits, of 128 at most, and then zeros.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn prefix(self, length: u8) -> Self {
         Self::from_bits(self.bits() & !u128::MAX.unbounded_shr(length.into()))
     }
 
     /// The address under which this one is counted: an IPv4 address, also when an IPv6 address
     /// embeds one, or else the IPv6 prefix.
-    #[inline(always)]
-    pub(crate) fn client(self, ipv6_prefix: u8) -> Self {
+    #[inline]
+    pub(crate) fn client(self, ipv6_prefix: Ipv6Prefix) -> Self {
         match self.is_ipv4() {
             true => self,
-            false => self.ipv6_client(ipv6_prefix),
+            false => self.ipv6_client(ipv6_prefix.0),
         }
     }
 
@@ -64,7 +82,8 @@ impl Address {
     }
 
     /// Whether this is a loopback, link-local or private address, as a proxy's usually is.
-    #[inline(always)]
+    #[cfg(feature = "http")]
+    #[inline]
     pub(crate) fn is_private(self) -> bool {
         if !self.is_ipv4() {
             let ip = Ipv6Addr::from_bits(self.bits());
@@ -86,7 +105,7 @@ impl Address {
 }
 
 impl Hash for Address {
-    #[inline(always)]
+    #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         // All of an IPv4 address is in the low half.
         if self.high != 0 {
@@ -97,14 +116,14 @@ impl Hash for Address {
 }
 
 impl From<Ipv4Addr> for Address {
-    #[inline(always)]
+    #[inline]
     fn from(address: Ipv4Addr) -> Self {
         Self::from_bits(0xffff << 32 | u128::from(address.to_bits()))
     }
 }
 
 impl From<IpAddr> for Address {
-    #[inline(always)]
+    #[inline]
     fn from(address: IpAddr) -> Self {
         match address {
             IpAddr::V4(address) => address.into(),
@@ -114,7 +133,7 @@ impl From<IpAddr> for Address {
 }
 
 impl From<&SocketAddr> for Address {
-    #[inline(always)]
+    #[inline]
     fn from(socket: &SocketAddr) -> Self {
         match socket {
             SocketAddr::V4(socket) => (*socket.ip()).into(),
