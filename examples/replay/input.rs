@@ -1,10 +1,30 @@
-//! Readers that wrap the file: one shows progress, and one gives every line the same ending.
+//! Reads the file: with its progress shown, with one ending for every line, and a line at a time.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::time::{Duration, Instant};
 
 /// The longest line, or row of CSV.
 pub const MAX_LINE: usize = 1 << 20;
+
+/// Passes on each line that is not blank, with its number.
+pub fn for_each_line(
+    mut input: impl BufRead,
+    mut pass: impl FnMut(&[u8], u64) -> Result<(), String>,
+) -> Result<(), String> {
+    let mut text = Vec::new();
+    for line in 1.. {
+        text.clear();
+        let mut bounded = input.by_ref().take(MAX_LINE as u64 + 1);
+        match bounded.read_until(b'\n', &mut text) {
+            Ok(0) => break,
+            Ok(1..=MAX_LINE) if text.trim_ascii().is_empty() => (),
+            Ok(1..=MAX_LINE) => pass(text.trim_ascii(), line)?,
+            Ok(_) => return Err(format!("line {line}: it is longer than 1 MiB")),
+            Err(error) => return Err(format!("line {line}: {error}")),
+        }
+    }
+    Ok(())
+}
 
 /// Says how much has been read, once that has taken a while.
 pub struct Progress<R, W: Write> {

@@ -1,7 +1,9 @@
 //! Shows what quotas would have done to recorded traffic. See `docs/replay.md`.
 
 mod access_log;
+mod columns;
 mod input;
+mod json_lines;
 mod order;
 mod report;
 mod table;
@@ -10,35 +12,56 @@ mod tests;
 mod trace;
 mod values;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
 use penstock::Quota;
 
+use columns::Asked;
 use input::Progress;
 use report::Report;
-use table::ColumnNames;
 
 /// Shows what quotas would have done to recorded traffic.
 #[derive(Parser)]
-#[command(name = "replay")]
+#[command(name = "replay", override_usage = "replay [OPTIONS] <QUOTA>... <FILE>")]
 struct Arguments {
-    /// A quota, such as '10/s burst 100', or several to compare
-    #[arg(required = true, value_name = "QUOTA")]
-    quotas: Vec<Quota>,
-    /// An nginx or Apache access log, or CSV with a time, a key and perhaps a cost; - for standard input
-    file: PathBuf,
+    /// A quota, such as '10/s burst 100', or several to compare. Then an access log, JSON Lines or CSV; - for standard input
+    // One list, since clap allows no option between a list and an argument that follows it.
+    #[arg(required = true, value_name = "QUOTA... FILE")]
+    operands: Vec<OsString>,
     /// One more quota to compare
     #[arg(long, value_name = "QUOTA")]
     against: Vec<Quota>,
     #[command(flatten)]
-    columns: ColumnNames,
+    columns: Asked,
     /// Also times the decisions
     #[arg(long)]
     time: bool,
+}
+
+impl Arguments {
+    /// The quotas in the order in which they are reported, and the file.
+    fn quotas_and_file(&self) -> Result<(Vec<Quota>, &Path), String> {
+        let (file, quotas) = match self.operands.split_last() {
+            Some((file, quotas)) if !quotas.is_empty() => (file, quotas),
+            _ => {
+                return Err("expected a quota and then a file, such as: 100/min access.log".into());
+            }
+        };
+        let parse = |text: &OsString| {
+            let quota = text.to_string_lossy().parse::<Quota>();
+            quota.map_err(|why| format!("{text:?} is not a quota, and the file comes last: {why}"))
+        };
+        let quotas = quotas
+            .iter()
+            .map(parse)
+            .chain(self.against.iter().cloned().map(Ok));
+        Ok((quotas.collect::<Result<_, _>>()?, Path::new(file)))
+    }
 }
 
 fn main() -> ExitCode {
@@ -60,12 +83,12 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<Report, String> {
-    let quotas = [&arguments.quotas[..], &arguments.against].concat();
+    let (quotas, file) = arguments.quotas_and_file()?;
     let mut report = Report::new(quotas).map_err(|error| error.to_string())?;
-    let replayed = open(&arguments.file)
+    let replayed = open(file)
         .map_err(|error| error.to_string())
         .and_then(|input| report.replay(input, &arguments.columns, order::WINDOW));
-    replayed.map_err(|why| format!("{}: {why}", arguments.file.display()))?;
+    replayed.map_err(|why| format!("{}: {why}", file.display()))?;
     Ok(report)
 }
 

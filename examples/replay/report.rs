@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use ahash::AHashMap;
 use penstock::{KeyedLimiter, MockClock, Quota};
 
+use crate::columns::Asked;
 use crate::order::{Entry, Late, Sorter};
-use crate::table::ColumnNames;
 use crate::trace;
 
 pub struct Report {
@@ -97,7 +97,7 @@ impl Report {
     pub fn replay(
         &mut self,
         input: impl Read,
-        columns: &ColumnNames,
+        columns: &Asked,
         window: usize,
     ) -> Result<(), String> {
         let (keys, trials, mut sorter) = (&mut self.keys, &mut self.trials, Sorter::new(window));

@@ -1,36 +1,12 @@
-//! CSV files: which column is which, and a call from each row.
+//! CSV files: where the header is, and a call from each row.
 
 use std::io::{self, Read, Take};
 
 use csv::{ByteRecord, ReaderBuilder};
 
+use crate::columns::{Asked, Columns, position};
 use crate::input::MAX_LINE;
-use crate::values::{self, Call, SECOND, Sink, quoted, whole_number};
-
-/// The names that a column is known by, the likeliest first, in lower case and without signs.
-#[rustfmt::skip]
-const TIMES: &[&str] = &[
-    "micros", "millis", "nanos", "seconds", "timestamp", "time", "datetime", "ts", "unixtime", "unix",
-    "epoch", "timestampms", "timems", "createdat", "date",
-];
-#[rustfmt::skip]
-const KEYS: &[&str] = &[
-    "key", "apikey", "client", "clientid", "user", "userid", "ip", "clientip", "remoteaddr", "address",
-];
-const COSTS: &[&str] = &["cost", "tokens", "weight"];
-
-#[derive(clap::Args, Default, PartialEq)]
-pub struct ColumnNames {
-    /// The CSV column with the time, if its name is not a usual one
-    #[arg(long, value_name = "NAME")]
-    pub time_column: Option<String>,
-    /// The CSV column with the key
-    #[arg(long, value_name = "NAME")]
-    pub key_column: Option<String>,
-    /// The CSV column with the cost
-    #[arg(long, value_name = "NAME")]
-    pub cost_column: Option<String>,
-}
+use crate::values::{self, Call, Sink, trimmed, whole_number};
 
 pub struct Layout {
     delimiter: u8,
@@ -39,90 +15,84 @@ pub struct Layout {
     pub bytes_above: usize,
     /// The header, or nothing if there is none.
     names: Vec<String>,
-    time: usize,
-    /// The nanoseconds in the unit of a time that is a number, if that is known.
-    unit: Option<u64>,
-    key: usize,
-    cost: Option<usize>,
+    columns: Columns,
     width: usize,
+}
+
+/// One of a file's first lines.
+struct Row {
+    delimiter: u8,
+    fields: Vec<String>,
+    line: u64,
+    /// Where it ends in the file.
+    end: usize,
 }
 
 impl Layout {
     /// Finds the header in the start of a file. Lines above it, such as a title, are passed over.
     /// A file with no header has the time, the key and the cost in that order.
-    pub fn find(head: &[u8], asked: &ColumnNames) -> Result<Option<Self>, String> {
-        let mut bytes_above = 0;
-        for (lines_above, line) in (1..).zip(head.split_inclusive(|&byte| byte == b'\n')) {
-            bytes_above += line.len();
-            if let Some(layout) = split(line).and_then(|(by, names)| Self::named(by, names, asked))
-            {
-                if let Some(name) = asked.cost_column.as_ref().filter(|_| layout.cost.is_none()) {
-                    return Err(format!("line {lines_above}: there is no column {name:?}"));
-                }
-                return Ok(Some(Self {
-                    lines_above,
-                    bytes_above,
-                    ..layout
-                }));
+    pub fn find(head: &[u8], asked: &Asked) -> Result<Option<Self>, String> {
+        let rows = rows(head, asked.one_bucket);
+        let is_call = |row: &Row| values::time(&row.fields[0], None).is_ok();
+        // A title may have a time's name too, but the header has more fields.
+        let headers = rows.iter().filter(|row| asked.time(&row.fields).is_some());
+        let has_key = |row: &&Row| asked.key(&row.fields).is_some();
+        let widest = || headers.clone().rev().max_by_key(|row| row.fields.len());
+        let header = headers.clone().find(has_key);
+        let is_named = [&asked.time_column, &asked.key_column, &asked.cost_column];
+        match (header, rows.first()) {
+            (None, Some(first)) if is_call(first) && is_named == [&None; 3] => {
+                Self::in_order(first, asked.one_bucket).map(Some)
             }
+            _ => (header.or_else(widest).map(|row| Self::named(row, asked))).transpose(),
         }
-        let first = head.split(|&byte| byte == b'\n').find_map(split);
-        let first = first.filter(|_| *asked == ColumnNames::default());
-        Ok(first.and_then(|(delimiter, row)| Self::in_order(delimiter, &row)))
     }
 
-    fn named(delimiter: u8, names: Vec<String>, asked: &ColumnNames) -> Option<Self> {
-        let plain = |name: &str| {
-            name.to_lowercase()
-                .replace(|c: char| !c.is_alphanumeric(), "")
-        };
-        let plain_names: Vec<_> = names.iter().map(|name| plain(name)).collect();
-        let position = |name: &str| plain_names.iter().position(|other| *other == plain(name));
-        let find = |asked: &Option<String>, usual: &[&str]| match asked {
-            Some(name) => position(name),
-            None => usual.iter().find_map(|name| position(name)),
-        };
-        let (time, key) = (
-            find(&asked.time_column, TIMES)?,
-            find(&asked.key_column, KEYS)?,
-        );
+    fn named(header: &Row, asked: &Asked) -> Result<Self, String> {
+        let names = header.fields.clone();
+        let columns = asked.pick(&names);
+        let mut columns = columns.map_err(|why| format!("line {}: {why}", header.line))?;
         // After `micros` and `key`, a third column under any name is the cost.
-        let is_third = plain_names.starts_with(&["micros".into(), "key".into()])
-            && asked.cost_column.is_none()
-            && names.get(2).is_some_and(|name| !name.is_empty());
-        Some(Self {
-            delimiter,
-            lines_above: 0,
-            bytes_above: 0,
-            time,
-            unit: match &*plain_names[time] {
-                "seconds" => Some(SECOND),
-                "millis" | "timestampms" | "timems" => Some(1_000_000),
-                "micros" => Some(1_000),
-                "nanos" => Some(1),
-                _ => None,
-            },
-            key,
-            cost: find(&asked.cost_column, COSTS).or(is_third.then_some(2)),
+        if position(&names, &["micros"]) == Some(0)
+            && position(&names, &["key"]) == Some(1)
+            && names.get(2).is_some_and(|name| !name.is_empty())
+        {
+            columns.cost.get_or_insert(2);
+        }
+        Ok(Self {
+            delimiter: header.delimiter,
+            lines_above: header.line,
+            bytes_above: header.end,
             width: names.len(),
             names,
+            columns,
         })
     }
 
-    fn in_order(delimiter: u8, first: &[String]) -> Option<Self> {
-        values::time(&first[0], None).ok()?;
+    fn in_order(first: &Row, one_bucket: bool) -> Result<Self, String> {
+        let fields = &first.fields;
+        let cost = fields.get(2).filter(|field| !field.is_empty()).map(|_| 2);
+        let second = fields.get(1).and_then(|field| whole_number(field));
+        if one_bucket && cost.is_none() && second.is_some() {
+            return Err(format!(
+                "line {}: the second column could be a key or a cost; add a header, such as time,cost",
+                first.line
+            ));
+        }
         // A number too small for a Unix time counts microseconds from the start of the recording.
-        let is_relative = whole_number(&first[0]).is_some_and(|number| number < 1_000_000_000);
-        Some(Self {
-            delimiter,
+        let is_relative = whole_number(&fields[0]).is_some_and(|number| number < 1_000_000_000);
+        Ok(Self {
+            delimiter: first.delimiter,
             lines_above: 0,
             bytes_above: 0,
             names: Vec::new(),
-            time: 0,
-            unit: is_relative.then_some(1_000),
-            key: 1,
-            cost: first.get(2).filter(|field| !field.is_empty()).map(|_| 2),
-            width: first.len().min(3),
+            columns: Columns {
+                time: 0,
+                unit: is_relative.then_some(1_000),
+                key: (!one_bucket).then_some(1),
+                cost,
+            },
+            width: fields.len().min(3),
         })
     }
 
@@ -131,17 +101,7 @@ impl Layout {
             Some(name) => format!("column {name:?}"),
             None => format!("column {}", at + 1),
         };
-        let unit = if self.unit == Some(1_000) {
-            " in microseconds"
-        } else {
-            ""
-        };
-        let (time, key, cost) = (
-            name(self.time),
-            name(self.key),
-            self.cost.map_or("1".into(), name),
-        );
-        format!("CSV: the time is {time}{unit}, the key is {key}, and the cost is {cost}")
+        format!("CSV: {}", self.columns.describe(name))
     }
 
     /// Reads the rows below the header. `input` ends with a line feed.
@@ -202,22 +162,7 @@ impl Layout {
                 row.len()
             ));
         }
-        let field = |at: usize, what: &str| {
-            let field = row.get(at).map(trimmed).filter(|field| !field.is_empty());
-            field.ok_or_else(|| format!("the {what} is missing"))
-        };
-        let number = |at, what, parse: &dyn Fn(&str) -> Result<u64, &'static str>| {
-            let field = field(at, what)?;
-            let value = parse(str::from_utf8(field).unwrap_or(""));
-            value.map_err(|why| format!("the {what} is {}; {why}", quoted(field)))
-        };
-        let cost = |text: &str| whole_number(text).ok_or("expected a whole number below 2^64");
-        Ok(Call {
-            time: number(self.time, "time", &|text| values::time(text, self.unit))?,
-            key: field(self.key, "key")?,
-            cost: self.cost.map_or(Ok(1), |at| number(at, "cost", &cost))?,
-            line,
-        })
+        self.columns.call(|at| row.get(at), line)
     }
 }
 
@@ -235,13 +180,6 @@ impl<R: Read> Read for Bounded<R> {
     }
 }
 
-fn trimmed(field: &[u8]) -> &[u8] {
-    match field.is_ascii() {
-        true => field.trim_ascii(),
-        false => str::from_utf8(field).map_or(field.trim_ascii(), |text| text.trim().as_bytes()),
-    }
-}
-
 fn builder(delimiter: u8) -> ReaderBuilder {
     let mut builder = ReaderBuilder::new();
     builder
@@ -252,23 +190,29 @@ fn builder(delimiter: u8) -> ReaderBuilder {
     builder
 }
 
-/// A line's fields by the delimiter that gives it the most, if that is more than one.
-fn split(line: &[u8]) -> Option<(u8, Vec<String>)> {
-    let by = |delimiter| {
-        let row = builder(delimiter)
-            .from_reader(line)
-            .into_byte_records()
-            .next()?
-            .ok()?;
-        let text = |field| String::from_utf8_lossy(trimmed(field)).into_owned();
-        Some((delimiter, row.iter().map(text).collect::<Vec<_>>()))
+/// Each line's fields, by the delimiter that gives it the most. A line with one field is left out,
+/// unless a time alone `is_enough`.
+fn rows(head: &[u8], is_enough: bool) -> Vec<Row> {
+    let mut end = 0;
+    let row = |(line, text): (u64, &[u8])| {
+        end += text.len();
+        let by = |delimiter| {
+            let mut records = builder(delimiter).from_reader(text).into_byte_records();
+            let text = |field| String::from_utf8_lossy(trimmed(field)).into_owned();
+            Some(Row {
+                delimiter,
+                fields: records.next()?.ok()?.iter().map(text).collect(),
+                line,
+                end,
+            })
+        };
+        // Commas come first, to lose a tie: beside another delimiter they are likely inside a number.
+        let delimiters = [b',', b'|', b';', b'\t'].into_iter();
+        let rows = delimiters.filter(|delimiter| text.contains(delimiter));
+        let row = rows.filter_map(by).max_by_key(|row| row.fields.len());
+        row.filter(|row| row.fields.len() > 1)
+            .or_else(|| by(b',').filter(|row| is_enough && !row.fields[0].is_empty()))
     };
-    // Commas come first, to lose a tie: beside another delimiter they are likely inside a number.
-    let splits = [b',', b'|', b';', b'\t']
-        .into_iter()
-        .filter(|delimiter| line.contains(delimiter));
-    splits
-        .filter_map(by)
-        .max_by_key(|(_, row)| row.len())
-        .filter(|(_, row)| row.len() > 1)
+    let lines = head.split_inclusive(|&byte| byte == b'\n');
+    (1..).zip(lines).filter_map(row).collect()
 }

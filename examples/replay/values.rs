@@ -24,6 +24,9 @@ pub fn time(text: &str, unit: Option<u64>) -> Result<u64, &'static str> {
         // A date alone would put a whole day's calls at midnight.
         return unix_nanos(date(text).filter(|_| text.len() > 10).ok_or(EXPECTED)?);
     }
+    if text.contains('/') {
+        return unix_nanos(log_date(text.as_bytes()).ok_or(EXPECTED)?);
+    }
     if text.contains(['e', 'E']) && text.parse::<f64>().is_ok() {
         return Err("an exponent may have rounded it off; save the column with all its digits");
     }
@@ -74,6 +77,11 @@ fn date(text: &str) -> Option<Timestamp> {
     })
 }
 
+/// A date as access logs have it, such as `14/Mar/2027:09:26:53 +0000`.
+pub fn log_date(text: &[u8]) -> Option<Timestamp> {
+    Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", text).ok()
+}
+
 pub fn unix_nanos(time: Timestamp) -> Result<u64, &'static str> {
     time.as_nanosecond().try_into().map_err(|_| OUT_OF_RANGE)
 }
@@ -101,6 +109,13 @@ pub fn whole_number(text: &str) -> Option<u64> {
         .collect();
     let in_threes = groups[1..].iter().all(|group| group.len() == 3);
     in_threes.then(|| groups.concat().parse().ok())?
+}
+
+pub fn trimmed(field: &[u8]) -> &[u8] {
+    match field.is_ascii() {
+        true => field.trim_ascii(),
+        false => str::from_utf8(field).map_or(field.trim_ascii(), |text| text.trim().as_bytes()),
+    }
 }
 
 /// The start of a field, quoted for a message.
