@@ -16,6 +16,11 @@ pub struct Ask<'a> {
     pub(crate) reserve: u64,
     /// If not, nobody will read the standing of a grant, and it may be left empty.
     pub(crate) needs_standing: bool,
+    /// It costs 0 and asks only whether the key is blocked. It must change nothing, not even the
+    /// key's plan, and nobody reads the standing of a grant.
+    pub(crate) checks_block: bool,
+    /// It may wait up to `max_wait` even if its quota has no queue.
+    pub(crate) always_waits: bool,
 }
 
 impl<'a> Ask<'a> {
@@ -28,6 +33,8 @@ impl<'a> Ask<'a> {
             max_wait: Duration::ZERO,
             reserve: 0,
             needs_standing: true,
+            checks_block: false,
+            always_waits: false,
         }
     }
 

@@ -49,6 +49,7 @@ pub(crate) struct OwnedBill {
     plan: Option<Arc<Quota>>,
     max_wait: Duration,
     reserve: u64,
+    checks_block: bool,
     pub(crate) name: Option<Box<str>>,
 }
 
@@ -61,6 +62,7 @@ impl From<&Bill<'_>> for OwnedBill {
             plan: bill.plan.cloned(),
             max_wait: bill.ask.max_wait,
             reserve: bill.ask.reserve,
+            checks_block: bill.ask.checks_block,
             name: bill.name.map(Box::from),
         }
     }
@@ -74,6 +76,7 @@ impl OwnedBill {
                 quota: self.plan.as_deref(),
                 max_wait: self.max_wait,
                 reserve: self.reserve,
+                checks_block: self.checks_block,
                 ..Ask::new(&self.key, self.cost)
             },
             name: self.name.as_deref(),

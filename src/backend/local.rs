@@ -17,18 +17,34 @@ use crate::{KeyedLimiter, Quota, Reason, Receipt};
 /// standing, and a grant if `ask` needs it.
 #[inline(always)]
 pub(super) fn decide_now(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>, answer: &mut Answer) {
+    if ask.checks_block {
+        return *answer = check_block(limiter, ask);
+    }
     let (call, standing) = ((&ask.key, ask.cost, ask.quota), &mut answer.standing);
     answer.state = match limiter.decide_reporting(call, standing, ask.needs_standing) {
         Ok(_) => State::Granted,
         Err(denied) if denied.reason() == Reason::InvalidQuota => State::Open,
         Err(denied) => {
             let has_queue = || standing.iter().any(|limit| limit.limit().queue().is_some());
-            match denied.reason() == Reason::Exhausted && has_queue() {
+            let waits = match ask.always_waits {
+                true => denied.is_early(),
+                false => denied.reason() == Reason::Exhausted && has_queue(),
+            };
+            match waits {
                 true => State::Open,
                 false => State::Denied(denied),
             }
         }
     };
+}
+
+#[inline(never)]
+fn check_block(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>) -> Answer {
+    let standing = limiter.standing(&ask.key);
+    match standing.blocked_for() {
+        Some(wait) => Answer::denied(Reason::Blocked, wait, standing),
+        None => Answer::granted(standing),
+    }
 }
 
 /// Waits in the key's queue. The answer's `waited` is above zero just if it could not end at once.

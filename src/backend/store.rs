@@ -70,7 +70,7 @@ impl Store {
 
     /// Fills in an open `answer`, or leaves it open if that would take time.
     #[inline(always)]
-    pub(super) fn decide_now(&self, ask: &Ask<'_>, answer: &mut Answer) {
+    pub(crate) fn decide_now(&self, ask: &Ask<'_>, answer: &mut Answer) {
         match &self.0 {
             Kind::Local(limiter) => local::decide_now(limiter, ask, answer),
             Kind::Other(fallback) => {
@@ -81,7 +81,7 @@ impl Store {
         }
     }
 
-    pub(super) async fn decide(&self, ask: Ask<'_>, usual: WhenDown) -> Answer {
+    pub(crate) async fn decide(&self, ask: Ask<'_>, usual: WhenDown) -> Answer {
         match &self.0 {
             Kind::Local(limiter) => {
                 (Backend::decide(&**limiter, ask).await).unwrap_or_else(|failure| invalid(&failure))
@@ -100,6 +100,12 @@ impl Store {
             Kind::Other(fallback) => fallback.source_of(&answer),
         };
         source.settle(ask.with_cost(cost), Receipt::new(ask.cost, answer.standing))
+    }
+
+    /// The back end, if it is a `B`.
+    #[allow(dead_code)]
+    pub(crate) fn backend<B: Backend>(&self) -> Option<&B> {
+        (self.fallback()?.backend() as &dyn std::any::Any).downcast_ref()
     }
 
     /// Asks for one of the `max` permits of `key`. `None` if this store keeps no permits.

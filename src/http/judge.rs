@@ -117,6 +117,8 @@ fn bill<'a>(
             quota: charge.quota.as_deref(),
             max_wait: settings.max_wait,
             reserve: 0,
+            checks_block: false,
+            always_waits: false,
             needs_standing: settings.needs_standing(),
         },
         name: name(settings, charge),

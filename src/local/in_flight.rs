@@ -137,7 +137,7 @@ impl<K: Key> InFlightLimiter<K> {
     /// A permit for `key`, unless it has all that it may.
     #[inline]
     pub fn try_acquire<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Result<Permit<'_, K>, AtCapacity> {
-        let key = self.enter(key)?;
+        let key = self.enter(key, self.max)?;
         Ok(Permit { limiter: self, key })
     }
 
@@ -147,7 +147,17 @@ impl<K: Key> InFlightLimiter<K> {
         self: &Arc<Self>,
         key: &Q,
     ) -> Result<OwnedPermit<K>, AtCapacity> {
-        let (key, limiter) = (self.enter(key)?, self.clone());
+        self.try_acquire_up_to(key, self.max)
+    }
+
+    /// The same under `max`, which is at least 1, in place of the limiter's own.
+    #[inline]
+    pub(crate) fn try_acquire_up_to<Q: Lookup<K> + ?Sized>(
+        self: &Arc<Self>,
+        key: &Q,
+        max: u32,
+    ) -> Result<OwnedPermit<K>, AtCapacity> {
+        let (key, limiter) = (self.enter(key, max)?, self.clone());
         Ok(OwnedPermit { limiter, key })
     }
 
@@ -173,7 +183,7 @@ impl<K: Key> InFlightLimiter<K> {
     }
 
     #[inline(always)]
-    fn enter<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Result<StoredKey<K>, AtCapacity> {
+    fn enter<Q: Lookup<K> + ?Sized>(&self, key: &Q, max: u32) -> Result<StoredKey<K>, AtCapacity> {
         // A pseudo-random sequence, so that limiters which a thread calls in turn all get readings.
         thread_local!(static DICE: Cell<u32> = const { Cell::new(0) });
         DICE.set(
@@ -189,10 +199,10 @@ impl<K: Key> InFlightLimiter<K> {
             self.table.stored(key),
             self.table.contents.stamp.load(Relaxed),
         );
-        let add = |word: u64| ((word as u32) < self.max).then(|| stamp + (word & PERMITS) + 1);
+        let add = |word: u64| ((word as u32) < max).then(|| stamp + (word & PERMITS) + 1);
         loop {
             match self.update(&stored, add) {
-                Some(word) if (word as u32) < self.max => return Ok(stored),
+                Some(word) if (word as u32) < max => return Ok(stored),
                 Some(_) => return Err(AtCapacity),
                 None if self.insert(key, stamp + 1) => return Ok(stored),
                 None => {}

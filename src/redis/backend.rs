@@ -95,7 +95,8 @@ impl<'a> Charge<'a> {
             key: &self.key,
             brought: Some(&self.plan),
             cost: self.ask.cost,
-            max_wait: self.plan.quota.queue_size().map(|_| self.ask.max_wait),
+            max_wait: (self.ask.always_waits || self.plan.quota.queue_size().is_some())
+                .then_some(self.ask.max_wait),
             // A denial always needs its standing, and nobody knows beforehand which it will be.
             levels: true,
         }
