@@ -8,7 +8,6 @@ pub type BackendPermit = Box<dyn Any + Send + Sync>;
 
 /// What came of asking a back end for a permit.
 #[derive(Debug)]
-#[allow(dead_code)]
 pub(crate) enum PermitAnswer {
     Granted(BackendPermit),
     /// The client has all the permits that it may.

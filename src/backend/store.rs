@@ -109,7 +109,6 @@ impl Store {
     }
 
     /// Asks for one of the `max` permits of `key`. `None` if this store keeps no permits.
-    #[allow(dead_code)]
     pub(crate) fn try_acquire_permit(
         &self,
         key: &ClientKey,

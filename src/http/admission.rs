@@ -2,18 +2,15 @@
 
 use std::fmt;
 
-use http::HeaderMap;
 use http::response::Parts;
+use http::{Extensions, HeaderMap};
 
+use super::decide::Step;
 use super::fields::Fields;
 use super::grant::{Grant, Grants};
+use super::in_flight::InFlight;
 use super::settings::{RefundFn, Settings};
-use crate::OwnedPermit;
-use crate::backend::ClientKey;
 use crate::sync::Arc;
-
-/// A request's place under the in-flight limit, if there is one. It moves on to the response's body.
-pub(super) type Permit = Option<Box<OwnedPermit<ClientKey>>>;
 
 /// A request that [`Gate::check`](super::Gate::check) has let through.
 ///
@@ -23,7 +20,6 @@ pub(super) type Permit = Option<Box<OwnedPermit<ClientKey>>>;
 #[must_use]
 pub struct Admission {
     pub(super) fields: Fields,
-    pub(super) permit: Permit,
     /// Boxed, so that a request with none of it moves fewer bytes.
     rest: Option<Box<Rest>>,
 }
@@ -32,6 +28,20 @@ pub struct Admission {
 struct Rest {
     grants: Grants,
     refund_if: Option<Arc<RefundFn>>,
+    in_flight: Option<InFlight>,
+}
+
+/// A request's extensions, in any framework's type.
+pub(super) trait ExtensionSink {
+    /// Inserts what `make` gives for the value that was there.
+    fn replace<T: Clone + Send + Sync + 'static>(&mut self, make: impl FnOnce(Option<T>) -> T);
+}
+
+impl ExtensionSink for &mut Extensions {
+    fn replace<T: Clone + Send + Sync + 'static>(&mut self, make: impl FnOnce(Option<T>) -> T) {
+        let value = make(self.remove());
+        self.insert(value);
+    }
 }
 
 impl Admission {
@@ -58,9 +68,52 @@ impl Admission {
         rest.grants.0.push(grant);
     }
 
+    /// The holder of the request's permits.
+    pub(super) fn in_flight(&mut self) -> &InFlight {
+        let rest = self.rest.get_or_insert_default();
+        rest.in_flight.get_or_insert_default()
+    }
+
+    #[inline]
+    pub(super) fn take_in_flight(&mut self) -> Option<InFlight> {
+        self.rest.as_mut()?.in_flight.take()
+    }
+
+    /// A refused request is no longer in flight.
+    pub(super) fn end_if_refused(&mut self, step: &Step) {
+        if let Step::Refuse(_) = step {
+            self.take_in_flight().inspect(InFlight::release);
+        }
+    }
+
+    /// Gives the handler the grants and the permits, with those of the gates in front.
+    #[inline]
+    pub(super) fn attach<S: ExtensionSink>(
+        &self,
+        settings: &Settings,
+        extensions: impl FnOnce() -> S,
+    ) {
+        if settings.attaches_grants || self.rest.is_some() {
+            self.attach_to(settings, extensions());
+        }
+    }
+
+    #[inline(never)]
+    fn attach_to(&self, settings: &Settings, mut extensions: impl ExtensionSink) {
+        if settings.attaches_grants {
+            extensions.replace(|earlier| self.grants().after(earlier));
+        }
+        if let Some(own) = self.rest.as_ref().and_then(|rest| rest.in_flight.as_ref()) {
+            extensions.replace(|earlier: Option<InFlight>| {
+                earlier.into_iter().for_each(|earlier| own.keep(earlier));
+                own.clone()
+            });
+        }
+    }
+
     /// `passes` shows the response to the gate's test, if there is one.
-    #[inline(always)]
-    pub(super) fn refund_if(&mut self, passes: impl FnOnce(&RefundFn) -> bool) {
+    #[inline]
+    pub(super) fn refund_if(&self, passes: impl FnOnce(&RefundFn) -> bool) {
         if let Some(rest) = &self.rest
             && rest.refund_if.as_deref().is_some_and(passes)
         {

@@ -33,6 +33,8 @@ pub struct Charge {
     pub(super) store: Option<Store>,
     pub(super) quota: Option<Arc<Quota>>,
     pub(super) name: Option<Cow<'static, str>>,
+    pub(super) reserve: u64,
+    pub(super) max_in_flight: Option<u32>,
     pub(super) is_shadow: bool,
     /// The charges that come before this one. They have none before them.
     pub(super) earlier: Vec<Self>,
@@ -70,7 +72,7 @@ impl Charge {
     /// Charges a separate bucket that the same client has for this scope, such as a route.
     ///
     /// Each scope gives every client another bucket, so take it from a fixed set and not from the
-    /// text of the request.
+    /// text of the request. A block on the client, in the same limiter, covers all its scopes.
     pub fn scope(mut self, scope: impl Into<Cow<'static, str>>) -> Self {
         self.scope = Some(scope.into());
         self
@@ -86,7 +88,8 @@ impl Charge {
     /// spent carries over. Pass an `Arc` to spare a copy for each request.
     ///
     /// A bucket has one quota at a time. To add a limit beside the client's usual one, give the
-    /// charge a [`scope`](Self::scope) too. A quota that is out of range gets the request a 500.
+    /// charge a [`scope`](Self::scope) too. A request gets a 500 if its charges on one bucket do not
+    /// all name the same quota, or if a quota is out of range.
     pub fn quota(mut self, quota: impl Into<Arc<Quota>>) -> Self {
         self.quota = Some(quota.into());
         self
@@ -99,7 +102,28 @@ impl Charge {
         self
     }
 
+    /// Admits the request only if it leaves `reserve` tokens for others, so that as the bucket runs
+    /// low, the requests with the largest reserve are refused first. In a queue, it waits behind
+    /// every request with a smaller one.
+    pub fn background(mut self, reserve: u64) -> Self {
+        self.reserve = reserve;
+        self
+    }
+
+    /// Limits the requests in progress for this charge's key and scope. Without a scope, that takes
+    /// the place of [`Gate::max_in_flight`](super::Gate::max_in_flight) for this client.
+    ///
+    /// If the charge's limiter is on Redis, the count is the whole fleet's. 0 gets the request a 500.
+    pub fn max_in_flight(mut self, requests: u32) -> Self {
+        self.max_in_flight = Some(requests);
+        self
+    }
+
     /// Counts and reports this charge without enforcing it. See [`Gate::shadow`](super::Gate::shadow).
+    ///
+    /// It never draws on an enforced bucket: it is counted in the scope `~shadow`, or in
+    /// `~shadow:export` if it has the scope `export`. A request that an enforced charge refuses does
+    /// not pay it. One that this charge would refuse is served, and so pays the enforced ones.
     pub fn shadow(mut self) -> Self {
         self.is_shadow = true;
         self
@@ -107,7 +131,13 @@ impl Charge {
 
     /// Adds another charge. The request pays all of them, or is refused and pays none.
     ///
-    /// The methods that modify a charge apply to the last one.
+    /// The methods that modify a charge apply to the last one. Two charges on one bucket add up.
+    ///
+    /// Charges are taken in order, and given back if a later one is denied. For that moment other
+    /// requests see the tokens as taken, so put the limit that most clients share last. A request
+    /// that waits in one charge's queue pays the others when its turn comes, and if one of them is
+    /// denied then, it gets the awaited tokens back. On Redis the charges take one round trip where
+    /// their keys may share a script, and are otherwise sent at the same time.
     pub fn and(mut self, mut next: Self) -> Self {
         let mut earlier = std::mem::take(&mut self.earlier);
         earlier.push(self);
@@ -121,6 +151,14 @@ impl Charge {
         self.earlier.iter().chain([self])
     }
 
+    /// The scope in which this charge is counted, if it is in shadow mode by itself.
+    pub(super) fn shadow_scope(&self) -> Option<Cow<'static, str>> {
+        const SHADOW: &str = "~shadow";
+        let scope = || (self.scope.as_deref()).or_else(|| self.key.as_ref()?.scope());
+        self.is_shadow
+            .then(|| scope().map_or(SHADOW.into(), |scope| format!("{SHADOW}:{scope}").into()))
+    }
+
     const fn new(action: Action) -> Self {
         Self {
             action,
@@ -129,6 +167,8 @@ impl Charge {
             store: None,
             quota: None,
             name: None,
+            reserve: 0,
+            max_in_flight: None,
             is_shadow: false,
             earlier: Vec::new(),
         }

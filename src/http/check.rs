@@ -8,9 +8,9 @@ use http::Response;
 use http::request::Parts;
 
 use super::admission::Admission;
+use super::decide::{Step, decide};
 use super::gate::Gate;
 use super::head::WithPeer;
-use super::judge::{Step, judge};
 
 /// What to do with a request. The answer of [`Gate::check`].
 #[derive(Debug)]
@@ -45,18 +45,21 @@ impl<L> Gate<L> {
     pub async fn check(&self, request: &Parts, peer: Option<IpAddr>) -> Verdict {
         // A caller that retries in a loop must not keep the runtime to itself.
         tokio::task::coop::consume_budget().await;
-        let (head, mut admission) = (
-            WithPeer(request, peer.map(Into::into)),
-            Admission::default(),
-        );
-        let reply = match judge(&self.settings, &head, &mut admission) {
-            Step::Pass => None,
-            Step::Refuse(reply) => Some(reply),
-            Step::Hold(mut hold) => {
-                poll_fn(|context| hold.poll(context, &head, &mut admission)).await
-            }
+        let head = WithPeer {
+            parts: request,
+            peer: peer.map(Into::into),
         };
-        reply.map_or(Verdict::Admit(admission), |reply| Verdict::Refuse(*reply))
+        let (settings, mut admission) = (&self.settings, Admission::default());
+        let mut step = decide(settings, &head, &mut admission);
+        loop {
+            step = match step {
+                Step::Pass => return Verdict::Admit(admission),
+                Step::Refuse(reply) => return Verdict::Refuse(*reply),
+                Step::Wait(mut waiting) => {
+                    poll_fn(|context| waiting.poll(settings, context, &head, &mut admission)).await
+                }
+            };
+        }
     }
 }
 

@@ -55,9 +55,16 @@ pub struct Event<'a> {
     pub(super) request: RequestHead<'a>,
     pub(super) name: Option<&'a str>,
     /// `None` if no limiter was asked.
-    pub(super) decision: Option<(&'a Bill<'a>, &'a Answer)>,
+    pub(super) decision: Option<Decision<'a>>,
     pub(super) status: Option<StatusCode>,
     pub(super) is_shadow: bool,
+}
+
+/// A charge, and its limiter's answer.
+#[derive(Clone, Copy)]
+pub(super) struct Decision<'a> {
+    pub(super) bill: &'a Bill<'a>,
+    pub(super) answer: &'a Answer,
 }
 
 impl<'a> Event<'a> {
@@ -79,7 +86,7 @@ impl<'a> Event<'a> {
         match (self.name, self.decision) {
             (Some(name), _) => name.into(),
             (None, None) => "".into(),
-            (None, Some((bill, answer))) => bill.quota(answer).to_string().into(),
+            (None, Some(Decision { bill, answer })) => bill.quota(answer).to_string().into(),
         }
     }
 
@@ -110,12 +117,12 @@ impl<'a> Event<'a> {
 
     /// The client, if a limiter was asked.
     pub fn key(&self) -> Option<ClientKey> {
-        self.decision.map(|(bill, _)| bill.ask.key())
+        self.decision.map(|it| it.bill.ask.key())
     }
 
     /// The tokens that were asked for.
     pub fn cost(&self) -> u64 {
-        self.decision.map_or(0, |(bill, _)| bill.ask.cost)
+        self.decision.map_or(0, |it| it.bill.ask.cost)
     }
 
     /// How the client's bucket stands after the decision, if a limiter was asked.
@@ -124,7 +131,7 @@ impl<'a> Event<'a> {
     }
 
     fn answer(&self) -> Option<&'a Answer> {
-        self.decision.map(|(_, answer)| answer)
+        self.decision.map(|it| it.answer)
     }
 }
 

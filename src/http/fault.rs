@@ -18,12 +18,18 @@ pub(super) enum Fault {
     BackendDown,
     /// The back end could never decide the charge.
     InvalidCharge,
+    /// Two charges bring different quotas for one bucket.
+    QuotasDiffer,
+    /// A charge has a `max_in_flight` of 0.
+    NoneInFlight,
 }
 
 impl Fault {
     pub(super) fn status(self) -> StatusCode {
         match self {
-            Self::NoAddress | Self::InvalidCharge => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::NoAddress | Self::InvalidCharge | Self::QuotasDiffer | Self::NoneInFlight => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
             Self::KeyTooLong(_) | Self::KeysDiffer => StatusCode::BAD_REQUEST,
             Self::Refused(status) => status,
             Self::TooManyInFlight => StatusCode::TOO_MANY_REQUESTS,
@@ -41,6 +47,10 @@ impl Fault {
             Self::TooManyInFlight => "Too many requests are in progress.".into(),
             Self::BackendDown => "The rate limit cannot be checked at present.".into(),
             Self::InvalidCharge => "The rate limit for this request is not valid.".into(),
+            Self::QuotasDiffer => "This request charges one bucket under two quotas. Give one of \
+                                   the charges a scope, or give both the same quota."
+                .into(),
+            Self::NoneInFlight => "A charge's max_in_flight is 0, and must be 1 or more.".into(),
         }
     }
 }

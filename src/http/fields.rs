@@ -11,7 +11,15 @@ use crate::{LimitStanding, Standing};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Headers {
-    /// `RateLimit` and `RateLimit-Policy`, of the IETF's draft 10, with one item a limit.
+    /// `RateLimit` and `RateLimit-Policy` of the IETF's drafts 8 to 12, with one item a limit.
+    ///
+    /// Draft 12 renamed `r` and `t` to `a` and `w`, so an item has both pairs. The first is the
+    /// tokens left: 0 during a block, and with a burst perhaps more than `q`. The second is the
+    /// seconds until there is one more, or 0 when the limit is full. On a 429 it is never later than
+    /// `Retry-After`; a limit that had room leaves it out if it would be.
+    ///
+    /// A policy's `w` is whole seconds, so `2/250ms` is `q=8;w=1`. Counts stop at 15 digits, as
+    /// the format does.
     #[default]
     Standard,
     /// `X-RateLimit-Limit` (the burst), `-Remaining` and `-Reset` (seconds until full), of the
@@ -67,10 +75,15 @@ impl HeaderSink for HeaderMap {
     }
 }
 
-/// What a client is told of one limit: the tokens left, and the seconds until there are more or,
-/// in [`Headers::Legacy`], until the limit is full.
-#[inline(always)]
-pub(super) fn figures(style: Headers, limit: &LimitStanding, standing: &Standing) -> (u64, u64) {
+/// What a client is told of one limit.
+struct Figures {
+    remaining: u64,
+    /// Until there are more tokens or, in [`Headers::Legacy`], until the limit is full.
+    seconds: u64,
+}
+
+#[inline]
+fn figures(style: Headers, limit: &LimitStanding, standing: &Standing) -> Figures {
     let span = if style == Headers::Legacy {
         limit.full
     } else {
@@ -82,11 +95,12 @@ pub(super) fn figures(style: Headers, limit: &LimitStanding, standing: &Standing
         (blocked, 1..) if style != Headers::Legacy => (0, blocked),
         (blocked, _) => (0, span.nanos().max(blocked)),
     };
-    (remaining, nanos.div_ceil(SECOND))
+    let seconds = nanos.div_ceil(SECOND);
+    Figures { remaining, seconds }
 }
 
 /// One request's headers, kept until there is a response to put them on.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) enum Fields {
     #[default]
     None,
@@ -147,7 +161,10 @@ impl Fields {
     #[inline]
     fn add_legacy(&mut self, standing: &Standing) {
         for limit in standing {
-            let (left, full) = figures(Headers::Legacy, limit, standing);
+            let Figures {
+                remaining: left,
+                seconds: full,
+            } = figures(Headers::Legacy, limit, standing);
             if !matches!(*self, Self::Legacy { remaining, reset, .. } if (remaining, full) <= (left, reset))
             {
                 *self = Self::Legacy {
@@ -201,10 +218,11 @@ fn standing_field(policy: &mut Policy, standing: &Standing, retry: Option<Retry>
         if !text.0.is_empty() {
             text.push(", ");
         }
-        let (remaining, next) = figures(Headers::Standard, limit, standing);
-        text.push(name)
-            .push(";r=")
-            .push_number(remaining.min(MAX_INTEGER));
+        let Figures {
+            remaining,
+            seconds: next,
+        } = figures(Headers::Standard, limit, standing);
+        text.push(name);
         // No `t` may be later than `Retry-After`. A limit that had room does without one; for a
         // full queue, room in it is what arrives.
         let next = match retry {
@@ -213,8 +231,18 @@ fn standing_field(policy: &mut Policy, standing: &Standing, retry: Option<Retry>
             }
             _ => Some(next),
         };
+        let start = text.0.len();
+        text.push(";r=").push_number(remaining.min(MAX_INTEGER));
+        let middle = text.0.len();
         if let Some(next) = next {
             text.push(";t=").push_number(next);
+        }
+        // The same again, under the names of draft 12.
+        let length = text.0.len() - start;
+        text.0.extend_from_within(start..);
+        text.0[start + length + 1] = b'a';
+        if next.is_some() {
+            text.0[middle + length + 1] = b'w';
         }
     }
     Bytes::copy_from_slice(&text.0)

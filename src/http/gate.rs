@@ -13,6 +13,7 @@ use super::denial::Denial;
 use super::event::Event;
 use super::fields::Headers;
 use super::head::header_name;
+use super::in_flight::LocalPermits;
 use super::keying::KeySource;
 use super::proxy::TrustedProxies;
 use super::request::RequestHead;
@@ -20,7 +21,7 @@ use super::settings::{DenialFn, Settings};
 use crate::backend::{ClientKey, IntoStore, Store};
 use crate::client_key::Ipv6Prefix;
 use crate::sync::Arc;
-use crate::{Error, ErrorKind, InFlightLimiter, KeyedLimiter, Lookup, Quota};
+use crate::{Error, ErrorKind, KeyedLimiter, Lookup, Quota};
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -136,24 +137,40 @@ impl<L> Gate<L> {
 
     /// Sets the longest that a request waits under a quota with a queue: 30 seconds by default.
     /// One whose turn would come later gets a 429 at once.
+    ///
+    /// A waiting request has taken no token, and holds nothing of the inner service's, such as a
+    /// slot of a concurrency limit. Its place is free as soon as the server drops it. Over HTTP/1.1,
+    /// hyper notices that a client has left only after the request's body, and actix-web only with
+    /// `HttpServer::h1_allow_half_closed(false)`.
     pub fn max_wait(self, longest: Duration) -> Self {
         self.set(|settings| settings.max_wait = longest)
     }
 
-    /// Limits the requests that each client has in progress in this process, from their arrival
-    /// until their response's body ends or is dropped. One more gets a 429, and pays no tokens.
+    /// Limits the requests that each client has in progress, from their arrival until their
+    /// response's body ends or is dropped. One more gets a 429, and pays no tokens.
     ///
-    /// The client is the key of the request's first charge, whatever its scope.
+    /// The client is the key of the request's first charge, whatever its scope. If the gate's
+    /// limiter is on Redis, the count is the whole fleet's. [`Charge::max_in_flight`] gives a plan
+    /// its own number, and [`InFlight`](super::InFlight) keeps a WebSocket counted.
     pub fn max_in_flight(self, requests: u32) -> Result<Self, Error> {
-        let limiter = Arc::new(InFlightLimiter::new(requests)?);
-        Ok(self.set(|settings| settings.in_flight = Some(limiter)))
+        if requests == 0 {
+            return Err(Error::out_of_range("max_in_flight", 0, "1 or more"));
+        }
+        Ok(self.set(|settings| {
+            settings.max_in_flight = Some(requests);
+            settings.local_permits = LocalPermits::default();
+        }))
     }
 
     /// Turns on shadow mode, for trying a limit before enforcing it.
     ///
     /// Each request is counted and reported to the hooks as it would be when enforcing, but none
     /// is refused or delayed, and no header is added. A request that would wait keeps its place in
-    /// the queue through a task, and is reported when its turn comes.
+    /// the queue through a task, and is reported when its turn comes. A limit in flight counts
+    /// requests for as long as they are really served, without the delays that enforcing would add.
+    ///
+    /// The gate charges its limiter's real buckets, so do not share those with one that enforces.
+    /// To try a limit beside others, use [`Charge::shadow`].
     pub fn shadow(self) -> Self {
         self.set(|settings| settings.is_shadow = true)
     }
@@ -168,7 +185,9 @@ impl<L> Gate<L> {
     /// limit gets back only what the request still costs it: nothing, once its window has passed.
     ///
     /// The reply's headers still show the cost as taken. A request that ends with no response, by
-    /// an error or a disconnect, stays charged.
+    /// a disconnect or a tower service's error, stays charged. An error under actix-web is tested
+    /// as the response that it becomes. In gRPC the HTTP status is always 200: test the header
+    /// `grpc-status`, which a call has if it failed before its first message.
     pub fn refund_if(self, test: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
         let earlier = self.settings.refund_if.clone();
         let either =

@@ -72,7 +72,10 @@ impl<B> Head for Request<B> {
 }
 
 /// A request's parts, owned or borrowed, and its peer.
-pub(super) struct WithPeer<P>(pub(super) P, pub(super) Option<Address>);
+pub(super) struct WithPeer<P> {
+    pub(super) parts: P,
+    pub(super) peer: Option<Address>,
+}
 
 impl WithPeer<Parts> {
     /// A copy that outlives the request.
@@ -80,29 +83,30 @@ impl WithPeer<Parts> {
         let (mut parts, ()) = Request::new(()).into_parts();
         (parts.method, parts.uri) = (head.method().clone(), head.uri().clone());
         (parts.headers, parts.extensions) = (head.headers().clone(), head.extensions().clone());
-        Self(parts, head.peer())
+        let peer = head.peer();
+        Self { parts, peer }
     }
 }
 
 impl<P: Borrow<Parts>> Head for WithPeer<P> {
     fn peer(&self) -> Option<Address> {
-        self.1
+        self.peer
     }
 
     fn method(&self) -> &Method {
-        &self.0.borrow().method
+        &self.parts.borrow().method
     }
 
     fn uri(&self) -> &Uri {
-        &self.0.borrow().uri
+        &self.parts.borrow().uri
     }
 
     fn headers(&self) -> &HeaderMap {
-        &self.0.borrow().headers
+        &self.parts.borrow().headers
     }
 
     fn extensions(&self) -> &Extensions {
-        &self.0.borrow().extensions
+        &self.parts.borrow().extensions
     }
 }
 

@@ -24,22 +24,25 @@
 #[cfg(feature = "actix")]
 pub mod actix;
 mod admission;
+mod attempt;
 mod charge;
 mod check;
+mod decide;
+mod demand;
 mod denial;
 mod event;
 mod fault;
 mod fields;
+mod flow;
 mod forwarded;
 mod gate;
 mod grant;
 mod head;
-mod judge;
+mod in_flight;
 mod keying;
 mod peer;
 mod policy;
 mod proxy;
-mod recent;
 mod reply;
 mod report;
 mod request;
@@ -58,6 +61,7 @@ pub use gate::Gate;
 pub use grant::{Grant, Grants};
 #[doc(no_inline)]
 pub use http::{HeaderValue, StatusCode};
+pub use in_flight::InFlight;
 pub use proxy::TrustedProxies;
 pub use request::RequestHead;
 pub use tower::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};

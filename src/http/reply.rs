@@ -1,7 +1,5 @@
 //! The replies that the gate gives in place of the service's, in HTTP and in gRPC.
 
-use std::task::{Context, Poll, ready};
-
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
@@ -11,7 +9,6 @@ use super::fault::Fault;
 use super::fields::{Fields, Retry};
 use super::head::Head;
 use super::policy::Policy;
-use super::recent::{self, Summary};
 use super::settings::Settings;
 use super::text::{Text, number, printable};
 use crate::Reason;
@@ -26,20 +23,7 @@ const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-m
 /// Boxed, so that the futures of admitted requests need no room for one.
 pub(super) type Reply = Box<Response<Bytes>>;
 
-/// Hands a reply over within tokio's budget, so that a caller who retries in a loop lets other
-/// tasks run.
-#[inline]
-pub(super) fn poll(reply: &mut Option<Reply>, context: &mut Context<'_>) -> Poll<Reply> {
-    ready!(tokio::task::coop::poll_proceed(context)).made_progress();
-    Poll::Ready(
-        reply
-            .take()
-            .expect("a future is not polled after it has finished"),
-    )
-}
-
 /// The headers and the body list each of the `bills` whose answer is a denial.
-#[inline]
 pub(super) fn to_denial(
     settings: &Settings,
     denial: &Denial<'_>,
@@ -51,30 +35,6 @@ pub(super) fn to_denial(
         .iter()
         .zip(answers)
         .filter(|(_, answer)| answer.denial().is_some());
-    let mut others = denied.clone();
-    let sole = others.next().filter(|_| others.next().is_none());
-    let is_usual = grpc_type.is_none() && settings.denial_body.is_none();
-    let make = || make(settings, (denial, seconds), denied, grpc_type);
-    let Some((bill, answer)) = sole.filter(|_| is_usual) else {
-        return Box::new(make());
-    };
-    let summary = Summary {
-        style: settings.headers,
-        reason: denial.denied.reason(),
-        limit_index: denial.denied.limit_index(),
-        cost: bill.ask.cost,
-        retry_seconds: seconds,
-    };
-    Box::new(recent::reply(summary, bill.name, &answer.standing, make))
-}
-
-#[inline(never)]
-fn make<'a>(
-    settings: &Settings,
-    (denial, seconds): (&Denial<'_>, Option<u64>),
-    denied: impl Iterator<Item = (&'a Bill<'a>, &'a Answer)> + Clone,
-    grpc_type: Option<HeaderValue>,
-) -> Response<Bytes> {
     let status = StatusCode::TOO_MANY_REQUESTS;
     let detail = match denial.denied.reason() {
         Reason::NeverFits => "This request costs more than the quota can ever hold.",
@@ -105,12 +65,17 @@ fn make<'a>(
     }
     let mut fields = Fields::None;
     for (bill, answer) in denied {
-        let cost = bill.ask.cost;
+        let cost = needed(bill);
         let retry = seconds.map(|seconds| Retry { cost, seconds });
         fields.add(settings.headers, bill.name, &answer.standing, retry);
     }
     fields.write(reply.headers_mut());
-    reply
+    Box::new(reply)
+}
+
+/// The tokens that each limit must hold for a charge to pass.
+fn needed(bill: &Bill<'_>) -> u64 {
+    bill.ask.cost.saturating_add(bill.ask.reserve)
 }
 
 fn problem<'a>(
@@ -127,7 +92,7 @@ fn problem<'a>(
         let longest = answer.denial().map(|denied| denied.limit_index());
         Policy::with(bill.name, &answer.standing, |policy| {
             for (index, (name, limit)) in policy.names.iter().zip(&answer.standing).enumerate() {
-                if limit.remaining() < bill.ask.cost || Some(index) == longest {
+                if limit.remaining() < needed(bill) || Some(index) == longest {
                     json.push(separator).push(name);
                     separator = ",";
                 }

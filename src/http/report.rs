@@ -3,19 +3,23 @@
 use http::StatusCode;
 
 use super::denial::Denial;
-use super::event::Event;
+use super::event::{Decision, Event};
 use super::fault::Fault;
+use super::head::Head;
 use super::request::RequestHead;
 use super::settings::Settings;
 use crate::Denied;
 use crate::backend::{Answer, Bill, State};
 
+/// The policy under which a refused permit is reported.
+pub(super) const IN_FLIGHT: Option<&str> = Some("in-flight");
+
 /// One request's reports, for its enforced charges or for those in shadow mode.
 #[derive(Clone, Copy)]
 pub(super) struct Report<'a> {
-    pub(super) settings: &'a Settings,
-    pub(super) request: RequestHead<'a>,
-    pub(super) is_shadow: bool,
+    settings: &'a Settings,
+    request: RequestHead<'a>,
+    is_shadow: bool,
 }
 
 /// Why a request's charges were refused.
@@ -25,12 +29,31 @@ pub(super) enum Refusal<'a> {
 }
 
 impl<'a> Report<'a> {
+    /// For charges that are in shadow mode only if the whole gate is.
+    #[inline]
+    pub(super) fn of_gate(settings: &'a Settings, head: &'a dyn Head) -> Self {
+        Self {
+            settings,
+            request: settings.request(head),
+            is_shadow: settings.is_shadow,
+        }
+    }
+
+    pub(super) fn shadowed(settings: &'a Settings, head: &'a dyn Head) -> Self {
+        Self {
+            is_shadow: true,
+            ..Self::of_gate(settings, head)
+        }
+    }
+
     /// Reports each charge of a request that was admitted.
-    #[inline(always)]
+    #[inline]
     pub(super) fn admitted(self, bills: &[Bill<'_>], answers: &[Answer]) {
         if !self.settings.on_decision.is_empty() {
             for (bill, answer) in bills.iter().zip(answers) {
-                self.tell(bill.name, Some((bill, answer)), None);
+                if !bill.ask.checks_block {
+                    self.tell(bill.name, Some(Decision { bill, answer }), None);
+                }
             }
         }
     }
@@ -42,7 +65,7 @@ impl<'a> Report<'a> {
     /// Reports a refusal for which no limiter was asked.
     #[cold]
     pub(super) fn fault(self, name: Option<&str>, fault: Fault) {
-        if let Fault::NoAddress = fault {
+        if let Fault::NoAddress | Fault::QuotasDiffer | Fault::NoneInFlight = fault {
             tracing::error!(target: "penstock::http", "{}", fault.detail());
         }
         self.tell(name, None, Some(fault.status()));
@@ -75,7 +98,7 @@ impl<'a> Report<'a> {
                     StatusCode::TOO_MANY_REQUESTS
                 }
             };
-            self.tell(bill.name, Some((bill, answer)), Some(status));
+            self.tell(bill.name, Some(Decision { bill, answer }), Some(status));
         }
         let Some(denial) = longest else {
             return fault.map(Refusal::Fault);
@@ -89,12 +112,7 @@ impl<'a> Report<'a> {
     }
 
     #[inline]
-    fn tell(
-        self,
-        name: Option<&str>,
-        decision: Option<(&Bill<'_>, &Answer)>,
-        status: Option<StatusCode>,
-    ) {
+    fn tell(self, name: Option<&str>, decision: Option<Decision<'_>>, status: Option<StatusCode>) {
         for hook in &self.settings.on_decision {
             hook(&Event {
                 request: self.request,

@@ -24,7 +24,11 @@ impl<'a> RequestHead<'a> {
         self.head.method()
     }
 
-    /// The URI. For gRPC its path is `/package.Service/Method`.
+    /// The URI, with the path that the framework's router matches. For gRPC that is
+    /// `/package.Service/Method`.
+    ///
+    /// axum matches the path as it was sent. actix-web decodes it first, so there `/l%6Fgin` is
+    /// `/login`. Only `/`, `%`, `+` and what a URI cannot hold, such as a space, stay encoded.
     pub fn uri(&self) -> &'a Uri {
         self.head.uri()
     }

@@ -12,10 +12,10 @@ use super::denial::Denial;
 use super::event::Event;
 use super::fields::Headers;
 use super::head::Head;
+use super::in_flight::LocalPermits;
 use super::keying::Keying;
 use super::request::RequestHead;
-use crate::InFlightLimiter;
-use crate::backend::{ClientKey, Store};
+use crate::backend::Store;
 use crate::sync::Arc;
 
 type ChargeFn = dyn Fn(&RequestHead<'_>) -> Charge + Send + Sync;
@@ -30,7 +30,8 @@ pub(super) struct Settings {
     pub(super) headers: Headers,
     pub(super) name: Option<Box<str>>,
     pub(super) max_wait: Duration,
-    pub(super) in_flight: Option<Arc<InFlightLimiter<ClientKey>>>,
+    pub(super) max_in_flight: Option<u32>,
+    pub(super) local_permits: LocalPermits,
     pub(super) is_shadow: bool,
     pub(super) attaches_grants: bool,
     pub(super) per_request: Vec<Arc<ChargeFn>>,
@@ -48,7 +49,8 @@ impl Settings {
             headers: Headers::default(),
             name: None,
             max_wait: Duration::from_secs(30),
-            in_flight: None,
+            max_in_flight: None,
+            local_permits: LocalPermits::default(),
             is_shadow: false,
             attaches_grants: false,
             per_request: Vec::new(),
@@ -59,19 +61,30 @@ impl Settings {
         }
     }
 
+    /// Whether each request costs its usual key one token, and nothing else.
+    #[inline]
+    pub(super) fn has_one_plain_charge(&self) -> bool {
+        self.per_request.is_empty() && !self.is_shadow && self.max_in_flight.is_none()
+    }
+
+    #[inline]
+    pub(super) fn name_of<'a>(&'a self, charge: &'a Charge) -> Option<&'a str> {
+        charge.name.as_deref().or(self.name.as_deref())
+    }
+
     /// Whether a request's grants are needed after it is admitted.
-    #[inline(always)]
+    #[inline]
     pub(super) fn keeps_grants(&self) -> bool {
         self.attaches_grants || self.refund_if.is_some()
     }
 
     /// Whether anything reads the standing of a grant.
-    #[inline(always)]
+    #[inline]
     pub(super) fn needs_standing(&self) -> bool {
         self.headers != Headers::None || self.keeps_grants() || !self.on_decision.is_empty()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn request<'a>(&'a self, head: &'a dyn Head) -> RequestHead<'a> {
         let keying = &self.keying;
         RequestHead { head, keying }
@@ -86,7 +99,7 @@ impl fmt::Debug for Settings {
             .field("headers", &self.headers)
             .field("name", &self.name)
             .field("max_wait", &self.max_wait)
-            .field("in_flight", &self.in_flight)
+            .field("max_in_flight", &self.max_in_flight)
             .field("is_shadow", &self.is_shadow)
             .finish_non_exhaustive()
     }

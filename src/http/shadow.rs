@@ -4,41 +4,68 @@ use smallvec::SmallVec;
 use tokio::runtime::Handle;
 
 use super::admission::Admission;
+use super::attempt::{self, Attempt};
+use super::demand::Demand;
+use super::fault::Fault;
 use super::grant::Grant;
 use super::head::{Head, WithPeer};
-use super::report::Report;
+use super::in_flight::InFlight;
+use super::report::{IN_FLIGHT, Report};
 use super::settings::Settings;
-use crate::backend::{Answer, Bill, Group, OwnedBill, Progress, decide_now};
+use crate::backend::{Answer, Bill};
 use crate::sync::Arc;
 
-/// Decides `bills` all or nothing, as if they were enforced. A decision that takes time, in a queue
+/// What the request has been given before its shadowed charges are decided.
+struct Advance {
+    /// One for each charge, if the gate keeps them.
+    grants: Vec<Grant>,
+    in_flight: Option<InFlight>,
+}
+
+/// Decides a demand all or nothing, as if it were enforced. A decision that takes time, in a queue
 /// or on Redis, goes on in a task while the request is served.
 pub(super) fn decide(
     settings: &Arc<Settings>,
     head: &dyn Head,
-    bills: &[Bill<'_>],
+    Demand { bills, permits }: &Demand<'_>,
     admission: &mut Admission,
 ) {
+    let is_kept = |bill: &&Bill<'_>| settings.keeps_grants() && !bill.ask.checks_block;
+    let advance = Advance {
+        grants: (bills
+            .iter()
+            .filter(is_kept)
+            .map(|bill| Grant::new(bill, None)))
+        .collect(),
+        in_flight: (!permits.is_empty()).then(InFlight::default),
+    };
+    for grant in &advance.grants {
+        admission.keep(settings, grant.clone());
+    }
     let mut answers: SmallVec<[_; 2]> = bills.iter().map(|_| Answer::open()).collect();
-    let progress = decide_now(bills, &mut answers);
-    let kept = bills.iter().filter(|_| settings.keeps_grants());
-    let grants: Vec<_> = kept.map(|bill| Grant::new(bill, None)).collect();
-    grants
-        .iter()
-        .for_each(|grant| admission.keep(settings, grant.clone()));
-    if progress == Progress::Refused && settings.is_shadow {
-        // When enforcing, this request would be over by now.
-        admission.permit = None;
-    }
-    if progress != Progress::Open {
-        return conclude(settings, head, (bills, &answers), &grants);
-    }
-    let group = Group::new(bills, &mut answers, settings.store.usual_when_down());
-    let (settings, head) = (settings.clone(), WithPeer::copy(head));
+    let attempt = match &advance.in_flight {
+        None => attempt::tokens(settings, bills, &mut answers),
+        Some(holder) => {
+            admission.in_flight().keep(holder.clone());
+            attempt::permits_and_tokens(settings, permits, holder, bills, &mut answers)
+        }
+    };
+    let report = Report::shadowed(settings, head);
+    let deciding = match attempt {
+        Attempt::Granted | Attempt::Refused => return advance.conclude(report, bills, &answers),
+        Attempt::NoPermit(fault) => return advance.refuse_permit(report, fault),
+        Attempt::Later(deciding) => deciding,
+    };
+    let (settings, mut head) = (settings.clone(), WithPeer::copy(head));
+    // The copy must not keep the request in flight for a gate in front.
+    head.parts.extensions.remove::<InFlight>();
     let task = async move {
-        let (bills, answers) = group.decide().await;
-        let bills: Vec<_> = bills.iter().map(OwnedBill::borrowed).collect();
-        conclude(&settings, &head, (&bills, &answers), &grants);
+        let decided = deciding.await;
+        let report = Report::shadowed(&settings, &head);
+        match decided {
+            Ok(decided) => advance.conclude(report, &decided.bills(), &decided.answers),
+            Err(fault) => advance.refuse_permit(report, fault),
+        }
     };
     match Handle::try_current() {
         Ok(runtime) => drop(runtime.spawn(task)),
@@ -46,21 +73,25 @@ pub(super) fn decide(
     }
 }
 
-fn conclude(
-    settings: &Settings,
-    head: &dyn Head,
-    (bills, answers): (&[Bill<'_>], &[Answer]),
-    grants: &[Grant],
-) {
-    for (grant, answer) in grants.iter().zip(answers) {
-        grant.decided(answer.clone());
+impl Advance {
+    fn conclude(self, report: Report<'_>, bills: &[Bill<'_>], answers: &[Answer]) {
+        let charged = (bills.iter().zip(answers)).filter(|(bill, _)| !bill.ask.checks_block);
+        for (grant, (_, answer)) in self.grants.iter().zip(charged) {
+            grant.decided(answer.clone());
+        }
+        match report.refused(bills, answers) {
+            None => report.admitted(bills, answers),
+            Some(_) => self.end(),
+        }
     }
-    let report = Report {
-        settings,
-        request: settings.request(head),
-        is_shadow: true,
-    };
-    if report.refused(bills, answers).is_none() {
-        report.admitted(bills, answers);
+
+    fn refuse_permit(self, report: Report<'_>, fault: Fault) {
+        report.fault(IN_FLIGHT, fault);
+        self.end();
+    }
+
+    /// When enforcing, this request would be over by now.
+    fn end(self) {
+        self.in_flight.inspect(InFlight::release);
     }
 }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use penstock::backend::{Answer, Ask, Backend, Failure, Pending};
-use penstock::http::{Charge, ClientKey, Gate, Store, Verdict, WhenDown};
+use penstock::backend::{Answer, Ask, Backend, BackendPermit, Failure, Pending};
+use penstock::http::{Charge, ClientKey, Gate, RequestHead, Store, Verdict, WhenDown};
 use penstock::{LimitStanding, Quota, Reason, Receipt, Standing};
 
 use crate::frameworks::Framework;
@@ -33,6 +33,8 @@ struct Database {
     failure: Option<Failure>,
     is_hung: bool,
     has_transactions: bool,
+    /// Each permit is a clone.
+    permits: Arc<()>,
 }
 
 impl Tickets {
@@ -93,6 +95,20 @@ impl Backend for Tickets {
 
     fn charge(&self, _: Ask<'_>) -> Result<(), Failure> {
         Err(Failure::invalid("tickets cannot be owed"))
+    }
+
+    fn try_acquire_permit(
+        &self,
+        _: &ClientKey,
+        max: u32,
+    ) -> Option<Pending<'static, Option<BackendPermit>>> {
+        let tickets = self.clone();
+        Some(Box::pin(async move {
+            let database = tickets.database();
+            database.failure.clone().map_or(Ok(()), Err)?;
+            let has_room = Arc::strong_count(&database.permits) <= max as usize;
+            Ok(has_room.then(|| Box::new(database.permits.clone()) as BackendPermit))
+        }))
     }
 
     fn quota(&self, _: &ClientKey, _: Option<&Quota>) -> Quota {
@@ -232,4 +248,43 @@ async fn a_silent_back_end_is_asked_once_a_second_until_it_answers() {
     }
     tickets.database().failure = None;
     assert_eq!([(); 3].map(|()| admits_at_once(&gate)), [Some(true); 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_back_end_counts_permits_for_all_its_gates() {
+    let (request, ()) = http::Request::new(()).into_parts();
+    let tickets = Tickets::default();
+    let ada = |_: &RequestHead<'_>| Charge::cost(1).key("ada").max_in_flight(1);
+    let [one, another] = [(); 2].map(|()| gate_on(&tickets).per_request(ada));
+    let first = one.check(&request, None).await;
+    assert_eq!(admits_at_once(&another), Some(false));
+    assert_eq!(tickets.spent("ada"), 1);
+    drop(first);
+
+    // In shadow mode a task takes the permit, which then lasts as long as the request.
+    let shadowed = one.clone().shadow().check(&request, None).await;
+    tokio::time::sleep(Duration::from_millis(1)).await;
+    assert_eq!(admits_at_once(&another), Some(false));
+    drop(shadowed);
+    assert_eq!(admits_at_once(&another), Some(true));
+
+    // A request that is denied its tokens keeps no permit.
+    assert_eq!(admits_at_once(&another), Some(false));
+    assert_eq!(Arc::strong_count(&tickets.database().permits), 1);
+
+    tickets.database().failure = Some(Failure::unavailable("no route"));
+    for (when_down, second) in [
+        (WhenDown::Local, Some(429)),
+        (WhenDown::Allow, None),
+        (WhenDown::Deny, Some(503)),
+    ] {
+        let gate = Gate::with_limiter(Store::new(tickets.clone()).when_down(when_down));
+        let gate = gate.global().max_in_flight(1).unwrap();
+        let _first = gate.check(&request, None).await;
+        let status = match gate.check(&request, None).await {
+            Verdict::Admit(_) => None,
+            Verdict::Refuse(reply) => Some(reply.status().as_u16()),
+        };
+        assert_eq!(status, second);
+    }
 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use penstock::http::{Charge, ClientKey, Gate, Headers, StatusCode};
-use penstock::{KeyedLimiter, MockClock};
+use penstock::{KeyedLimiter, MockClock, Quota};
 use serde_json::json;
 
 use crate::frameworks::{Framework, User};
 use crate::server::*;
-use crate::watch::until;
+use crate::watch::{Events, until};
 
 through_each_framework!(
     a_denial_by_one_charge_costs_the_others_nothing,
@@ -24,6 +24,9 @@ through_each_framework!(
     closures_see_the_same_request_in_each_framework,
     a_handler_settles_the_real_cost,
     a_charges_name_stays_text,
+    a_shadow_charge_never_draws_on_an_enforced_bucket,
+    two_quotas_for_one_bucket_get_a_500_that_names_the_cure,
+    a_block_on_a_client_covers_its_scopes,
 );
 
 type Shared = Arc<KeyedLimiter<ClientKey>>;
@@ -289,4 +292,72 @@ fn keys_have_a_stable_form() {
         &[5],
     ];
     assert_eq!(bad.map(ClientKey::from_bytes), [const { None }; 7]);
+}
+
+async fn a_shadow_charge_never_draws_on_an_enforced_bucket(web: Framework) {
+    let trial: Arc<Quota> = Arc::new("5/h block 1h".parse().unwrap());
+    let scoped_key = ClientKey::GLOBAL.scoped("export");
+    for (charge, scope) in [
+        (Charge::cost(1), "~shadow"),
+        (Charge::cost(1).scope("export"), "~shadow:export"),
+        (Charge::cost(1).key(scoped_key), "~shadow:export"),
+    ] {
+        let both = charge.clone().and(charge.quota(trial.clone()).shadow());
+        let gate = layer("100/h").global().per_request(move |_| both.clone());
+        let server = web.start(gate.clone()).await;
+        assert_eq!(server.statuses(["/"; 100]).await, [200; 100]);
+        assert_eq!(server.get("/").await.status(), 429);
+        let shadowed = gate.limiter().standing(&ClientKey::GLOBAL.scoped(scope));
+        assert!(shadowed.blocked_for().is_some());
+    }
+}
+
+async fn two_quotas_for_one_bucket_get_a_500_that_names_the_cure(web: Framework) {
+    let plan = |quota: &str| (Charge::cost(1).key("o")).quota(quota.parse::<Quota>().unwrap());
+    for both in [
+        plan("3/min").and(plan("10000/min")),
+        plan("10000/min").and(plan("3/min")),
+        Charge::cost(1).key("o").and(plan("10000/min")),
+    ] {
+        let gate = layer("3/min").per_request(move |_| both.clone());
+        let reply = web.start(gate.clone()).await.get("/").await;
+        assert_eq!(reply.status(), 500);
+        assert!(reply.detail().contains("scope"));
+        assert!(gate.limiter().is_empty());
+    }
+    for (both, served) in [
+        (plan("4/min").and(plan("4/min")), 2),
+        (plan("3/min").and(plan("10000/min").scope("a")), 3),
+    ] {
+        let server = web.start(layer("1/min").per_request(move |_| both.clone()));
+        let statuses = server.await.statuses(["/"; 5]).await;
+        assert_eq!(statuses.iter().filter(|&&it| it == 200).count(), served);
+    }
+}
+
+async fn a_block_on_a_client_covers_its_scopes(web: Framework) {
+    let (gate, clock) = timed("5/day");
+    let gate = gate.per_request(|_| Charge::cost(1).scope("export"));
+    let (gate, events) = Events::of(gate.attach_grants());
+    let server = web.start(gate.clone()).await;
+    let (limiter, client) = (gate.limiter(), gate.address_key(server.0.ip()));
+    let plan: Quota = "100/day".parse().unwrap();
+    limiter.try_acquire_with(&client, 100, &plan).unwrap();
+
+    // The look at the plain key is no charge: it shows nowhere, and leaves the key's plan alone.
+    let reply = server.get("/settle/1").await;
+    assert_eq!(reply.0.body(), r#"127.0.0.1 in "export""#);
+    assert_eq!(reply.items("ratelimit").len(), 1);
+    assert_eq!(events.take(), ["admitted 5/day"]);
+    assert_eq!(limiter.standing(&client).quota(), plan);
+
+    limiter.block(&client, Duration::from_secs(600)).unwrap();
+    let reply = server.get("/").await;
+    assert_eq!(
+        (reply.status(), reply.header("retry-after")),
+        (429, Some("600"))
+    );
+    assert_eq!(limiter.available(&client.scoped("export")), 4);
+    clock.advance(Duration::from_secs(600));
+    assert_eq!(server.get("/").await.status(), 200);
 }

@@ -34,7 +34,7 @@ async fn a_denial_is_status_8_with_pushback() {
     let (mut client, server) = start(layer.clone()).await;
     let reply = client.check(HealthCheckRequest::default()).await.unwrap();
     let standing = reply.metadata().get("ratelimit").unwrap();
-    assert_eq!(standing, r#""3/s burst 1";r=0;t=1"#);
+    assert_eq!(standing, r#""3/s burst 1";r=0;t=1;a=0;w=1"#);
     let peer = layer.address_key(server.0.ip());
     assert_eq!(layer.limiter().available(&peer), 0);
 

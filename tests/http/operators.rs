@@ -119,7 +119,7 @@ async fn a_shadowed_charge_counts_only_admitted_requests(web: Framework) {
             events.take()[2..],
             ["admitted 2/min", last, "denied 2/min 429 30s"]
         );
-        assert_eq!(trial.available(&ClientKey::GLOBAL), left);
+        assert_eq!(trial.available(&ClientKey::GLOBAL.scoped("~shadow")), left);
     }
 }
 

@@ -126,14 +126,22 @@ impl Reply {
     }
 
     /// A structured-field list, over all its lines, with each item as `name: key=value ...`.
+    /// `RateLimit` must repeat `r` and `t` as `a` and `w`, which are then left out.
     pub fn items(&self, name: &str) -> Vec<String> {
         let lines = self.0.headers().get_all(name).iter();
         let lines: Vec<_> = lines.map(|line| line.to_str().unwrap()).collect();
         let list: sfv::List = sfv::Parser::new(&lines.join(", ")).parse().unwrap();
         let describe = |entry| {
-            let sfv::ListEntry::Item(item) = entry else {
+            let sfv::ListEntry::Item(mut item) = entry else {
                 panic!("an inner list in {lines:?}");
             };
+            for (older, newer) in [("r", "a"), ("t", "w")]
+                .iter()
+                .filter(|_| name == "ratelimit")
+            {
+                let repeated = item.params.shift_remove(*newer);
+                assert_eq!(repeated.as_ref(), item.params.get(*older), "{lines:?}");
+            }
             let mut text = format!("{}:", item.bare_item.as_string().unwrap().as_str());
             for (key, value) in item.params {
                 text += &format!(" {}={}", key.as_str(), value.as_integer().unwrap());

@@ -3,6 +3,7 @@
 #[macro_use]
 mod frameworks;
 
+mod actix;
 mod addresses;
 mod backend;
 mod charges;

@@ -7,7 +7,7 @@ use actix_web::body::{BodySize, EitherBody, MessageBody};
 use bytes::Bytes;
 use pin_project_lite::pin_project;
 
-use crate::http::admission::Permit;
+use crate::http::in_flight::InFlight;
 
 pin_project! {
     /// The body of a response from [`RateLimit`](super::RateLimit): the inner service's `B`, or
@@ -16,20 +16,20 @@ pin_project! {
     pub struct ResponseBody<B> {
         #[pin]
         source: EitherBody<B, Bytes>,
-        permit: Permit,
+        in_flight: Option<InFlight>,
     }
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn inner(body: B, permit: Permit) -> Self {
+    pub(super) fn inner(body: B, in_flight: Option<InFlight>) -> Self {
         let source = EitherBody::left(body);
-        Self { source, permit }
+        Self { source, in_flight }
     }
 
     pub(super) fn own(body: Bytes) -> Self {
-        let (source, permit) = (EitherBody::right(body), None);
-        Self { source, permit }
+        let (source, in_flight) = (EitherBody::right(body), None);
+        Self { source, in_flight }
     }
 }
 
@@ -49,7 +49,7 @@ impl<B: MessageBody + 'static> MessageBody for ResponseBody<B> {
         let this = self.project();
         let chunk = ready!(this.source.poll_next(context));
         if !matches!(chunk, Some(Ok(_))) {
-            *this.permit = None;
+            *this.in_flight = None;
         }
         Poll::Ready(chunk)
     }

@@ -2,7 +2,7 @@
 //! the gate uses. Both accept the same names and values.
 
 use std::any::Any;
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefMut};
 
 use actix_web::http::header as actix;
 use actix_web::{HttpRequest, HttpResponse};
@@ -11,6 +11,7 @@ use http::response::Parts;
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri};
 
 use crate::backend::Address;
+use crate::http::admission::ExtensionSink;
 use crate::http::fields::{Field, HeaderSink, field_name};
 use crate::http::head::Head;
 use crate::http::text::PRINTABLE;
@@ -30,7 +31,7 @@ struct Converted {
 }
 
 impl<'a> ActixHead<'a> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(request: &'a HttpRequest) -> Self {
         let converted = OnceCell::new();
         Self { request, converted }
@@ -42,7 +43,7 @@ impl<'a> ActixHead<'a> {
 }
 
 impl Head for ActixHead<'_> {
-    #[inline(always)]
+    #[inline]
     fn peer(&self) -> Option<Address> {
         self.request.head().peer_addr.as_ref().map(Address::from)
     }
@@ -59,7 +60,7 @@ impl Head for ActixHead<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn find_header(&self, test: fn(&str) -> bool) -> Option<&str> {
         let names = self.request.headers().keys();
         names.map(actix::HeaderName::as_str).find(|name| test(name))
@@ -75,9 +76,9 @@ impl Head for ActixHead<'_> {
     }
 
     fn uri(&self) -> &Uri {
-        let (uri, path) = (self.request.uri(), self.request.path());
-        let convert = || (uri.to_string().parse().or_else(|_| path.parse())).unwrap_or_default();
-        self.converted().uri.get_or_init(convert)
+        self.converted()
+            .uri
+            .get_or_init(|| routed_uri(self.request))
     }
 
     fn headers(&self) -> &HeaderMap {
@@ -93,6 +94,27 @@ impl Head for ActixHead<'_> {
     fn native(&self) -> Option<&dyn Any> {
         Some(self.request)
     }
+}
+
+/// The URI with the path that the router matches, which is percent-decoded but for `/`, `%` and `+`.
+/// What a URI cannot hold is encoded again, so each such path has one spelling.
+fn routed_uri(request: &HttpRequest) -> Uri {
+    let mut target = String::new();
+    for character in request.match_info().as_str().chars() {
+        match character {
+            '\0'..=' ' | '#' | '<' | '>' | '?' | '`' | '\x7f' => {
+                target += &format!("%{:02X}", u32::from(character));
+            }
+            _ => target.push(character),
+        }
+    }
+    let (uri, path_length) = (request.uri(), target.len());
+    target.extend(uri.query().into_iter().flat_map(|query| ["?", query]));
+    let whole = match (uri.scheme_str(), uri.authority()) {
+        (Some(scheme), Some(authority)) => format!("{scheme}://{authority}{target}").parse(),
+        _ => target.parse(),
+    };
+    (whole.or_else(|_| target[..path_length].parse())).unwrap_or_default()
 }
 
 fn headers(from: &actix::HeaderMap) -> HeaderMap {
@@ -125,14 +147,21 @@ pub(super) fn response(reply: Response<Bytes>) -> HttpResponse<Bytes> {
     response
 }
 
+impl ExtensionSink for RefMut<'_, actix_web::dev::Extensions> {
+    fn replace<T: Clone + Send + Sync + 'static>(&mut self, make: impl FnOnce(Option<T>) -> T) {
+        let value = make(self.remove());
+        self.insert(value);
+    }
+}
+
 impl HeaderSink for actix::HeaderMap {
-    #[inline(always)]
+    #[inline]
     fn append(&mut self, field: Field, value: Bytes) {
         let value = actix::HeaderValue::from_maybe_shared(value).expect(PRINTABLE);
         self.append(field_name!(field, actix::HeaderName), value);
     }
 
-    #[inline(always)]
+    #[inline]
     fn replace(&mut self, field: Field, value: Bytes) -> Option<u64> {
         let value = actix::HeaderValue::from_maybe_shared(value).expect(PRINTABLE);
         let before = self

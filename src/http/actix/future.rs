@@ -3,144 +3,100 @@
 use std::fmt;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use actix_web::dev::{Service, ServiceRequest, ServiceResponse};
-use actix_web::{HttpMessage, HttpRequest};
+use actix_web::{Error, HttpMessage};
+use bytes::Bytes;
+use http::Response;
 use pin_project_lite::pin_project;
 
 use super::body::ResponseBody;
 use super::convert::{self, ActixHead};
 use crate::http::admission::Admission;
-use crate::http::judge::Hold;
-use crate::http::reply::{self, Reply};
+use crate::http::flow::{Exchange, Flow};
+use crate::http::head::Head;
 use crate::http::settings::Settings;
-
-const FINISHED: &str = "a future is not polled after it has finished";
 
 pin_project! {
     /// The future of [`RateLimit`](super::RateLimit). Dropping it while its request waits gives up
     /// the place in the queue, and takes no tokens.
     pub struct ResponseFuture<S> where S: Service<ServiceRequest> {
         #[pin]
-        stage: StageOf<S>,
-        admission: Admission,
+        pub(super) flow: Flow<S::Future, ActixExchange<S>>,
     }
 }
 
-pin_project! {
-    #[project = StageProjection]
-    enum Stage<F, H> {
-        Called { #[pin] future: F },
-        Refused { reply: Option<Reply>, request: HttpRequest },
-        Held { held: H },
-    }
+pub(super) struct ActixExchange<S> {
+    pub(super) inner: Rc<S>,
+    pub(super) request: ServiceRequest,
 }
 
-type StageOf<S> = Stage<<S as Service<ServiceRequest>>::Future, Box<Held<S>>>;
+impl<S, B> Exchange for ActixExchange<S>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
+{
+    type Future = S::Future;
+    type Inner = ServiceResponse<B>;
+    type Outer = ServiceResponse<ResponseBody<B>>;
+    type Error = Error;
 
-/// A request that waits: first for its tokens, then for the service to be ready.
-struct Held<S> {
-    hold: Option<Box<Hold>>,
-    inner: Rc<S>,
-    request: Option<ServiceRequest>,
-}
-
-#[inline(always)]
-pub(super) fn attach_grants(settings: &Settings, admission: &Admission, request: &ServiceRequest) {
-    if settings.attaches_grants {
-        let mut extensions = request.extensions_mut();
-        let grants = admission.grants().after(extensions.remove());
-        extensions.insert(grants);
-    }
-}
-
-impl<S: Service<ServiceRequest>> ResponseFuture<S> {
-    #[inline(always)]
-    pub(super) fn called(future: S::Future, admission: Admission) -> Self {
-        let stage = Stage::Called { future };
-        Self { stage, admission }
+    fn with_head<R>(&self, read: impl FnOnce(&dyn Head) -> R) -> R {
+        read(&ActixHead::new(self.request.request()))
     }
 
-    pub(super) fn refused(reply: Reply, request: ServiceRequest) -> Self {
-        let (reply, request) = (Some(reply), request.into_parts().0);
-        let (stage, admission) = (Stage::Refused { reply, request }, Admission::default());
-        Self { stage, admission }
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(context)
     }
 
-    pub(super) fn held(
-        hold: Box<Hold>,
-        inner: Rc<S>,
-        request: ServiceRequest,
-        admission: Admission,
-    ) -> Self {
-        let held = Box::new(Held {
-            hold: Some(hold),
-            inner,
-            request: Some(request),
-        });
-        let stage = Stage::Held { held };
-        Self { stage, admission }
+    #[inline]
+    fn call(self, settings: &Settings, admission: &Admission) -> S::Future {
+        admission.attach(settings, || self.request.extensions_mut());
+        self.inner.call(self.request)
     }
-}
 
-impl<S: Service<ServiceRequest>> Held<S> {
-    /// Gives the stage that follows.
-    #[inline(never)]
-    fn poll(
-        &mut self,
-        context: &mut Context<'_>,
+    fn refuse(self, reply: Response<Bytes>) -> Self::Outer {
+        let response = convert::response(reply).map_body(|_, body| ResponseBody::own(body));
+        self.request.into_response(response)
+    }
+
+    #[inline]
+    fn finish(
+        result: Result<Self::Inner, Error>,
         admission: &mut Admission,
-    ) -> Poll<Result<StageOf<S>, S::Error>> {
-        if let Some(hold) = &mut self.hold {
-            let request = self.request.as_ref().expect(FINISHED);
-            let reply = ready!(hold.poll(context, &ActixHead::new(request.request()), admission));
-            if reply.is_some() {
-                let request = request.request().clone();
-                return Poll::Ready(Ok(Stage::Refused { reply, request }));
+    ) -> Result<Self::Outer, Error> {
+        let in_flight = admission.take_in_flight();
+        match result {
+            Ok(mut response) => {
+                admission.refund_if(|test| test(&convert::parts(response.response())));
+                admission.fields.write(response.headers_mut());
+                Ok(response.map_body(|_, body| ResponseBody::inner(body, in_flight)))
             }
-            attach_grants(&hold.settings, admission, request);
-            self.hold = None;
+            Err(error) => Err(finish_later(error, std::mem::take(admission))),
         }
-        ready!(self.inner.poll_ready(context))?;
-        let future = self.inner.call(self.request.take().expect(FINISHED));
-        Poll::Ready(Ok(Stage::Called { future }))
     }
+}
+
+/// An error becomes a response further out. Some can do so only once, so it is not tried here.
+#[cold]
+fn finish_later(mut error: Error, admission: Admission) -> Error {
+    error.add_response_mapper(move |mut response| {
+        admission.refund_if(|test| test(&convert::parts(&response)));
+        admission.fields.clone().write(response.headers_mut());
+        response
+    });
+    error
 }
 
 impl<S, B> Future for ResponseFuture<S>
 where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>>,
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
 {
-    type Output = Result<ServiceResponse<ResponseBody<B>>, S::Error>;
+    type Output = Result<ServiceResponse<ResponseBody<B>>, Error>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        loop {
-            match this.stage.as_mut().project() {
-                StageProjection::Called { future } => {
-                    let mut result = ready!(future.poll(context));
-                    let permit = this.admission.permit.take();
-                    if let Ok(response) = &mut result {
-                        this.admission
-                            .refund_if(|test| test(&convert::parts(response.response())));
-                        this.admission.fields.write(response.headers_mut());
-                    }
-                    let wrap = |_: &mut _, body| ResponseBody::inner(body, permit);
-                    return Poll::Ready(result.map(|response| response.map_body(wrap)));
-                }
-                StageProjection::Refused { reply, request } => {
-                    let response = convert::response(*ready!(reply::poll(reply, context)));
-                    let response = response.map_body(|_, body| ResponseBody::own(body));
-                    return Poll::Ready(Ok(ServiceResponse::new(request.clone(), response)));
-                }
-                StageProjection::Held { held } => {
-                    let next = ready!(held.poll(context, this.admission))?;
-                    this.stage.set(next);
-                }
-            }
-        }
+        self.project().flow.poll(context)
     }
 }
 

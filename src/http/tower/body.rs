@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use crate::http::admission::Permit;
+use crate::http::in_flight::InFlight;
 
 pin_project! {
     /// The body of a response from [`RateLimit`](super::RateLimit): the inner service's `B`, or
@@ -16,7 +16,7 @@ pin_project! {
     pub struct ResponseBody<B> {
         #[pin]
         source: Source<B>,
-        permit: Permit,
+        in_flight: Option<InFlight>,
     }
 }
 
@@ -32,14 +32,14 @@ pin_project! {
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn inner(body: B, permit: Permit) -> Self {
+    pub(super) fn inner(body: B, in_flight: Option<InFlight>) -> Self {
         let source = Source::Inner { body };
-        Self { source, permit }
+        Self { source, in_flight }
     }
 
     pub(super) fn own(rest: Bytes) -> Self {
-        let (source, permit) = (Source::Own { rest: rest.into() }, None);
-        Self { source, permit }
+        let (source, in_flight) = (Source::Own { rest: rest.into() }, None);
+        Self { source, in_flight }
     }
 }
 
@@ -63,9 +63,10 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         match this.source.project() {
             SourceProjection::Inner { mut body } => {
                 let frame = ready!(body.as_mut().poll_frame(context));
-                if this.permit.is_some() && (!matches!(frame, Some(Ok(_))) || body.is_end_stream())
+                if this.in_flight.is_some()
+                    && (!matches!(frame, Some(Ok(_))) || body.is_end_stream())
                 {
-                    *this.permit = None;
+                    *this.in_flight = None;
                 }
                 Poll::Ready(frame)
             }

@@ -7,12 +7,13 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::body::ResponseBody;
-use super::future::{ResponseFuture, attach_grants};
+use super::future::{ResponseFuture, TowerExchange};
 use crate::KeyedLimiter;
 use crate::backend::ClientKey;
 use crate::http::admission::Admission;
+use crate::http::decide::{Step, decide};
+use crate::http::flow::Flow;
 use crate::http::gate::Gate;
-use crate::http::judge::{Step, judge};
 use crate::http::settings::Settings;
 use crate::sync::Arc;
 
@@ -54,17 +55,22 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
         let mut admission = Admission::default();
-        let future = match judge(&self.settings, &request, &mut admission) {
-            Step::Pass => {
-                attach_grants(&self.settings, &admission, &mut request);
-                return ResponseFuture::called(self.inner.call(request), admission);
-            }
-            Step::Refuse(reply) => ResponseFuture::refused(reply),
-            Step::Hold(hold) => ResponseFuture::held(hold, self.inner.clone(), request, admission),
-        };
+        let step = decide(&self.settings, &request, &mut admission);
+        if let Step::Pass = step {
+            admission.attach(&self.settings, || request.extensions_mut());
+            let flow = Flow::called(self.inner.call(request), admission);
+            return ResponseFuture { flow };
+        }
         // The service is not called now, so what `poll_ready` reserved for this request, such as a
         // slot of a concurrency limit, is let go. A clone has no reservation.
         self.inner = self.inner.clone();
-        future
+        let inner = self.inner.clone();
+        let flow = Flow::stopped(
+            &self.settings,
+            step,
+            TowerExchange { inner, request },
+            admission,
+        );
+        ResponseFuture { flow }
     }
 }
