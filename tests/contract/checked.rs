@@ -1,28 +1,29 @@
-//! A face whose every answer is held against the model.
+//! A subject whose every answer is held against the model.
 
 use std::time::Duration;
 
 use penstock::{Denied, Granted, Limit, Quota, Reason};
 
-use super::model::{Model, Side, max_cost};
-use super::{Face, PlanFace};
+use super::meter::Side;
+use super::model::{Model, max_cost};
+use super::{PlanSubject, Subject};
 
-pub struct Checked<F> {
-    face: F,
+pub struct Checked<S> {
+    subject: S,
     pub quota: Quota,
-    pub floor: Model,
-    ceiling: Model,
+    pub lower: Model,
+    upper: Model,
     pub elapsed: u64,
     /// What led here, for a failure to print.
     history: Vec<String>,
 }
 
-impl<F: Face> Checked<F> {
+impl<S: Subject> Checked<S> {
     pub fn new(quota: Quota) -> Self {
         Self {
-            face: F::new(quota.clone()),
-            floor: Model::new(&quota, Side::Floor(F::GRAIN), F::START),
-            ceiling: Model::new(&quota, Side::Ceiling(F::EARLY), F::START),
+            subject: S::new(quota.clone()),
+            lower: Model::new::<S>(&quota, Side::Lower(S::GRAIN)),
+            upper: Model::new::<S>(&quota, Side::Upper(S::EARLY)),
             elapsed: 0,
             history: vec![format!("new({quota})")],
             quota,
@@ -35,23 +36,23 @@ impl<F: Face> Checked<F> {
     }
 
     fn both(&mut self, step: impl Fn(&mut Model)) {
-        step(&mut self.floor);
-        step(&mut self.ceiling);
+        step(&mut self.lower);
+        step(&mut self.upper);
     }
 
     #[track_caller]
     pub fn expect(&self, holds: bool, what: &str) {
-        let (floor, ceiling) = (&self.floor, &self.ceiling);
+        let (lower, upper) = (&self.lower, &self.upper);
         assert!(
             holds,
-            "{what}\n{}\nfloor: {floor:?}\nceiling: {ceiling:?}",
+            "{what}\n{}\nfloor: {lower:?}\nceiling: {upper:?}",
             self.history.join("\n")
         );
     }
 
     #[track_caller]
     fn expect_tokens(&self, tokens: u64) {
-        let range = self.floor.available()..=self.ceiling.available();
+        let range = self.lower.available()..=self.upper.available();
         self.expect(
             range.contains(&tokens),
             &format!("expected {range:?} tokens"),
@@ -62,41 +63,46 @@ impl<F: Face> Checked<F> {
     #[track_caller]
     fn expect_wait(&self, wait: Duration, reached: impl Fn(&Model) -> bool) {
         let wait = wait.as_nanos() as u64;
-        self.expect(reached(&self.ceiling.after(wait)), "the wait is too short");
+        self.expect(reached(&self.upper.after(wait)), "the wait is too short");
         let sooner = wait
-            .checked_sub(F::GRAIN)
-            .map(|wait| self.floor.after(wait));
+            .checked_sub(S::GRAIN)
+            .map(|wait| self.lower.after(wait));
         self.expect(!sooner.is_some_and(|m| reached(&m)), "the wait is too long");
     }
 
-    /// Moves on by whole grains, and says whether the face's lifetime allowed that.
+    /// Moves on by whole grains, and says whether the subject's lifetime allowed that.
     pub fn advance(&mut self, nanos: u64) -> bool {
-        let nanos = nanos - nanos % F::GRAIN;
-        let fits = nanos <= F::LIFETIME - self.elapsed;
+        let nanos = nanos - nanos % S::GRAIN;
+        let fits = nanos <= S::LIFETIME - self.elapsed;
         if fits {
             self.history.push(format!("advance({nanos})"));
-            self.face.advance(nanos);
+            self.subject.advance(nanos);
             self.both(|model| model.advance(nanos));
             self.elapsed += nanos;
         }
         fits
     }
 
+    pub fn clean_up(&mut self) {
+        self.history.push("clean_up()".into());
+        self.subject.clean_up();
+    }
+
     pub fn try_acquire(&mut self, cost: u64) -> Result<Granted, Denied> {
-        let decision = self.face.try_acquire(cost);
+        let decision = self.subject.try_acquire(cost);
         self.history
             .push(format!("try_acquire({cost}) = {decision:?}"));
         match decision {
             Ok(granted) => {
-                self.expect(self.ceiling.admits(cost), "over-granted");
+                self.expect(self.upper.admits(cost), "over-granted");
                 self.both(|model| model.charge(cost));
                 self.expect_tokens(granted.remaining());
-                if self.floor.blocked == 0 {
+                if self.lower.blocked == 0 {
                     self.expect_wait(granted.reset_after(), Model::is_full);
                 }
             }
             Err(denied) => {
-                self.expect(!self.floor.admits(cost), "denied what is due");
+                self.expect(!self.lower.admits(cost), "denied what is due");
                 self.start_block(cost, denied);
                 self.expect_tokens(denied.remaining());
                 self.check_cause(cost, denied);
@@ -108,7 +114,7 @@ impl<F: Face> Checked<F> {
     /// Starts the longest block of the limits that deny. Where the two models differ on which do,
     /// the denial's wait tells.
     fn start_block(&mut self, cost: u64, denied: Denied) {
-        let Some(wait) = denied.retry_after().filter(|_| self.floor.blocked == 0) else {
+        let Some(wait) = denied.retry_after().filter(|_| self.lower.blocked == 0) else {
             return;
         };
         let longest = |model: &Model| {
@@ -117,9 +123,9 @@ impl<F: Face> Checked<F> {
                 .filter_map(|(_, limit)| limit.block())
                 .max()
         };
-        let likely = longest(&self.floor)
+        let likely = longest(&self.lower)
             .filter(|&block| block <= wait && denied.reason() == Reason::Blocked);
-        let block = likely.or(longest(&self.ceiling)).unwrap_or_default();
+        let block = likely.or(longest(&self.upper)).unwrap_or_default();
         self.both(|model| model.blocked = block.as_nanos() as u64);
     }
 
@@ -129,7 +135,7 @@ impl<F: Face> Checked<F> {
             self.expect(denied.reason() == Reason::NeverFits, "the wrong reason");
             return self.expect(cost > max_cost(&self.quota.limits()[index]), "it can fit");
         };
-        let is_blocked = self.floor.blocked > 0;
+        let is_blocked = self.lower.blocked > 0;
         let reason = if is_blocked {
             Reason::Blocked
         } else {
@@ -138,13 +144,13 @@ impl<F: Face> Checked<F> {
         self.expect(denied.reason() == reason, "the wrong reason");
         self.expect(!wait.is_zero(), "a denial with no wait");
         self.expect_wait(wait, |model| model.admits(cost));
-        let just_before = self.floor.after(wait.as_nanos() as u64 - F::GRAIN);
+        let just_before = self.lower.after(wait.as_nanos() as u64 - S::GRAIN);
         let is_last = just_before.short_of(cost).any(|(short, _)| short == index);
         self.expect(is_last || is_blocked, "another limit has a longer wait");
     }
 
     pub fn available(&mut self) -> u64 {
-        let tokens = self.face.available();
+        let tokens = self.subject.available();
         self.history.push(format!("available() = {tokens}"));
         self.expect_tokens(tokens);
         tokens
@@ -152,7 +158,7 @@ impl<F: Face> Checked<F> {
 
     pub fn take_up_to(&mut self, tokens: u64) {
         let expected = self.available().min(tokens);
-        let taken = self.face.take_up_to(tokens);
+        let taken = self.subject.take_up_to(tokens);
         self.history.push(format!("take_up_to({tokens}) = {taken}"));
         self.expect(taken == expected, "took the wrong number");
         self.both(|model| model.charge(taken));
@@ -160,55 +166,55 @@ impl<F: Face> Checked<F> {
 
     pub fn refund(&mut self, tokens: u64) {
         self.history.push(format!("refund({tokens})"));
-        self.face.refund(tokens);
+        self.subject.refund(tokens);
         self.both(|model| model.refund(tokens));
     }
 
     pub fn charge(&mut self, tokens: u64) {
-        let accepted = self.face.charge(tokens);
+        let accepted = self.subject.charge(tokens);
         self.history.push(format!("charge({tokens}) = {accepted}"));
         if accepted {
             self.expect(
-                self.ceiling.headroom() >= tokens.into(),
+                self.upper.headroom() >= tokens.into(),
                 "past the debt limit",
             );
             self.both(|model| model.charge(tokens));
         } else {
-            self.expect(self.floor.headroom() < tokens.into(), "the debt would fit");
+            self.expect(self.lower.headroom() < tokens.into(), "the debt would fit");
         }
     }
 
     pub fn reset(&mut self) {
         self.history.push("reset()".into());
-        self.face.reset();
+        self.subject.reset();
         self.both(Model::reset);
     }
 
     pub fn set_quota(&mut self, quota: Quota) {
-        let accepted = self.face.set_quota(quota.clone());
+        let accepted = self.subject.set_quota(quota.clone());
         self.history
             .push(format!("set_quota({quota}) = {accepted}"));
         self.expect(accepted, "a valid quota was refused");
-        self.both(|model| *model = model.changed(&quota));
+        self.both(|model| model.change(&quota));
         self.quota = quota;
     }
 }
 
-impl<F: PlanFace> Checked<F> {
+impl<S: PlanSubject> Checked<S> {
     pub fn block(&mut self, nanos: u64) {
         self.history.push(format!("block({nanos})"));
-        let accepted = self.face.block(nanos);
+        let accepted = self.subject.block(nanos);
         self.expect(accepted, "a valid block was refused");
         self.both(|model| model.blocked = model.blocked.max(nanos));
     }
 
     pub fn standing(&mut self) {
-        let standing = self.face.standing();
+        let standing = self.subject.standing();
         self.history.push(format!("standing() = {standing:?}"));
         self.expect_tokens(standing.remaining());
         let blocked = standing.blocked_for().unwrap_or_default();
         self.expect(
-            blocked == Duration::from_nanos(self.floor.blocked),
+            blocked == Duration::from_nanos(self.lower.blocked),
             "the wrong block",
         );
         self.expect(
@@ -220,7 +226,7 @@ impl<F: PlanFace> Checked<F> {
                 |limit: &Limit| (limit.count(), limit.period(), limit.burst(), limit.kind());
             self.expect(terms(stands.limit()) == terms(limit), "the wrong limit");
             let tokens = |model: &Model| model.balances().nth(index).unwrap().max(0) as u64;
-            let range = tokens(&self.floor)..=tokens(&self.ceiling);
+            let range = tokens(&self.lower)..=tokens(&self.upper);
             self.expect(range.contains(&stands.remaining()), "the wrong tokens");
             self.expect_wait(stands.reset_after(), |model| tokens(model) == limit.burst());
             let next = limit.burst().min(stands.remaining() + 1);

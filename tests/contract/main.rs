@@ -14,7 +14,7 @@ use penstock::{
     Denied, Granted, Key, KeyedLimiter, Kind, Limiter, MockClock, Quota, Receipt, Standing,
 };
 
-use suite::{DAY, Face, KeyedFace, PlanFace};
+use suite::{DAY, KeyedSubject, PlanSubject, Subject};
 
 contract!(lone, Lone<false>);
 contract!(lone_aligned, Lone<true>);
@@ -49,8 +49,7 @@ impl<const ALIGNED: bool> Lone<ALIGNED> {
     }
 }
 
-impl<const ALIGNED: bool> Face for Lone<ALIGNED> {
-    const FORGETS: bool = false;
+impl<const ALIGNED: bool> Subject for Lone<ALIGNED> {
     const START: u64 = if ALIGNED { 20_820 * DAY } else { 0 };
     const SEQUENCES: u64 = if ALIGNED { 200 } else { 600 };
 
@@ -96,7 +95,7 @@ impl<const ALIGNED: bool> Face for Lone<ALIGNED> {
     }
 }
 
-impl<const ALIGNED: bool> PlanFace for Lone<ALIGNED> {
+impl<const ALIGNED: bool> PlanSubject for Lone<ALIGNED> {
     fn standing(&mut self) -> Standing {
         self.limiter.standing()
     }
@@ -171,7 +170,7 @@ struct Keyed<S: Style> {
     style: PhantomData<S>,
 }
 
-impl<S: Style> Face for Keyed<S> {
+impl<S: Style> Subject for Keyed<S> {
     const SEQUENCES: u64 = 60;
 
     fn new(quota: Quota) -> Self {
@@ -254,7 +253,7 @@ impl<S: Style> Face for Keyed<S> {
     }
 }
 
-impl<S: Style> PlanFace for Keyed<S> {
+impl<S: Style> PlanSubject for Keyed<S> {
     fn standing(&mut self) -> Standing {
         self.limiter.standing(&self.key)
     }
@@ -274,7 +273,7 @@ impl<S: Style> PlanFace for Keyed<S> {
     }
 }
 
-impl<S: Style> KeyedFace for Keyed<S> {
+impl<S: Style> KeyedSubject for Keyed<S> {
     fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied> {
         self.limiter.try_acquire_with(&self.key, cost, quota)
     }

@@ -6,8 +6,8 @@ use fastrand::Rng;
 use penstock::{Kind, Limit, Quota};
 
 use super::checked::Checked;
-use super::model::{into_window, sources};
-use super::{DAY, Face, HOUR, MS, PlanFace, SECOND, YEAR};
+use super::meter::into_window;
+use super::{DAY, HOUR, MS, PlanSubject, SECOND, Subject, YEAR};
 
 const STEPS: usize = 80;
 const KINDS: [Kind; 6] = [
@@ -31,13 +31,13 @@ fn spread(rng: &mut Rng, most: u64) -> u64 {
     }
 }
 
-fn limit<F: Face>(rng: &mut Rng, kind: Kind) -> Quota {
+fn limit<S: Subject>(rng: &mut Rng, kind: Kind) -> Quota {
     let by_weeks = matches!(kind, Kind::Stepped | Kind::Fixed | Kind::Sliding) && rng.u8(..12) == 0;
     let period = match rng.u8(..12) {
         _ if by_weeks => rng.u64(1..=3) * 7 * DAY,
         0..4 => SECOND,
         round @ 4..9 => [MS, 60 * SECOND, HOUR, DAY, YEAR][usize::from(round - 4)],
-        _ => spread(rng, YEAR).next_multiple_of(F::GRAIN),
+        _ => spread(rng, YEAR).next_multiple_of(S::GRAIN),
     };
     let fastest = (u128::from(period) * 25 / 2) as u64;
     let most = if rng.bool() { fastest } else { fastest.min(50) };
@@ -60,13 +60,13 @@ fn limit<F: Face>(rng: &mut Rng, kind: Kind) -> Quota {
     }
 }
 
-fn random_quota<F: Face>(rng: &mut Rng, kinds: &[Kind]) -> Quota {
+fn random_quota<S: Subject>(rng: &mut Rng, kinds: &[Kind]) -> Quota {
     let mut draw = || {
-        let limits = kinds.iter().map(|&kind| limit::<F>(rng, kind));
-        limits.reduce(Quota::and).filter(F::holds)
+        let limits = kinds.iter().map(|&kind| limit::<S>(rng, kind));
+        limits.reduce(Quota::and).filter(S::holds)
     };
     let found = (0..10_000).find_map(|_| draw());
-    found.expect("the face holds almost no quota")
+    found.expect("the subject holds almost no quota")
 }
 
 fn some_kinds(rng: &mut Rng, least: usize) -> Vec<Kind> {
@@ -78,13 +78,13 @@ fn some_kinds(rng: &mut Rng, least: usize) -> Vec<Kind> {
     (0..number).map(|_| KINDS[rng.usize(..6)]).collect()
 }
 
-fn tokens<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
-    let (burst, there) = (subject.burst(), subject.floor.available());
+fn tokens<S: Subject>(rng: &mut Rng, checked: &Checked<S>) -> u64 {
+    let (burst, there) = (checked.burst(), checked.lower.available());
     match rng.u8(..16) {
         0 => 0,
         1 => burst + 1,
         2 if rng.bool() => Some(spread(rng, u64::MAX))
-            .filter(|&cost| cost <= F::MAX_COST)
+            .filter(|&cost| cost <= S::MAX_COST)
             .unwrap_or(u64::MAX),
         2 => burst + rng.u64(..20),
         3..5 => there,
@@ -94,84 +94,84 @@ fn tokens<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
     }
 }
 
-fn pause<F: Face>(rng: &mut Rng, subject: &Checked<F>) -> u64 {
-    let limit = rng.choice(subject.quota.limits()).unwrap();
+fn pause<S: Subject>(rng: &mut Rng, checked: &Checked<S>) -> u64 {
+    let limit = rng.choice(checked.quota.limits()).unwrap();
     let period = limit.period().as_nanos() as u64;
-    let to_boundary = period - into_window(limit, (F::START + subject.elapsed).into()) as u64;
+    let to_boundary = period - into_window(limit, (S::START + checked.elapsed).into()) as u64;
     match rng.u8(..32) {
-        0 => spread(rng, F::LIFETIME / 8),
+        0 => spread(rng, S::LIFETIME / 8),
         1..3 => to_boundary,
-        3..5 => to_boundary - F::GRAIN,
+        3..5 => to_boundary - S::GRAIN,
         5..7 => period,
-        7..16 => spread(rng, 3 * (period / limit.count()).max(F::GRAIN)),
+        7..16 => spread(rng, 3 * (period / limit.count()).max(S::GRAIN)),
         16..24 => rng.u64(..period),
         _ => spread(rng, 3 * period),
     }
 }
 
-fn step<F: Face>(rng: &mut Rng, subject: &mut Checked<F>) {
-    let tokens = tokens(rng, subject);
+pub fn step<S: Subject>(rng: &mut Rng, checked: &mut Checked<S>) {
+    let tokens = tokens(rng, checked);
     match rng.u8(..40) {
-        0 => subject.reset(),
-        1..4 => subject.refund(tokens),
-        4..6 => subject.take_up_to(tokens),
-        6..8 => drop(subject.available()),
+        0 => checked.reset(),
+        1..4 => checked.refund(tokens),
+        4..6 => checked.take_up_to(tokens),
+        6..8 => drop(checked.available()),
         // The model pays debt off one period at a time, so it is kept to a few bursts.
-        8..11 if subject.floor.balance() > -i128::from(subject.burst()) => {
-            subject.charge(spread(rng, 3 * subject.burst()));
+        8..11 if checked.lower.balance() > -i128::from(checked.burst()) => {
+            checked.charge(spread(rng, 3 * checked.burst()));
         }
-        11..24 => drop(subject.advance(pause(rng, subject))),
-        _ => drop(subject.try_acquire(tokens)),
+        11..24 => drop(checked.advance(pause(rng, checked))),
+        _ => drop(checked.try_acquire(tokens)),
     }
 }
 
 /// Runs `sequence` on fresh buckets. Some have been up for so long that no word holds their time.
-fn sequences<F: Face>(
+fn sequences<S: Subject>(
     seed: u64,
     kinds: impl Fn(&mut Rng) -> Vec<Kind>,
-    sequence: impl Fn(&mut Rng, &mut Checked<F>),
+    sequence: impl Fn(&mut Rng, &mut Checked<S>),
 ) {
-    for number in 0..F::SEQUENCES {
+    for number in 0..S::SEQUENCES {
         let rng = &mut Rng::with_seed(seed << 32 | number);
         let kinds = kinds(rng);
-        let mut subject = Checked::<F>::new(random_quota::<F>(rng, &kinds));
+        let mut checked = Checked::<S>::new(random_quota::<S>(rng, &kinds));
         if rng.bool() {
-            subject.advance(rng.u64(..F::LIFETIME / 2));
+            checked.advance(rng.u64(..S::LIFETIME / 2));
         }
-        sequence(rng, &mut subject);
+        sequence(rng, &mut checked);
     }
 }
 
-fn follows_the_model<F: Face>(seed: u64, kinds: impl Fn(&mut Rng) -> Vec<Kind>) {
-    sequences::<F>(seed, kinds, |rng, subject| {
-        (0..STEPS).for_each(|_| step(rng, subject));
+fn follows_the_model<S: Subject>(seed: u64, kinds: impl Fn(&mut Rng) -> Vec<Kind>) {
+    sequences::<S>(seed, kinds, |rng, checked| {
+        (0..STEPS).for_each(|_| step(rng, checked));
     });
 }
 
-pub fn token_buckets_follow_the_model<F: Face>() {
-    follows_the_model::<F>(1, |rng| vec![KINDS[usize::from(rng.u8(..8) == 0)]]);
+pub fn token_buckets_follow_the_model<S: Subject>() {
+    follows_the_model::<S>(1, |rng| vec![KINDS[usize::from(rng.u8(..8) == 0)]]);
 }
 
-pub fn steps_and_fixed_windows_follow_the_model<F: Face>() {
-    follows_the_model::<F>(2, |rng| vec![KINDS[rng.usize(2..4)]]);
+pub fn steps_and_fixed_windows_follow_the_model<S: Subject>() {
+    follows_the_model::<S>(2, |rng| vec![KINDS[rng.usize(2..4)]]);
 }
 
-pub fn sliding_counters_follow_the_model<F: Face>() {
-    follows_the_model::<F>(3, |_| vec![Kind::Sliding]);
+pub fn sliding_counters_follow_the_model<S: Subject>() {
+    follows_the_model::<S>(3, |_| vec![Kind::Sliding]);
 }
 
-pub fn logs_follow_the_model<F: Face>() {
-    follows_the_model::<F>(4, |_| vec![Kind::Log]);
+pub fn logs_follow_the_model<S: Subject>() {
+    follows_the_model::<S>(4, |_| vec![Kind::Log]);
 }
 
-pub fn joined_limits_follow_the_model<F: Face>() {
-    follows_the_model::<F>(5, |rng| some_kinds(rng, 2));
+pub fn joined_limits_follow_the_model<S: Subject>() {
+    follows_the_model::<S>(5, |rng| some_kinds(rng, 2));
 }
 
-/// One change, from any shape to any other. Runs of changes are held to their bounds instead.
-pub fn changes_of_quota_follow_the_model<F: Face>() {
-    let change = |rng: &mut Rng, subject: &mut Checked<F>| {
-        let old = subject.quota.limits();
+/// One change, from any shape and size to any other.
+pub fn changes_of_quota_follow_the_model<S: Subject>() {
+    let change = |rng: &mut Rng, checked: &mut Checked<S>| {
+        let old = checked.quota.limits();
         let mut kinds: Vec<_> = old.iter().map(|l| l.kind()).collect();
         rng.shuffle(&mut kinds);
         let kinds = if rng.bool() {
@@ -179,7 +179,7 @@ pub fn changes_of_quota_follow_the_model<F: Face>() {
         } else {
             some_kinds(rng, 1)
         };
-        let mut quota = random_quota::<F>(rng, &kinds);
+        let mut quota = random_quota::<S>(rng, &kinds);
         if rng.u8(..4) == 0 {
             quota = quota.and((*rng.choice(old).unwrap()).into());
         }
@@ -191,67 +191,67 @@ pub fn changes_of_quota_follow_the_model<F: Face>() {
         let is_payable = quota
             .limits()
             .iter()
-            .all(|l| -subject.floor.balance() < payable(l));
-        if is_payable && sources(old, quota.limits()).is_some() {
-            subject.set_quota(quota);
+            .all(|l| -checked.lower.balance() < payable(l));
+        if is_payable {
+            checked.set_quota(quota);
         }
     };
     for seed in [6, 16, 26] {
-        sequences::<F>(
+        sequences::<S>(
             seed,
             |rng| some_kinds(rng, 1),
-            |rng, subject| {
-                (0..STEPS / 8).for_each(|_| step(rng, subject));
-                change(rng, subject);
-                subject.available();
-                (0..STEPS / 4).for_each(|_| step(rng, subject));
+            |rng, checked| {
+                (0..STEPS / 8).for_each(|_| step(rng, checked));
+                change(rng, checked);
+                checked.available();
+                (0..STEPS / 4).for_each(|_| step(rng, checked));
             },
         );
     }
 }
 
-pub fn standings_and_blocks_follow_the_model<F: PlanFace>() {
-    for number in 0..F::SEQUENCES {
+pub fn standings_and_blocks_follow_the_model<S: PlanSubject>() {
+    for number in 0..S::SEQUENCES {
         let rng = &mut Rng::with_seed(8 << 32 | number);
         let length = |rng: &mut Rng, limit: &Limit| {
-            spread(rng, 3 * limit.period().as_nanos() as u64).next_multiple_of(F::GRAIN)
+            spread(rng, 3 * limit.period().as_nanos() as u64).next_multiple_of(S::GRAIN)
         };
         let kinds = some_kinds(rng, 1);
-        let plain = random_quota::<F>(rng, &kinds);
+        let plain = random_quota::<S>(rng, &kinds);
         let limits = plain.limits().iter().map(|limit| match rng.bool() {
             true => Quota::from(*limit).block(Duration::from_nanos(length(rng, limit))),
             false => Quota::from(*limit),
         });
-        let subject = &mut Checked::<F>::new(limits.reduce(Quota::and).unwrap());
+        let checked = &mut Checked::<S>::new(limits.reduce(Quota::and).unwrap());
         for _ in 0..STEPS {
             match rng.u8(..20) {
-                0 => subject.block(length(rng, &plain.limits()[0])),
-                1..5 => subject.standing(),
-                _ => step(rng, subject),
+                0 => checked.block(length(rng, &plain.limits()[0])),
+                1..5 => checked.standing(),
+                _ => step(rng, checked),
             }
         }
     }
 }
 
-pub fn a_retry_passes_at_exactly_its_time<F: Face>() {
-    let retry = |rng: &mut Rng, subject: &mut Checked<F>| {
-        let cost = spread(rng, subject.burst());
-        subject.take_up_to(u64::MAX);
-        let wait = subject.try_acquire(cost).unwrap_err().retry_after();
+pub fn a_retry_passes_at_exactly_its_time<S: Subject>() {
+    let retry = |rng: &mut Rng, checked: &mut Checked<S>| {
+        let cost = spread(rng, checked.burst());
+        checked.take_up_to(u64::MAX);
+        let wait = checked.try_acquire(cost).unwrap_err().retry_after();
         let wait = wait.unwrap().as_nanos() as u64;
-        if wait <= F::LIFETIME - subject.elapsed {
-            subject.advance(wait - F::GRAIN);
-            let early = subject.try_acquire(cost);
-            subject.expect(early.is_err(), "passed before its time");
-            subject.advance(F::GRAIN);
-            let on_time = subject.try_acquire(cost);
-            subject.expect(on_time.is_ok(), "denied at its time");
+        if wait <= S::LIFETIME - checked.elapsed {
+            checked.advance(wait - S::GRAIN);
+            let early = checked.try_acquire(cost);
+            checked.expect(early.is_err(), "passed before its time");
+            checked.advance(S::GRAIN);
+            let on_time = checked.try_acquire(cost);
+            checked.expect(on_time.is_ok(), "denied at its time");
         }
-        subject.advance(pause(rng, subject));
+        checked.advance(pause(rng, checked));
     };
-    sequences::<F>(
+    sequences::<S>(
         7,
         |rng| some_kinds(rng, 1),
-        |rng, subject| (0..8).for_each(|_| retry(rng, subject)),
+        |rng, checked| (0..8).for_each(|_| retry(rng, checked)),
     );
 }

@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 use crate::decision;
 use crate::injected::{Injected, START};
 use crate::server::Server;
-use crate::suite::{self, Face, KeyedFace, PlanFace, US, YEAR};
+use crate::suite::{self, KeyedSubject, PlanSubject, Subject, US, YEAR};
 
 contract!(lua, Shared);
 plan_contract!(lua_plans, Shared);
@@ -36,10 +36,11 @@ fn accepted(result: Result<(), penstock::Error>) -> bool {
     result.inspect_err(refused).is_ok()
 }
 
-impl Face for Shared {
+impl Subject for Shared {
     const GRAIN: u64 = US;
     const EARLY: u64 = 0;
     const START: u64 = START;
+    const CHARGES_KEPT_COUNTS: bool = true;
     const LIFETIME: u64 = 60 * YEAR;
     const MAX_COST: u64 = 10_u64.pow(15) / 4;
 
@@ -116,7 +117,7 @@ impl Face for Shared {
     }
 }
 
-impl PlanFace for Shared {
+impl PlanSubject for Shared {
     fn standing(&mut self) -> Standing {
         self.runtime.block_on(self.limiter.standing("key")).unwrap()
     }
@@ -145,7 +146,7 @@ impl PlanFace for Shared {
     }
 }
 
-impl KeyedFace for Shared {
+impl KeyedSubject for Shared {
     fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied> {
         decision(
             self.runtime
