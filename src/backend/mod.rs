@@ -28,4 +28,4 @@ pub use store::{IntoStore, Store};
 
 use crate::client_key as key;
 pub use crate::client_key::ClientKey;
-pub(crate) use crate::client_key::{Address, Identity, KeyRef};
+pub(crate) use crate::client_key::{Address, KeyRef};

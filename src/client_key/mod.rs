@@ -7,5 +7,5 @@ mod key;
 #[cfg(feature = "http")]
 pub(crate) use address::{Address, Ipv6Prefix};
 pub use key::ClientKey;
-#[cfg(feature = "http")]
+#[cfg(any(feature = "http", feature = "redis"))]
 pub(crate) use key::{Identity, KeyRef};

@@ -3,27 +3,21 @@
 use std::any::Any;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
 
+use super::claim::{Outcome, Part, take_all};
+use super::client::Target;
 use super::decide::Details;
 use super::denials::Query;
-use super::limiter::{RedisLimiter, refund_of};
-use super::names::hex;
+use super::key::redis_key;
+use super::limiter::RedisLimiter;
 use super::plan::Plan;
-use super::request::Request;
 use super::script::MAX_BATCH;
-use crate::backend::{
-    Answer, Ask, Backend, ClientKey, Failure, Identity, KeyRef, Pending, Store, WhenDown,
-};
+use crate::backend::{Answer, Ask, Backend, ClientKey, Failure, Pending, Store, WhenDown};
 use crate::model::error::Error;
 use crate::model::quota::Quota;
 use crate::model::standing::{Receipt, Standing};
 use crate::sync::Arc;
-
-/// A longer scope is hashed, so that every client's key is short enough for Redis.
-const MAX_SCOPE_BYTES: usize = 128;
 
 impl Store {
     /// A store on Redis, with a choice other than the default for when that is down.
@@ -39,35 +33,6 @@ impl From<RedisLimiter> for Store {
         let standby = limiter.standby.clone();
         Self::with_standby(Arc::new(limiter), standby)
     }
-}
-
-impl ClientKey {
-    /// The key under which the gate counts this client in a [`RedisLimiter`]: `ip:` and an address,
-    /// `sha256:` and the digest of a name in hex, or `global`. A name may be a secret, so it never
-    /// leaves the process. A scope goes in front, as `in:LENGTH:SCOPE:`.
-    pub fn redis_key(&self) -> Vec<u8> {
-        redis_key(self.borrowed())
-    }
-}
-
-pub(super) fn hashed_name(name: &[u8]) -> String {
-    ["sha256:", &hex(&Sha256::digest(name))].concat()
-}
-
-fn redis_key(KeyRef { scope, client }: KeyRef<'_>) -> Vec<u8> {
-    let client = match client {
-        Identity::Address(address) => format!("ip:{}", address.to_ip()),
-        Identity::Name(name) => hashed_name(name),
-        Identity::Global => "global".into(),
-    };
-    match scope {
-        None => client,
-        Some(scope) if scope.len() <= MAX_SCOPE_BYTES => {
-            format!("in:{}:{scope}:{client}", scope.len())
-        }
-        Some(scope) => format!("in:{}:{client}", hashed_name(scope.as_bytes())),
-    }
-    .into_bytes()
 }
 
 /// What the gate asks for, in the limiter's terms.
@@ -97,8 +62,16 @@ impl<'a> Charge<'a> {
             cost: self.ask.cost,
             max_wait: (self.ask.always_waits || self.plan.quota.queue_size().is_some())
                 .then_some(self.ask.max_wait),
+            reserve: Some(self.ask.reserve()).filter(|&reserve| reserve > 0),
             // A denial always needs its standing, and nobody knows beforehand which it will be.
             levels: true,
+        }
+    }
+
+    fn part(&self) -> Part<'_> {
+        Part {
+            limiter: self.limiter,
+            query: self.query(),
         }
     }
 
@@ -154,9 +127,11 @@ impl Backend for RedisLimiter {
         {
             return None;
         }
-        Some(Box::pin(
-            async move { Ok(self.all_or_nothing(&charges).await?) },
-        ))
+        Some(Box::pin(async move {
+            let parts = Vec::from_iter(charges.iter().map(Charge::part));
+            let answer = |it: Outcome| Answer::of(it.decision, it.details.standing);
+            Ok(take_all(&parts).await?.into_iter().map(answer).collect())
+        }))
     }
 
     fn decide_offline(&self, ask: Ask<'_>) -> Option<Answer> {
@@ -164,16 +139,15 @@ impl Backend for RedisLimiter {
     }
 
     fn refund(&self, ask: Ask<'_>, receipt: Receipt) {
-        if let Ok(charge) = Charge::new(self, ask) {
-            charge.give_back(&receipt);
-        }
+        self.client
+            .give_back(&redis_key(ask.key), &receipt, ask.cost);
     }
 
     fn charge(&self, ask: Ask<'_>) -> Result<(), Failure> {
         let (client, key, tokens) = (self.client.clone(), redis_key(ask.key), ask.cost);
         let runtime = Handle::try_current().map_err(Failure::unavailable)?;
         runtime.spawn(async move {
-            if let Err(error) = client.charge(&key, tokens).await {
+            if let Err(error) = client.charge(Target::last(&key), tokens).await {
                 tracing::debug!(target: "penstock::http", kind = ?error.kind(), "a charge failed");
             }
         });
@@ -189,88 +163,4 @@ impl Backend for RedisLimiter {
         own.or_else(|| plan.cloned())
             .unwrap_or_else(|| self.quota())
     }
-}
-
-impl Charge<'_> {
-    /// Has up to its cost of a grant given back, ahead of the limiter's next call.
-    fn give_back(&self, receipt: &Receipt) {
-        let client = &self.limiter.client;
-        if let Ok(request) =
-            client.request(&self.key, &self.plan, refund_of(receipt, self.ask.cost))
-        {
-            client.batcher.post(request, None);
-            client.denials.forget(&self.key);
-        }
-    }
-}
-
-impl RedisLimiter {
-    /// Decides charges on limiters that share this one's connection: in one script if they may
-    /// share one, and otherwise each by itself.
-    async fn all_or_nothing(&self, charges: &[Charge<'_>]) -> Result<Vec<Answer>, Error> {
-        match self.in_one_script(charges).await? {
-            Some(answers) => Ok(answers),
-            None => with_rollback(charges).await,
-        }
-    }
-
-    async fn in_one_script(&self, charges: &[Charge<'_>]) -> Result<Option<Vec<Answer>>, Error> {
-        let (mut requests, mut misses) = (Vec::<Request>::new(), Vec::new());
-        for charge in charges {
-            let client = &charge.limiter.client;
-            let request = client.request_for(&charge.query(), &charge.plan)?;
-            // A trial that stores nothing would not show two charges on one key to each other.
-            let is_repeated = requests.iter().any(|it| it.name == request.name);
-            match client
-                .denials
-                .check(&charge.query(), &mut Standing::default())
-            {
-                Ok(miss) if !is_repeated => misses.push(miss),
-                _ => return Ok(None),
-            }
-            requests.push(request);
-        }
-        let Some(replies) = self.client.batcher.call_together(&requests).await? else {
-            return Ok(None);
-        };
-        let mut answers = Vec::new();
-        for ((charge, miss), reply) in charges.iter().zip(misses).zip(replies) {
-            let (client, mut standing) = (&charge.limiter.client, Standing::default());
-            client.check(&reply)?;
-            let decision =
-                client.conclude((&charge.query(), &charge.plan, miss), reply, &mut standing);
-            answers.push(Answer::of(decision, standing));
-        }
-        Ok(Some(answers))
-    }
-}
-
-/// Grants that are given back when this is dropped, as they are if the request is.
-struct Rollback<'a>(Option<(&'a Charge<'a>, Receipt)>);
-
-impl Drop for Rollback<'_> {
-    fn drop(&mut self) {
-        if let Some((charge, receipt)) = &self.0 {
-            charge.give_back(receipt);
-        }
-    }
-}
-
-async fn with_rollback(charges: &[Charge<'_>]) -> Result<Vec<Answer>, Error> {
-    let calls = charges.iter().map(|charge| async move {
-        let answer = charge.decide().await?;
-        let receipt = || {
-            (
-                charge,
-                Receipt::new(charge.ask.cost, answer.standing().clone()),
-            )
-        };
-        Ok::<_, Error>((Rollback(answer.denial().is_none().then(receipt)), answer))
-    });
-    let decided: Result<Vec<_>, _> = join_all(calls).await.into_iter().collect();
-    let (mut rollbacks, answers): (Vec<_>, Vec<Answer>) = decided?.into_iter().unzip();
-    if answers.iter().all(|answer| answer.denial().is_none()) {
-        rollbacks.iter_mut().for_each(|rollback| rollback.0 = None);
-    }
-    Ok(answers)
 }

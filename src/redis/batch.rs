@@ -167,7 +167,6 @@ impl Batcher {
     }
 
     /// Decides `requests` all or nothing, in a script of their own. `None` if they may not share one.
-    #[cfg(feature = "http")]
     pub(super) async fn call_together(
         self: &Arc<Self>,
         requests: &[Request],

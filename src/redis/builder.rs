@@ -173,6 +173,7 @@ impl RedisLimiterBuilder {
         let client = Arc::new(Client {
             plans: Plans::new(Plan::new(self.quota)?),
             batcher: Arc::new(Batcher::new(endpoint, exchange, self.max_pending)),
+            turns: Default::default(),
             denials: Denials::new(self.denial_memory),
         });
         let leases = || Leases::new(client.clone(), self.lease_clock.unwrap_or_default());

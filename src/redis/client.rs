@@ -5,14 +5,33 @@ use super::denials::Denials;
 use super::names::{Names, from_hex};
 use super::plan::{MAX_TOKENS, Plan};
 use super::plans::Plans;
-use super::request::{Answer, Levels, Op, Request, Verdict};
+use super::request::{Answer, Levels, Op, OtherQuota, Request, Verdict, refund_of};
+use super::script::less;
+use super::turns::Turns;
 use crate::model::error::{Error, ErrorKind};
+use crate::model::quota::Quota;
+use crate::model::standing::Receipt;
 use crate::sync::Arc;
 
 pub(super) struct Client {
     pub(super) plans: Plans,
     pub(super) batcher: Arc<Batcher>,
     pub(super) denials: Denials,
+    pub(super) turns: Turns,
+}
+
+/// A key to read or adjust, and the plan to do it under. A key's own quota wins over any.
+#[derive(Clone, Copy)]
+pub(super) struct Target<'a> {
+    pub(super) key: &'a [u8],
+    /// Without one, it is the quota of the key's last call.
+    pub(super) quota: Option<&'a Quota>,
+}
+
+impl<'a> Target<'a> {
+    pub(super) fn last(key: &'a [u8]) -> Self {
+        Self { key, quota: None }
+    }
 }
 
 impl Client {
@@ -44,20 +63,22 @@ impl Client {
         Err(Error::new(ErrorKind::ForeignData, message))
     }
 
-    /// Makes a call under the quota that the key last used, and gives that too. `adapt` gets the
+    /// Makes a call under the target's quota, and gives that too. `adapt` gets the
     /// request for each quota that is tried.
-    pub(super) async fn on_last_plan(
+    pub(super) async fn call_under(
         &self,
-        key: &[u8],
+        Target { key, quota }: Target<'_>,
         adapt: impl Fn(Request) -> Request,
     ) -> Result<(Answer, Arc<Plan>), Error> {
         tokio::task::coop::consume_budget().await;
-        let own = self.plans.own(key);
-        let mut follows = own.is_none();
-        let mut plan = own.unwrap_or_else(|| self.plans.common());
+        let mut plan = self.plans.for_call(key, quota)?;
+        let mut other_quota = match quota.is_none() && self.plans.own(key).is_none() {
+            true => OtherQuota::Report,
+            false => OtherQuota::Replace,
+        };
         loop {
             let request = Request {
-                follows,
+                other_quota,
                 ..self.request(key, &plan, Op::Take(0))?
             };
             let answer = self.call(adapt(request)).await?.answer;
@@ -69,50 +90,56 @@ impl Client {
                 let message = format!("this call's key holds a quota that cannot be read: {error}");
                 Error::new(ErrorKind::ForeignData, message)
             })?;
-            (plan, follows) = (self.plans.for_call(key, Some(&quota))?, false);
+            plan = self.plans.for_call(key, Some(&quota))?;
+            other_quota = OtherQuota::Replace;
         }
     }
 
     /// How a key stands. If it `peeks`, not even a pending change of quota is stored.
-    pub(super) async fn levels(&self, key: &[u8], peeks: bool) -> Result<Levels, Error> {
-        let looking = self.on_last_plan(key, |look| Request {
+    pub(super) async fn levels(&self, target: Target<'_>, peeks: bool) -> Result<Levels, Error> {
+        let looking = self.call_under(target, |look| Request {
             peeks,
             ..look.with_levels(true)
         });
         let mut levels = *looking.await?.0.levels.unwrap_or_default();
-        levels.standing.has_own_quota = self.plans.own(key).is_some();
+        levels.standing.has_own_quota = self.plans.own(target.key).is_some();
         Ok(levels)
     }
 
     /// Makes a call that changes what a key's next call would be told.
-    pub(super) async fn adjust(&self, key: &[u8], op: Op) -> Result<(), Error> {
+    pub(super) async fn adjust(&self, target: Target<'_>, op: Op) -> Result<(), Error> {
         // Before, in case this future is dropped; after, for denials that were on their way.
-        self.denials.forget(key);
+        self.denials.forget(target.key);
         let result = self
-            .on_last_plan(key, |look| Request {
+            .call_under(target, |look| Request {
                 op: op.clone(),
                 ..look
             })
             .await;
-        self.denials.forget(key);
+        self.denials.forget(target.key);
         result.map(drop)
     }
 
-    pub(super) async fn take_up_to(&self, key: &[u8], tokens: u64) -> Result<u64, Error> {
-        let taking = self.on_last_plan(key, |look| match look.plan.too_small_for(1) {
+    pub(super) async fn take_up_to(
+        &self,
+        target: Target<'_>,
+        tokens: u64,
+        reserve: u64,
+    ) -> Result<u64, Error> {
+        let taking = self.call_under(target, |look| match look.plan.too_small_for(1) {
             Some(_) => look,
             None => Request {
-                op: Op::TakeUpTo(tokens),
+                op: Op::TakeUpTo { tokens, reserve },
                 ..look
             },
         });
-        Ok(taking.await?.0.balance.min(tokens))
+        Ok(less(taking.await?.0.balance, reserve).min(tokens))
     }
 
-    pub(super) async fn charge(&self, key: &[u8], tokens: u64) -> Result<(), Error> {
+    pub(super) async fn charge(&self, target: Target<'_>, tokens: u64) -> Result<(), Error> {
         // A limit that allows nothing can hold no debt either.
         let closed = |plan: &Plan| plan.too_small_for(tokens.min(1));
-        let charging = self.on_last_plan(key, |look| match closed(&look.plan) {
+        let charging = self.call_under(target, |look| match closed(&look.plan) {
             Some(_) => look,
             None => Request {
                 op: Op::Charge(tokens),
@@ -121,18 +148,101 @@ impl Client {
         });
         let (answer, plan) = charging.await?;
         // A remembered retry time is too early now.
-        self.denials.forget(key);
+        self.denials.forget(target.key);
         let too_deep =
             (answer.verdict == Verdict::DebtLimit).then(|| plan.limit_index(answer.detail));
         let Some(index) = closed(&plan).or(too_deep) else {
             return Ok(());
         };
-        let (limit, room) = (plan.quota.limits()[index], answer.balance);
+        Err(too_much_debt(&plan, index, tokens, answer.balance))
+    }
+
+    pub(super) async fn set_remaining(
+        &self,
+        target: Target<'_>,
+        limit_index: usize,
+        tokens: u64,
+    ) -> Result<(), Error> {
+        self.denials.forget(target.key);
+        // The key may turn out to be under another plan, for which the same numbers are valid.
+        let setting = self.call_under(target, |look| {
+            match look.plan.index_to_set(limit_index, tokens) {
+                Ok(Some(index)) => Request {
+                    op: Op::SetBalance { index, tokens },
+                    ..look
+                },
+                _ => Request {
+                    peeks: true,
+                    ..look
+                },
+            }
+        });
+        let (_, plan) = setting.await?;
+        self.denials.forget(target.key);
+        plan.index_to_set(limit_index, tokens).map(drop)
+    }
+
+    /// The one request that makes a grant cost `real_cost`, if it does not already. It acts under the
+    /// quota that the key is stored under, and under the receipt's if the key is full or gone.
+    pub(super) fn settlement(
+        &self,
+        key: &[u8],
+        receipt: &Receipt,
+        real_cost: u64,
+    ) -> Result<Option<Request>, Error> {
+        Names::check(key)?;
+        let (quota, usual) = (receipt.standing().quota(), self.plans.usual(key));
+        let plan = match usual.quota == quota {
+            true => usual,
+            false => self.plans.for_call(key, Some(&quota))?,
+        };
+        let op = match (real_cost.checked_sub(receipt.cost()), plan.too_small_for(1)) {
+            (None, _) => refund_of(receipt, receipt.cost() - real_cost),
+            (Some(0), _) => return Ok(None),
+            (Some(more), None) => Op::Charge(more),
+            (Some(more), Some(closed)) => return Err(too_much_debt(&plan, closed, more, 0)),
+        };
+        Ok(Some(Request {
+            other_quota: OtherQuota::Keep,
+            ..self.request(key, &plan, op)?
+        }))
+    }
+
+    pub(super) async fn settle(
+        &self,
+        key: &[u8],
+        receipt: &Receipt,
+        real_cost: u64,
+    ) -> Result<(), Error> {
+        tokio::task::coop::consume_budget().await;
+        let Some(request) = self.settlement(key, receipt, real_cost)? else {
+            return Ok(());
+        };
+        self.denials.forget(key);
+        let answer = self.call(request).await?.answer;
+        self.denials.forget(key);
+        if answer.verdict != Verdict::DebtLimit {
+            return Ok(());
+        }
+        let (more, room) = (real_cost - receipt.cost(), answer.balance);
         let message = format!(
-            "cannot charge {tokens} tokens: `{limit}` holds a debt of at most {}, \
-             and has room for {room} more",
-            limit.max_debt().min(MAX_TOKENS)
+            "cannot charge {more} more tokens: the key's limit on debt has room for {room}"
         );
         Err(Error::new(ErrorKind::DebtLimit, message))
     }
+
+    /// Has up to `tokens` of a grant given back, ahead of the limiter's next call.
+    pub(super) fn give_back(&self, key: &[u8], receipt: &Receipt, tokens: u64) {
+        if let Ok(Some(request)) =
+            self.settlement(key, receipt, receipt.cost().saturating_sub(tokens))
+        {
+            self.batcher.post(request, None);
+            self.denials.forget(key);
+        }
+    }
+}
+
+fn too_much_debt(plan: &Plan, limit_index: usize, tokens: u64, room: u64) -> Error {
+    let limit = plan.quota.limits()[limit_index];
+    Error::debt_limit(limit, limit.max_debt().min(MAX_TOKENS), tokens, room)
 }

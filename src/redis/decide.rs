@@ -7,10 +7,11 @@ use tokio::time::{Instant, sleep};
 use super::batch::Reply;
 use super::client::Client;
 use super::denials::{Denials, Miss, Query, never_fits};
+use super::limiter::RedisLimiter;
 use super::plan::Plan;
 use super::request::{Answer, Op, Request, Verdict, receipt};
 use super::script::less;
-use crate::model::decision::{Denied, Granted, Reason, Span};
+use crate::model::decision::{Decision, Denied, Granted, Reason, Span};
 use crate::model::error::Error;
 use crate::model::standing::Standing;
 use crate::sync::Arc;
@@ -21,6 +22,26 @@ pub(super) struct Details {
     /// Empty unless the query asked for levels.
     pub(super) standing: Standing,
     pub(super) waited: Duration,
+}
+
+impl RedisLimiter {
+    /// Decides on a lease, from a recent denial or on Redis.
+    #[inline]
+    pub(super) async fn decide_query(
+        &self,
+        query: &Query<'_>,
+        details: &mut Details,
+    ) -> Result<Decision, Error> {
+        if let Some(leases) = &self.leases
+            && let Some(decision) = leases.decide(query, true, &mut details.standing)
+        {
+            return Ok(decision);
+        }
+        match self.client.denials.check(query, &mut details.standing) {
+            Ok(miss) => self.client.decide(query, miss, details).await,
+            Err(denied) => Ok(Err(denied)),
+        }
+    }
 }
 
 impl Client {
@@ -38,14 +59,18 @@ impl Client {
         query: &Query<'_>,
         miss: Miss,
         details: &mut Details,
-    ) -> Result<Result<Granted, Denied>, Error> {
+    ) -> Result<Decision, Error> {
+        // The waits are boxed, to keep every other call's future small.
+        if let (Some(_), Some(max_wait)) = (query.reserve, query.max_wait) {
+            return Box::pin(self.wait_outside_line(query, max_wait, details)).await;
+        }
         let plan = &self.plan_for(query);
         let reply = self.call(self.request_for(query, plan)?).await?;
-        if reply.place.is_some() {
-            // Boxed, to keep every other call's future small.
-            return Box::pin(self.wait(query, reply, details)).await;
+        let awaits_leases = query.max_wait.is_some() && reply.answer.verdict == Verdict::NotGranted;
+        if reply.place.is_some() || awaits_leases {
+            return Box::pin(self.wait_in_line(query, reply, details)).await;
         }
-        Ok(self.conclude((query, plan, miss), reply.answer, &mut details.standing))
+        Ok(self.conclude(query, plan, miss, reply.answer, &mut details.standing))
     }
 
     pub(super) fn request_for(
@@ -53,10 +78,11 @@ impl Client {
         query: &Query<'_>,
         plan: &Arc<Plan>,
     ) -> Result<Request, Error> {
-        let op = match (plan.too_small_for(query.cost), query.max_wait) {
-            (Some(_), _) => Op::Take(0),
-            (None, None) => Op::Take(query.cost),
-            (None, Some(max_wait)) => Op::Book(query.cost, max_wait),
+        let op = match (query.cost, query.reserve, query.max_wait) {
+            _ if query.never_fits(plan).is_some() => Op::Take(0),
+            (cost, Some(reserve), _) => Op::TakeLeaving { cost, reserve },
+            (cost, None, Some(max_wait)) => Op::Book(cost, max_wait),
+            (cost, None, None) => Op::Take(cost),
         };
         // A waiter needs a receipt, in case a block holds it back.
         let levels = query.levels || query.max_wait.is_some();
@@ -66,25 +92,68 @@ impl Client {
     /// The decision in an answer from Redis, which is remembered if it is a denial.
     pub(super) fn conclude(
         &self,
-        (query, plan, miss): (&Query<'_>, &Arc<Plan>, Miss),
+        query: &Query<'_>,
+        plan: &Arc<Plan>,
+        miss: Miss,
         answer: Answer,
         standing: &mut Standing,
-    ) -> Result<Granted, Denied> {
-        let decision = decision_of(query.cost, plan, answer, standing);
+    ) -> Decision {
+        let decision = decision_of(query, plan, answer, standing);
         self.denials
             .note(query, plan, miss, decision.err(), standing);
         decision
     }
 
+    async fn wait_outside_line(
+        &self,
+        query: &Query<'_>,
+        max_wait: Duration,
+        details: &mut Details,
+    ) -> Result<Decision, Error> {
+        let (query, start) = (
+            &Query {
+                max_wait: None,
+                ..*query
+            },
+            Instant::now(),
+        );
+        let mut waiter = self.turns.waiter((query.key, query.reserve), max_wait);
+        loop {
+            let decision = match self.denials.check(query, &mut details.standing) {
+                Ok(miss) => {
+                    let plan = &self.plan_for(query);
+                    let reply = self.call(self.request_for(query, plan)?).await?;
+                    self.conclude(query, plan, miss, reply.answer, &mut details.standing)
+                }
+                Err(denied) => Err(denied),
+            };
+            let Err(denied) = decision else {
+                return Ok(decision);
+            };
+            if let Err(denied) = waiter.after(denied).await {
+                return Ok(Err(denied));
+            }
+            details.waited = start.elapsed();
+        }
+    }
+
     /// Sleeps until a booking is due. If the key is blocked by then, it books again.
-    async fn wait(
+    async fn wait_in_line(
         &self,
         query: &Query<'_>,
         mut reply: Reply,
         details: &mut Details,
-    ) -> Result<Result<Granted, Denied>, Error> {
+    ) -> Result<Decision, Error> {
         let (Query { key, cost, .. }, start) = (*query, Instant::now());
         let mut plan = self.plan_for(query);
+        if reply.place.is_none() {
+            // Leases may give tokens back by then, and a booked time would never move forward.
+            sleep(reply.answer.wait).await;
+            (plan, details.waited) = (self.plan_for(query), start.elapsed());
+            reply = self
+                .book_again(query, &plan, details.waited, Op::BookDespiteLeases)
+                .await?;
+        }
         while let Some(place) = reply.place.take() {
             let unless_cancelled = ForgetDenials(&self.denials, key);
             sleep(reply.answer.wait).await;
@@ -100,36 +169,48 @@ impl Client {
             }
             let unused = Op::RefundGrant(cost, receipt(cost, &reply.answer.take_standing(), &[]));
             self.batcher.post(self.request(key, &plan, unused)?, None);
-            let mut again = self.request_for(query, &plan)?;
-            if let Op::Book(_, max_wait) = again.op {
-                again.op = Op::Rebook(cost, max_wait.saturating_sub(details.waited));
-            }
-            reply = self.call(again).await?;
+            reply = self
+                .book_again(query, &plan, details.waited, Op::Rebook)
+                .await?;
         }
         Ok(decision_of(
-            cost,
+            query,
             &plan,
             reply.answer,
             &mut details.standing,
         ))
     }
+
+    async fn book_again(
+        &self,
+        query: &Query<'_>,
+        plan: &Arc<Plan>,
+        waited: Duration,
+        op: fn(u64, Duration) -> Op,
+    ) -> Result<Reply, Error> {
+        let mut again = self.request_for(query, plan)?;
+        if let Op::Book(cost, max_wait) = again.op {
+            again.op = op(cost, max_wait.saturating_sub(waited));
+        }
+        self.call(again).await
+    }
 }
 
 fn decision_of(
-    cost: u64,
+    query: &Query<'_>,
     plan: &Plan,
     answer: Answer,
     standing: &mut Standing,
-) -> Result<Granted, Denied> {
+) -> Decision {
     // A booking stands even if the quota has shrunk since.
-    let too_small = plan.too_small_for(cost).filter(|_| !answer.is_booking());
+    let too_small = query.never_fits(plan).filter(|_| !answer.is_booking());
     if let Some(levels) = answer.levels {
         *standing = levels.standing;
     }
     match (too_small, answer.verdict) {
         (Some(limit), _) => Err(never_fits(limit, answer.balance)),
         (None, Verdict::Granted) => Ok(Granted {
-            remaining: less(answer.balance, cost),
+            remaining: less(answer.balance, query.cost),
             reset: Span::from_nanos(answer.to_fill.as_nanos()),
         }),
         (None, verdict) => {

@@ -34,11 +34,38 @@ pub(super) struct Query<'a> {
     pub(super) cost: u64,
     /// `None` if the caller does not wait.
     pub(super) max_wait: Option<Duration>,
+    /// For a background call, the tokens that it must leave. It starts no block, and waits outside the line.
+    pub(super) reserve: Option<u64>,
     /// Whether the caller needs to know how each limit stands.
     pub(super) levels: bool,
 }
 
 impl Query<'_> {
+    /// The first limit of `plan` that the cost can never fit, with the reserve beside it.
+    pub(super) fn never_fits(&self, plan: &Plan) -> Option<usize> {
+        match self.reserve {
+            Some(reserve @ 1..) if self.cost > 0 => {
+                let needed = self.cost.saturating_add(reserve);
+                plan.quota
+                    .limits()
+                    .iter()
+                    .position(|limit| needed > limit.burst())
+            }
+            _ => plan.too_small_for(self.cost),
+        }
+    }
+
+    /// Whether tokens that were drawn ahead may serve it. Only Redis knows what they would leave.
+    #[inline]
+    pub(super) fn may_use_lease(&self) -> bool {
+        matches!(self.reserve, None | Some(0))
+    }
+
+    /// Which of a shard's maps has its denial.
+    fn class(&self) -> usize {
+        self.reserve.is_some().into()
+    }
+
     /// Whether something that was made under `plan`, and has outlived no change, is for this query.
     #[inline]
     pub(super) fn goes_by(&self, plan: &Arc<Plan>) -> bool {
@@ -56,7 +83,8 @@ pub(super) struct Denials {
 
 #[derive(Default)]
 struct Shard {
-    entries: AHashMap<Box<[u8]>, Entry>,
+    /// Those of plain calls, and those of background calls, which must not push the first out.
+    entries: [AHashMap<Box<[u8]>, Entry>; 2],
     bytes: usize,
     swept: Option<Instant>,
     /// Counts what made denials stale, so that one still on its way is not remembered.
@@ -66,6 +94,7 @@ struct Shard {
 struct Entry {
     plan: Arc<Plan>,
     cost: u64,
+    reserve: Option<u64>,
     denied: Denied,
     standing: Option<Box<Standing>>,
     /// The server decided before this, so a wait counted from it is never too short.
@@ -104,8 +133,7 @@ impl Denials {
     pub(super) fn check(&self, query: &Query<'_>, standing: &mut Standing) -> Result<Miss, Denied> {
         let (index, now) = (self.shard_of(query.key), Instant::now());
         let shard = self.shards[index].lock();
-        let entry = shard
-            .entries
+        let entry = shard.entries[query.class()]
             .get(query.key)
             .filter(|entry| query.cost >= entry.cost);
         match entry.filter(|entry| now < entry.until && entry.answers(query, now)) {
@@ -127,7 +155,7 @@ impl Denials {
         standing: &mut Standing,
     ) -> Option<Denied> {
         let (shard, now) = (self.shards[self.shard_of(query.key)].lock(), Instant::now());
-        let entry = shard.entries.get(query.key)?;
+        let entry = shard.entries[query.class()].get(query.key)?;
         let holds = query.cost >= entry.cost && now < entry.due && entry.answers(query, now);
         holds.then(|| entry.repeat(query, now, standing))
     }
@@ -145,7 +173,7 @@ impl Denials {
             return;
         }
         let mut shard = self.shards[miss.shard].lock();
-        shard.remove(query.key);
+        shard.remove(query.key, query.class());
         let Some(denied) = denied.filter(|_| shard.epoch == miss.epoch) else {
             return;
         };
@@ -153,6 +181,7 @@ impl Denials {
         let entry = Entry {
             plan: plan.clone(),
             cost: query.cost,
+            reserve: query.reserve,
             denied,
             standing: query.levels.then(|| Box::new(standing.clone())),
             received: Instant::now(),
@@ -160,14 +189,14 @@ impl Denials {
             until: miss.asked + wait.min(self.memory),
         };
         if entry.received < entry.due && shard.make_room(entry.bytes(query.key), entry.received) {
-            shard.entries.insert(query.key.into(), entry);
+            shard.entries[query.class()].insert(query.key.into(), entry);
         }
     }
 
     pub(super) fn forget(&self, key: &[u8]) {
         let mut shard = self.shards[self.shard_of(key)].lock();
         shard.epoch += 1;
-        shard.remove(key);
+        (0..2).for_each(|class| shard.remove(key, class));
     }
 
     pub(super) fn forget_all(&self) {
@@ -182,22 +211,26 @@ impl Denials {
 }
 
 impl Shard {
-    fn remove(&mut self, key: &[u8]) {
-        self.bytes -= self.entries.remove(key).map_or(0, |entry| entry.bytes(key));
+    fn remove(&mut self, key: &[u8], class: usize) {
+        self.bytes -= self.entries[class]
+            .remove(key)
+            .map_or(0, |entry| entry.bytes(key));
     }
 
     fn make_room(&mut self, bytes: usize, now: Instant) -> bool {
         if self.bytes + bytes > SHARD_BYTES && self.swept.is_none_or(|at| now >= at + SWEEP_PAUSE) {
             // Those kept only for an outage may have half of the room.
             let (mut spare, mut kept) = (SHARD_BYTES / 2, 0);
-            self.entries.retain(|key, entry| {
-                let bytes = entry.bytes(key);
-                let is_spared = entry.until <= now && now < entry.due && bytes <= spare;
-                spare -= if is_spared { bytes } else { 0 };
-                let stays = is_spared || now < entry.until;
-                kept += if stays { bytes } else { 0 };
-                stays
-            });
+            for entries in &mut self.entries {
+                entries.retain(|key, entry| {
+                    let bytes = entry.bytes(key);
+                    let is_spared = entry.until <= now && now < entry.due && bytes <= spare;
+                    spare -= if is_spared { bytes } else { 0 };
+                    let stays = is_spared || now < entry.until;
+                    kept += if stays { bytes } else { 0 };
+                    stays
+                });
+            }
             (self.bytes, self.swept) = (kept, Some(now));
         }
         let fits = self.bytes + bytes <= SHARD_BYTES;
@@ -217,11 +250,14 @@ impl Entry {
 
     /// Whether Redis would deny `query`, whose cost is no less, for the same reason.
     fn answers(&self, query: &Query<'_>, now: Instant) -> bool {
-        if !query.goes_by(&self.plan) || query.levels && self.standing.is_none() {
+        if !query.goes_by(&self.plan)
+            || query.reserve != self.reserve
+            || query.levels && self.standing.is_none()
+        {
             return false;
         }
         match (self.denied.reason, query.max_wait) {
-            _ if self.plan.too_small_for(query.cost).is_some() => true,
+            _ if query.never_fits(&self.plan).is_some() => true,
             // A larger cost may be denied by another limit, which starts a block.
             (Reason::Exhausted, None) => query.cost == self.cost || !self.plan.blocks(),
             (Reason::Blocked, None) | (Reason::QueueFull, Some(_)) => true,
@@ -236,7 +272,7 @@ impl Entry {
         if let Some(stored) = self.standing.as_deref().filter(|_| query.levels) {
             *standing = aged(stored, waited);
         }
-        if let Some(limit) = self.plan.too_small_for(query.cost) {
+        if let Some(limit) = query.never_fits(&self.plan) {
             return never_fits(limit, self.denied.remaining);
         }
         let mut wait = u128::from(self.denied.wait.nanos().saturating_sub(waited));
@@ -273,6 +309,7 @@ mod tests {
             brought: None,
             cost: 1,
             max_wait: None,
+            reserve: None,
             levels: false,
         };
         let miss = denials.check(query, &mut Standing::default()).unwrap();

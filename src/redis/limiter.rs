@@ -7,12 +7,13 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::task::coop::consume_budget;
 
+use super::claim::RedisClaim;
 use super::client::Client;
-use super::decide::Details;
-use super::denials::Query;
+use super::key::RedisKey;
 use super::lease::Leases;
 use super::refusal::Refusal;
-use super::request::{Op, Request, TEN_YEARS, receipt};
+use super::request::Op;
+use super::view::RedisView;
 #[cfg(feature = "http")]
 use crate::backend::Standby;
 use crate::model::decision::Granted;
@@ -25,8 +26,8 @@ use crate::sync::Arc;
 /// and the same prefix. Clones are handles on one limiter.
 ///
 /// Its methods are those of [`KeyedLimiter`](crate::KeyedLimiter), but async and fallible. They
-/// need a tokio runtime with its I/O and timers on, and work from any number of those. A key is any
-/// bytes, up to 4,096 of them. Steps and windows always follow the server's wall clock.
+/// need a tokio runtime with its I/O and timers on, and work from any number of those. A key is text, bytes,
+/// a number or an address: see [`RedisKey`]. Steps and windows always follow the server's wall clock.
 /// `docs/redis.md` has the guarantees.
 ///
 /// ```no_run
@@ -55,59 +56,57 @@ impl UnwindSafe for RedisLimiter {}
 impl RefUnwindSafe for RedisLimiter {}
 
 impl RedisLimiter {
+    /// A view whose calls bring a quota, such as a customer's plan from your database.
+    ///
+    /// If the key's last call had another quota, what it spent carries over. The limiter's own calls
+    /// that read or adjust the key then use this quota, on every server, until the bucket is full
+    /// again or a call brings another. A quota from [`set_key_quota`](Self::set_key_quota) wins over it.
+    pub fn with_quota<'a>(&'a self, plan: &'a Quota) -> RedisView<'a> {
+        self.view().with_quota(plan)
+    }
+
+    /// A view whose calls pass only if they leave `reserve` tokens in every limit, so that other
+    /// calls find them. A cost that can never leave that many is
+    /// [`NeverFits`](crate::Reason::NeverFits). A denial starts no block.
+    ///
+    /// A background call waits outside the key's line, so it delays nobody, and the quota's `queue`
+    /// does not count it. Those in one process that wait with the same reserve are served in order,
+    /// but a new one passes them if its tokens are there. Tokens that leases hold count as spent.
+    pub fn background(&self, reserve: u64) -> RedisView<'_> {
+        self.view().background(reserve)
+    }
+
     /// Takes `cost` tokens from a key's bucket if they are there now.
     ///
     /// # Cancel safety
     /// If the future is dropped after its call was sent, the tokens may be spent.
     #[inline]
-    pub async fn try_acquire(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Granted, Refusal> {
-        self.grant(&plain(key.as_ref(), cost), None).await
+    pub async fn try_acquire<F>(
+        &self,
+        key: impl RedisKey<F>,
+        cost: u64,
+    ) -> Result<Granted, Refusal> {
+        self.view().try_acquire(key, cost).await
     }
 
-    /// Like [`try_acquire`](Self::try_acquire), under a quota that comes with the call, such as a
-    /// customer's plan from your database.
-    ///
-    /// If the key's last call had another quota, what it spent carries over. Calls that read or
-    /// adjust the key then use this quota, on every server, until the bucket is full again or a
-    /// call brings another. A quota from [`set_key_quota`](Self::set_key_quota) wins over it.
-    pub async fn try_acquire_with(
+    /// [`try_acquire`](Self::try_acquire) through [`with_quota`](Self::with_quota).
+    pub async fn try_acquire_with<F>(
         &self,
-        key: impl AsRef<[u8]>,
+        key: impl RedisKey<F>,
         cost: u64,
         quota: &Quota,
     ) -> Result<Granted, Refusal> {
-        let plan = self.client.plans.for_call(key.as_ref(), Some(quota));
-        if plan.is_err() {
-            consume_budget().await;
-        }
-        let plan = plan?;
-        let brought = Some(&plan);
-        self.grant(
-            &Query {
-                brought,
-                ..plain(key.as_ref(), cost)
-            },
-            None,
-        )
-        .await
+        self.with_quota(quota).try_acquire(key, cost).await
     }
 
-    /// Like [`try_acquire`](Self::try_acquire), with a receipt for
+    /// Like [`try_acquire`](Self::try_acquire), with a receipt for [`settle`](Self::settle) or
     /// [`refund_grant`](Self::refund_grant).
-    pub async fn try_acquire_refundable(
+    pub async fn try_acquire_refundable<F>(
         &self,
-        key: impl AsRef<[u8]>,
+        key: impl RedisKey<F>,
         cost: u64,
     ) -> Result<Receipt, Refusal> {
-        let (query, mut details) = (
-            Query {
-                levels: true,
-                ..plain(key.as_ref(), cost)
-            },
-            Details::default(),
-        );
-        self.grant(&query, Some(&mut details)).await?;
-        Ok(Receipt::new(cost, details.standing))
+        self.view().try_acquire_refundable(key, cost).await
     }
 
     /// Waits for `cost` tokens, first come, first served across all processes.
@@ -119,109 +118,118 @@ impl RedisLimiter {
     /// # Cancel safety
     /// Nothing is taken before its time, so dropping the future gives its place up. Those behind
     /// it have their times already; the gap goes to the next caller who waits for no more tokens.
-    pub async fn acquire(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Granted, Refusal> {
-        self.acquire_within(key, cost, Duration::MAX).await
+    pub async fn acquire<F>(&self, key: impl RedisKey<F>, cost: u64) -> Result<Granted, Refusal> {
+        self.view().acquire(key, cost).await
     }
 
     /// Like [`acquire`](Self::acquire), but fails at once if the wait would pass `max_wait`.
-    pub async fn acquire_within(
+    pub async fn acquire_within<F>(
         &self,
-        key: impl AsRef<[u8]>,
+        key: impl RedisKey<F>,
         cost: u64,
         max_wait: Duration,
     ) -> Result<Granted, Refusal> {
-        let max_wait = Some(max_wait);
-        self.grant(
-            &Query {
-                max_wait,
-                ..plain(key.as_ref(), cost)
-            },
-            None,
-        )
-        .await
+        self.view().acquire_within(key, cost, max_wait).await
+    }
+
+    /// A cost at one key, for [`try_acquire_all`](Self::try_acquire_all) and
+    /// [`acquire_all`](Self::acquire_all).
+    pub fn claim<F>(&self, key: impl RedisKey<F>, cost: u64) -> RedisClaim<'_> {
+        self.view().claim(key, cost)
     }
 
     /// The whole tokens that a key could take now. Looking does not add the key.
-    pub async fn available(&self, key: impl AsRef<[u8]>) -> Result<u64, Error> {
-        Ok(self.standing(key).await?.remaining())
+    pub async fn available<F>(&self, key: impl RedisKey<F>) -> Result<u64, Error> {
+        self.view().available(key).await
     }
 
     /// How each of a key's limits stands. It spends nothing, and does not add the key.
-    pub async fn standing(&self, key: impl AsRef<[u8]>) -> Result<Standing, Error> {
-        let levels = self.client.levels(key.as_ref(), false).await?;
-        Ok(self.with_held(key.as_ref(), levels.standing))
+    pub async fn standing<F>(&self, key: impl RedisKey<F>) -> Result<Standing, Error> {
+        self.view().standing(key).await
     }
 
     /// How a key would stand for a call that brought `quota`. It changes nothing.
-    pub async fn standing_with(
+    pub async fn standing_with<F>(
         &self,
-        key: impl AsRef<[u8]>,
+        key: impl RedisKey<F>,
         quota: &Quota,
     ) -> Result<Standing, Error> {
-        consume_budget().await;
-        let key = key.as_ref();
-        let plan = self.client.plans.for_call(key, Some(quota))?;
-        let look = self
-            .client
-            .request(key, &plan, Op::Take(0))?
-            .with_levels(true);
-        let mut reply = self
-            .client
-            .call(Request {
-                peeks: true,
-                ..look
-            })
-            .await?;
-        let mut standing = reply.answer.take_standing();
-        standing.has_own_quota = !plan.comes_with_calls();
-        Ok(self.with_held(key, standing))
+        self.with_quota(quota).standing(key).await
     }
 
     /// Takes as many tokens as a key has, up to `tokens`, and says how many.
-    pub async fn take_up_to(&self, key: impl AsRef<[u8]>, tokens: u64) -> Result<u64, Error> {
-        self.end_lease(key.as_ref());
-        self.client.take_up_to(key.as_ref(), tokens).await
+    pub async fn take_up_to<F>(&self, key: impl RedisKey<F>, tokens: u64) -> Result<u64, Error> {
+        self.view().take_up_to(key, tokens).await
     }
 
     /// Gives tokens back to a key. Debt is paid first, and the balance never passes the burst.
-    pub async fn refund(&self, key: impl AsRef<[u8]>, tokens: u64) -> Result<(), Error> {
-        self.client.adjust(key.as_ref(), Op::Refund(tokens)).await
+    pub async fn refund<F>(&self, key: impl RedisKey<F>, tokens: u64) -> Result<(), Error> {
+        self.view().refund(key, tokens).await
     }
 
     /// Gives back up to `tokens` of the grant that `receipt` is for. Each limit gets only what that
     /// grant still costs it: nothing once its window has passed or its tokens have refilled.
-    pub async fn refund_grant(
+    pub async fn refund_grant<F>(
         &self,
-        key: impl AsRef<[u8]>,
+        key: impl RedisKey<F>,
         receipt: Receipt,
         tokens: u64,
     ) -> Result<(), Error> {
-        self.client
-            .adjust(key.as_ref(), refund_of(&receipt, tokens))
-            .await
+        self.view().refund_grant(key, receipt, tokens).await
     }
 
     /// Takes tokens after the fact, into debt if need be. It fails, and takes nothing, if the debt
     /// would pass [`Limit::max_debt`](crate::Limit::max_debt) or 10^15.
-    pub async fn charge(&self, key: impl AsRef<[u8]>, tokens: u64) -> Result<(), Error> {
-        self.client.charge(key.as_ref(), tokens).await
+    pub async fn charge<F>(&self, key: impl RedisKey<F>, tokens: u64) -> Result<(), Error> {
+        self.view().charge(key, tokens).await
+    }
+
+    /// Makes the grant that `receipt` is for cost `real_cost`: it gives the difference back as
+    /// [`refund_grant`](Self::refund_grant) does, or takes it as [`charge`](Self::charge) does.
+    ///
+    /// It may come at any time. A key that is full or gone by then is charged under the receipt's
+    /// quota, and one that has moved to another quota is settled there, and stays there.
+    pub async fn settle<F>(
+        &self,
+        key: impl RedisKey<F>,
+        receipt: Receipt,
+        real_cost: u64,
+    ) -> Result<(), Error> {
+        self.view().settle(key, receipt, real_cost).await
+    }
+
+    /// Sets the whole tokens of one limit, as a provider's reply reports them, and forgives that
+    /// limit's debt. `limit_index` is its place in [`Quota::limits`]. It fails, and changes nothing,
+    /// if there is no such limit or `tokens` is above its burst.
+    ///
+    /// Waiters keep their booked times, and are served from the new balance. Other servers still
+    /// spend what their leases hold.
+    pub async fn set_remaining<F>(
+        &self,
+        key: impl RedisKey<F>,
+        limit_index: usize,
+        tokens: u64,
+    ) -> Result<(), Error> {
+        self.view().set_remaining(key, limit_index, tokens).await
     }
 
     /// Fills a key's bucket, forgives its debt and lifts its block. It keeps a quota of its own.
-    pub async fn reset(&self, key: impl AsRef<[u8]>) -> Result<(), Error> {
-        self.end_lease(key.as_ref());
-        self.client.adjust(key.as_ref(), Op::Reset).await
+    pub async fn reset<F>(&self, key: impl RedisKey<F>) -> Result<(), Error> {
+        self.view().reset(key).await
     }
 
     /// Denies a key on every server for `duration`, up to 10 years, and holds its waiters back.
     /// Blocks do not add up: the one that ends last counts.
-    pub async fn block(&self, key: impl AsRef<[u8]>, duration: Duration) -> Result<(), Error> {
-        if duration > TEN_YEARS {
-            let duration = format!("{duration:?}");
-            return Err(Error::out_of_range("the block", duration, "0s to 10 years"));
-        }
-        self.end_lease(key.as_ref());
-        self.client.adjust(key.as_ref(), Op::Block(duration)).await
+    pub async fn block<F>(&self, key: impl RedisKey<F>, duration: Duration) -> Result<(), Error> {
+        self.view().block(key, duration).await
+    }
+
+    /// Lifts a key's block, and leaves what it has spent. Other servers see that within a second.
+    ///
+    /// A booked time never moves. So a waiter that has booked one after the block's end still waits
+    /// for it, and later calls come after that waiter.
+    pub async fn unblock<F>(&self, key: impl RedisKey<F>) -> Result<(), Error> {
+        self.view().unblock(key).await
     }
 
     /// The quota of the keys that have none of their own.
@@ -244,21 +252,26 @@ impl RedisLimiter {
     }
 
     /// The quota that this process applies to a key: its own, or the limiter's.
-    pub fn key_quota(&self, key: impl AsRef<[u8]>) -> Quota {
-        self.client.plans.usual(key.as_ref()).quota.clone()
+    pub fn key_quota<F>(&self, key: impl RedisKey<F>) -> Quota {
+        self.client.plans.usual(&key.key_bytes()).quota.clone()
     }
 
     /// Gives one key a quota of its own, of any shape, until it is removed. The balance carries
     /// over. Quotas are settings of this process: set it in each one.
-    pub async fn set_key_quota(&self, key: impl AsRef<[u8]>, quota: Quota) -> Result<(), Error> {
-        self.change_quota(key.as_ref(), quota, true).await.map(drop)
+    pub async fn set_key_quota<F>(&self, key: impl RedisKey<F>, quota: Quota) -> Result<(), Error> {
+        self.change_quota(&key.key_bytes(), quota, true)
+            .await
+            .map(drop)
     }
 
     /// Returns a key to the limiter's quota, with its balance carried over. Says whether it had one
     /// of its own.
-    pub async fn remove_key_quota(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
-        match self.client.plans.own(key.as_ref()) {
-            Some(_) => self.change_quota(key.as_ref(), self.quota(), false).await,
+    pub async fn remove_key_quota<F>(&self, key: impl RedisKey<F>) -> Result<bool, Error> {
+        match self.client.plans.own(&key.key_bytes()) {
+            Some(_) => {
+                self.change_quota(&key.key_bytes(), self.quota(), false)
+                    .await
+            }
             None => Ok(false),
         }
     }
@@ -273,29 +286,13 @@ impl RedisLimiter {
         replies.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
-    /// Decides on a lease, from a recent denial or on Redis. A query for levels comes with `details`.
-    #[inline(always)]
-    async fn grant(
-        &self,
-        query: &Query<'_>,
-        details: Option<&mut Details>,
-    ) -> Result<Granted, Refusal> {
-        // A caller that is answered from memory in a loop must not keep the runtime to itself.
-        consume_budget().await;
-        if let Some(leases) = &self.leases
-            && let Some(granted) = leases.take(query)
-        {
-            return Ok(granted);
+    #[inline]
+    fn view(&self) -> RedisView<'_> {
+        RedisView {
+            limiter: self,
+            quota: None,
+            reserve: None,
         }
-        let unread = &mut Details::default();
-        let details = details.unwrap_or(unread);
-        if let Some(leases) = &self.leases
-            && let Some(decision) = leases.decide(query, true, &mut details.standing)
-        {
-            return Ok(decision?);
-        }
-        let miss = self.client.denials.check(query, &mut details.standing)?;
-        Ok(self.client.decide(query, miss, details).await??)
     }
 
     /// Moves a key's stored state to `quota`, and says whether the key had a quota of its own.
@@ -313,7 +310,7 @@ impl RedisLimiter {
         Ok(had_own)
     }
 
-    fn end_lease(&self, key: &[u8]) {
+    pub(super) fn end_lease(&self, key: &[u8]) {
         if let Some(leases) = &self.leases {
             leases.end(key);
         }
@@ -327,24 +324,6 @@ impl RedisLimiter {
         }
         standing
     }
-}
-
-#[inline]
-fn plain(key: &[u8], cost: u64) -> Query<'_> {
-    Query {
-        key,
-        brought: None,
-        cost,
-        max_wait: None,
-        levels: false,
-    }
-}
-
-pub(super) fn refund_of(grant: &Receipt, tokens: u64) -> Op {
-    Op::RefundGrant(
-        tokens.min(grant.cost()),
-        receipt(grant.cost(), grant.standing(), &[]),
-    )
 }
 
 impl fmt::Debug for RedisLimiter {

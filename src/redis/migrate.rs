@@ -3,7 +3,8 @@
 use futures_util::future::join_all;
 use redis::cmd;
 
-use super::backend::hashed_name;
+use super::client::Target;
+use super::key::hashed_name;
 use super::limiter::RedisLimiter;
 use super::request::{Op, Request, receipt};
 use crate::model::error::{Error, ErrorKind};
@@ -58,7 +59,9 @@ impl RedisLimiter {
             return Ok(false);
         };
         // This also makes sure that the value is a limiter's.
-        let (_, plan) = client.on_last_plan(&hashed, |look| look).await?;
+        let (_, plan) = client
+            .call_under(Target::last(&hashed), |look| look)
+            .await?;
         let look = client.request(clear, &plan, Op::Take(0))?.with_levels(true);
         let old = client
             .call(Request {
@@ -75,7 +78,10 @@ impl RedisLimiter {
         {
             let old = old.unwrap_or_default();
             client
-                .adjust(&hashed, Op::Absorb(receipt(0, &old.standing, &old.debts)))
+                .adjust(
+                    Target::last(&hashed),
+                    Op::Absorb(receipt(0, &old.standing, &old.debts)),
+                )
                 .await?;
         }
         client.denials.forget(&hashed);

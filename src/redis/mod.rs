@@ -1,18 +1,21 @@
 //! One limit across many servers, kept in Redis or Valkey.
 //!
-//! A call travels one way: `limiter` → `lease` → `decide` → `denials` → `client` → `batch` →
+//! A call travels one way: `limiter` → `view` → `lease` → `decide` → `denials` → `client` → `batch` →
 //! `script` → `net` → the Lua in `lua/`.
 
 #[cfg(feature = "http")]
 mod backend;
 mod batch;
 mod builder;
+mod claim;
 mod client;
 mod decide;
 mod denials;
 mod exchange;
+mod key;
 mod lease;
 mod limiter;
+mod long_values;
 #[cfg(feature = "http")]
 mod migrate;
 mod names;
@@ -23,8 +26,12 @@ mod refusal;
 mod request;
 mod scan;
 mod script;
-mod seen;
+mod turns;
+mod view;
 
 pub use builder::RedisLimiterBuilder;
+pub use claim::RedisClaim;
+pub use key::RedisKey;
 pub use limiter::RedisLimiter;
 pub use refusal::Refusal;
+pub use view::RedisView;

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
+use super::long_values::LongValues;
 use super::names::hex;
-use super::seen::Seen;
 use crate::model::error::Error;
 use crate::model::quota::{Calendar, Kind, Limit, Quota};
 use crate::sync::{Arc, AtomicU64, Relaxed};
@@ -30,7 +30,7 @@ pub(super) struct Plan {
     metered: Vec<(Limit, Option<Calendar>)>,
     /// How far the server's clock was last seen to be ahead of ours, in microseconds, wrapping.
     server_lead: AtomicU64,
-    pub(super) seen: Arc<Seen>,
+    pub(super) long_values: Arc<LongValues>,
 }
 
 /// Which of a calendar's windows a call takes along. By default, a few around the present.
@@ -49,10 +49,14 @@ impl Plan {
     /// Another quota for the limiter that has this one: from `since` on, or else one that comes with
     /// each call. Values carry the text of the latter, so that any server can read them.
     pub(super) fn sibling(&self, quota: Quota, since: Option<Instant>) -> Result<Self, Error> {
-        Self::build(quota, since, self.seen.clone())
+        Self::build(quota, since, self.long_values.clone())
     }
 
-    fn build(quota: Quota, since: Option<Instant>, seen: Arc<Seen>) -> Result<Self, Error> {
+    fn build(
+        quota: Quota,
+        since: Option<Instant>,
+        long_values: Arc<LongValues>,
+    ) -> Result<Self, Error> {
         quota.validate()?;
         let limits = quota.limits().iter().filter(|limit| limit.count() > 0);
         limits.clone().try_for_each(check)?;
@@ -68,14 +72,13 @@ impl Plan {
             head += &format!(" q{}", hex(quota.to_string().as_bytes()));
         }
         head.push('\n');
-        seen.timings.meet(&quota);
         Ok(Self {
             quota,
             head,
             since,
             metered,
             server_lead: AtomicU64::new(0),
-            seen,
+            long_values,
         })
     }
 
@@ -104,6 +107,30 @@ impl Plan {
         let limits = self.quota.limits().iter().enumerate();
         let mut metered = limits.filter(|(_, limit)| limit.count() > 0);
         metered.nth(index as usize).map_or(0, |(index, _)| index)
+    }
+
+    /// The index by which the script knows the limit whose balance is to be `tokens`. `None` for one
+    /// that allows nothing, which has no state.
+    pub(super) fn index_to_set(
+        &self,
+        limit_index: usize,
+        tokens: u64,
+    ) -> Result<Option<u64>, Error> {
+        let limits = self.quota.limits();
+        let Some(limit) = limits.get(limit_index) else {
+            let valid = format!(
+                "under {}, the number of limits in `{}`",
+                limits.len(),
+                self.quota
+            );
+            return Err(Error::out_of_range("the limit's index", limit_index, valid));
+        };
+        if tokens > limit.burst() {
+            let valid = format!("0 to {}, the burst of `{limit}`", limit.burst());
+            return Err(Error::out_of_range("the number of tokens", tokens, valid));
+        }
+        let before = limits[..limit_index].iter().filter(|it| it.count() > 0);
+        Ok((limit.count() > 0).then(|| before.count() as u64))
     }
 
     /// The tokens that can be taken, of a balance that the script gave.
@@ -137,11 +164,10 @@ impl Plan {
             }
             _ => [0; 3],
         };
-        let mut bytes = Vec::with_capacity(41 + self.head.len());
+        let mut bytes = Vec::with_capacity(40 + self.head.len());
         push_numbers(&mut bytes, [age]);
         bytes.extend(queue.to_le_bytes());
         push_numbers(&mut bytes, bucket);
-        bytes.push(self.seen.timings.differ().into());
         bytes.extend(self.head.as_bytes());
         if self.blocks() || self.head.starts_with("pk2") {
             for (limit, calendar) in &self.metered {

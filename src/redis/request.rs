@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::plan::{Plan, Reach, push_numbers, stored_text};
 use crate::model::decision::Span;
-use crate::model::standing::Standing;
+use crate::model::standing::{Receipt, Standing};
 use crate::sync::Arc;
 
 /// No wait is booked further ahead and no block lasts longer, which keeps every time exact.
@@ -14,11 +14,22 @@ pub(super) const TEN_YEARS: Duration = Duration::from_secs(3_653 * 86_400);
 pub(super) enum Op {
     /// The cost is one that can fit. A cost of 0 only looks.
     Take(u64),
+    /// Takes a cost only if that leaves the reserve. A denial starts no block.
+    TakeLeaving {
+        cost: u64,
+        reserve: u64,
+    },
     /// Takes a cost now, or at the first time when it fits if that is within the duration.
+    /// While leases may give tokens back before then, it answers [`Verdict::NotGranted`] instead.
     Book(u64, Duration),
+    /// Books for a waiter who has waited for leases once.
+    BookDespiteLeases(u64, Duration),
     /// Books again for a waiter whom a block held back, even if the queue is full by now.
     Rebook(u64, Duration),
-    TakeUpTo(u64),
+    TakeUpTo {
+        tokens: u64,
+        reserve: u64,
+    },
     /// Takes up to the tokens for a lease, but no more than the balance divided by the second.
     Draw(u64, u64),
     Charge(u64),
@@ -32,32 +43,55 @@ pub(super) enum Op {
     Cancel(u64, u64),
     Reset,
     Block(Duration),
+    Unblock,
+    /// Sets the whole tokens of the limit that the script knows by `index`.
+    SetBalance {
+        index: u64,
+        tokens: u64,
+    },
+}
+
+/// An [`Op`] as `lua/decide.lua` knows it.
+pub(super) struct WireOp {
+    pub(super) code: u8,
+    pub(super) tokens: u64,
+    pub(super) argument: u64,
 }
 
 impl Op {
-    /// The script's code for it, its tokens and its argument.
-    pub(super) fn parts(&self) -> (u8, u64, u64) {
+    pub(super) fn on_wire(&self) -> WireOp {
         let micros = |time: Duration| time.min(TEN_YEARS).as_micros() as u64;
-        match *self {
+        let (code, tokens, argument) = match *self {
             Self::Take(cost) => (0, cost, 0),
             Self::Book(cost, wait) => (1, cost, micros(wait)),
-            Self::Rebook(cost, wait) => (2, cost, micros(wait)),
-            Self::TakeUpTo(tokens) => (3, tokens, 0),
-            Self::Draw(tokens, share) => (4, tokens, share),
-            Self::Charge(tokens) => (5, tokens, 0),
-            Self::Refund(tokens) => (6, tokens, 0),
-            Self::RefundGrant(tokens, _) => (7, tokens, 0),
-            Self::Absorb(_) => (8, 0, 0),
-            Self::Cancel(cost, due) => (9, cost, due),
-            Self::Reset => (10, 0, 0),
-            Self::Block(time) => (11, 0, micros(time + Duration::from_nanos(999))),
+            Self::BookDespiteLeases(cost, wait) => (2, cost, micros(wait)),
+            Self::Rebook(cost, wait) => (3, cost, micros(wait)),
+            Self::TakeLeaving { cost, reserve } => (4, cost, reserve),
+            Self::TakeUpTo { tokens, reserve } => (5, tokens, reserve),
+            Self::Draw(tokens, share) => (6, tokens, share),
+            Self::Charge(tokens) => (7, tokens, 0),
+            Self::Refund(tokens) => (8, tokens, 0),
+            Self::RefundGrant(tokens, _) => (9, tokens, 0),
+            Self::Absorb(_) => (10, 0, 0),
+            Self::Cancel(cost, due) => (11, cost, due),
+            Self::Reset => (12, 0, 0),
+            Self::Block(time) => (13, 0, micros(time + Duration::from_nanos(999))),
+            Self::Unblock => (14, 0, 0),
+            Self::SetBalance { index, tokens } => (15, tokens, index),
+        };
+        WireOp {
+            code,
+            tokens,
+            argument,
         }
     }
 
     /// The cost, if this may book a place in line.
     pub(super) fn booked_cost(&self) -> Option<u64> {
         match *self {
-            Self::Book(cost, _) | Self::Rebook(cost, _) => Some(cost),
+            Self::Book(cost, _) | Self::BookDespiteLeases(cost, _) | Self::Rebook(cost, _) => {
+                Some(cost)
+            }
             _ => None,
         }
     }
@@ -77,6 +111,14 @@ pub(super) fn receipt(cost: u64, standing: &Standing, debts: &[u64]) -> Arc<[u8]
     bytes.into()
 }
 
+/// Gives back up to `tokens` of a grant.
+pub(super) fn refund_of(grant: &Receipt, tokens: u64) -> Op {
+    Op::RefundGrant(
+        tokens.min(grant.cost()),
+        receipt(grant.cost(), grant.standing(), &[]),
+    )
+}
+
 /// A standing as it will be after `elapsed`, but for the tokens that come meanwhile.
 pub(super) fn aged(standing: &Standing, elapsed: u64) -> Standing {
     let mut later = standing.clone();
@@ -89,6 +131,17 @@ pub(super) fn aged(standing: &Standing, elapsed: u64) -> Standing {
     later
 }
 
+/// What a request does with a key that is stored under another quota.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum OtherQuota {
+    /// It moves the key to its own.
+    Replace = 0,
+    /// It does nothing but answer [`Verdict::OtherPlan`], if a call brought that quota.
+    Report = 2,
+    /// It acts under the stored one, unless the key is full. It must not ask for levels.
+    Keep = 4,
+}
+
 #[derive(Clone)]
 pub(super) struct Request {
     /// The key's name in Redis.
@@ -99,20 +152,24 @@ pub(super) struct Request {
     pub(super) levels: bool,
     /// Whether to store nothing, not even a change of quota.
     pub(super) peeks: bool,
-    /// Whether to do nothing but answer [`Verdict::OtherPlan`], if a call brought the key's quota.
-    pub(super) follows: bool,
+    pub(super) other_quota: OtherQuota,
     pub(super) reach: Reach,
 }
 
 impl Request {
     pub(super) fn new(name: Box<[u8]>, plan: Arc<Plan>, op: Op) -> Self {
+        // What is given back may come late, and must not take its key back to an earlier plan.
+        let other_quota = match op {
+            Op::RefundGrant(..) | Op::Cancel(..) => OtherQuota::Keep,
+            _ => OtherQuota::Replace,
+        };
         Self {
             name,
             plan,
             op,
             levels: false,
             peeks: false,
-            follows: false,
+            other_quota,
             reach: Reach::default(),
         }
     }
@@ -127,13 +184,15 @@ impl Request {
 
     /// Whether one loading and storing of the key serves both.
     pub(super) fn groups_with(&self, next: &Self) -> bool {
-        let same_mode = (self.peeks, self.follows) == (next.peeks, next.follows);
+        let mode = |it: &Self| (it.peeks, it.other_quota == OtherQuota::Report);
+        let same_mode = mode(self) == mode(next);
         same_mode && self.has_quota_of(next) && self.name == next.name
     }
 
     /// Whether the script can decide both as one.
     pub(super) fn merges_with(&self, next: &Self) -> bool {
-        matches!((&self.op, &next.op), (Op::Take(a), Op::Take(b)) if a == b)
+        matches!(self.op, Op::Take(_) | Op::TakeLeaving { .. })
+            && self.op == next.op
             && self.levels == next.levels
             && self.groups_with(next)
     }
@@ -163,7 +222,7 @@ pub(super) struct Answer {
     pub(super) to_fill: Duration,
     /// For a draw, the time until a window ends, or zero if the quota has none.
     pub(super) wait: Duration,
-    /// The limit that refused; a booking's time on the server's clock; or the tokens drawn.
+    /// The limit that refused; the time of a grant or a booking on the server's clock; or the tokens drawn.
     pub(super) detail: u64,
     pub(super) blocked: bool,
     pub(super) levels: Option<Box<Levels>>,

@@ -4,7 +4,7 @@ use ahash::AHashSet;
 use futures_util::future::join_all;
 use redis::{Cmd, FromRedisValue, cmd, from_redis_value};
 
-use super::client::Client;
+use super::client::{Client, Target};
 use super::limiter::RedisLimiter;
 use super::net::{Command, shard_keys};
 use crate::model::error::{Error, ErrorKind};
@@ -122,7 +122,11 @@ impl RedisLimiter {
         visit: &mut impl FnMut(&[u8], &Standing),
     ) -> Result<(), Error> {
         for keys in keys.chunks(self.client.batcher.background_calls()) {
-            let looks = join_all(keys.iter().map(|key| self.client.levels(key, true))).await;
+            let looks = join_all(
+                keys.iter()
+                    .map(|key| self.client.levels(Target::last(key), true)),
+            )
+            .await;
             for (key, look) in keys.iter().zip(looks) {
                 match look {
                     Ok(levels) => visit(key, &self.with_held(key, levels.standing)),

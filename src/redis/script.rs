@@ -6,7 +6,7 @@ use redis::{Cmd, Script, Value};
 use tokio::time::Instant;
 
 use super::plan::{MAX_TOKENS, push_numbers};
-use super::request::{Answer, Levels, Op, Request, Verdict};
+use super::request::{Answer, Levels, Op, Request, Verdict, WireOp};
 use crate::model::decision::Span;
 use crate::model::quota::Kind;
 use crate::model::standing::LimitStanding;
@@ -23,9 +23,6 @@ const SOURCE: &str = concat!(
     include_str!("lua/sliding.lua"),
     include_str!("lua/log.lua"),
     include_str!("lua/meter.lua"),
-    include_str!("lua/earlier.lua"),
-    include_str!("lua/carry.lua"),
-    include_str!("lua/ceiling.lua"),
     include_str!("lua/change.lua"),
     include_str!("lua/marks.lua"),
     include_str!("lua/line.lua"),
@@ -83,16 +80,22 @@ impl Batch<'_> {
                     others.push((first, None));
                     others.len() - 1
                 });
-                let mode = u8::from(first.peeks) + 2 * u8::from(first.follows);
+                // If any of them moves the key to their quota, it is there for all.
+                let other_quota = group.iter().map(|it| it.other_quota as u8).min();
+                let mode = u8::from(first.peeks) + other_quota.unwrap_or(0);
                 let mut left = group.len();
                 for run in group.chunk_by(Request::merges_with) {
-                    let (op, tokens, mut argument) = run[0].op.parts();
+                    let WireOp {
+                        code,
+                        tokens,
+                        mut argument,
+                    } = run[0].op.on_wire();
                     if let Op::RefundGrant(_, receipt) | Op::Absorb(receipt) = &run[0].op {
                         argument = others.len() as u64 + 2;
                         others.push((first, Some(receipt)));
                     }
                     left -= run.len();
-                    runs.extend([key, quota as u8 + 2, op, run.len() as u8]);
+                    runs.extend([key, quota as u8 + 2, code, run.len() as u8]);
                     runs.extend([(left == 0).into(), run[0].levels.into(), mode]);
                     // More than a burst and a debt together, so it acts as any larger number would.
                     push_numbers(&mut runs, [tokens.min(3 * MAX_TOKENS), argument]);
@@ -117,9 +120,9 @@ impl Batch<'_> {
             // A lease's draws and returns travel with other keys' takes, and must not slow those.
             let is_brief = matches!(
                 request.op,
-                Op::Take(1..) | Op::Draw(..) | Op::RefundGrant(..)
+                Op::Take(1..) | Op::TakeLeaving { .. } | Op::Draw(..) | Op::RefundGrant(..)
             );
-            is_brief && !request.plan.has_log() && !request.plan.seen.expects_long_value()
+            is_brief && !request.plan.has_log() && !request.plan.long_values.are_expected()
         };
         match self.all_or_nothing {
             true => b'a',
@@ -150,7 +153,7 @@ impl Batch<'_> {
                 false => None,
             };
             // The script reports on the run as a whole. Each call gets what was there at its turn.
-            let (granted, cost) = (code.max(0) as u64, run[0].op.parts().1);
+            let (granted, cost) = (code.max(0) as u64, run[0].op.on_wire().tokens);
             let balance = run[0].plan.balance(balance as u64);
             answers.extend((0..run.len() as u64).map(|turn| {
                 let is_granted = turn < granted;
@@ -174,8 +177,18 @@ impl Batch<'_> {
                 }
             }));
         }
-        let seen = reply.split_off_first().copied().unwrap_or(0);
-        self.requests.first()?.plan.seen.note(seen);
+        let [now] = read(&mut reply)?;
+        for (request, answer) in self.requests.iter().zip(&mut answers) {
+            let is_booking = request.op.booked_cost().is_some() && answer.is_booking();
+            if answer.verdict == Verdict::Granted
+                && !is_booking
+                && !matches!(request.op, Op::Draw(..))
+            {
+                answer.detail = now as u64;
+            }
+        }
+        let long_values = &self.requests.first()?.plan.long_values;
+        long_values.note(reply.split_off_first().is_some());
         reply.is_empty().then_some(answers)
     }
 }
@@ -200,10 +213,10 @@ fn read_levels(request: &Request, blocked: i64, reply: &mut &[u8]) -> Option<Lev
     let mut levels = Levels::default();
     (levels.standing.at, levels.standing.blocked) = (nanos(read::<1>(reply)?[0]), nanos(blocked));
     for (index, &limit) in request.plan.quota.limits().iter().enumerate() {
-        let [balance, next, full] = if limit.count() > 0 {
+        let [balance, next, full, _] = if limit.count() > 0 {
             read(reply)?
         } else {
-            [0; 3]
+            [0; 4]
         };
         if balance < 0 {
             levels.debts.resize(index, 0);

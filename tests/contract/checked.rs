@@ -45,7 +45,7 @@ impl<S: Subject> Checked<S> {
         let (lower, upper) = (&self.lower, &self.upper);
         assert!(
             holds,
-            "{what}\n{}\nfloor: {lower:?}\nceiling: {upper:?}",
+            "{what}\n{}\nlower: {lower:?}\nupper: {upper:?}",
             self.history.join("\n")
         );
     }
@@ -195,7 +195,9 @@ impl<S: Subject> Checked<S> {
         self.history
             .push(format!("set_quota({quota}) = {accepted}"));
         self.expect(accepted, "a valid quota was refused");
-        self.both(|model| model.change(&quota));
+        if quota != self.quota {
+            self.both(|model| model.change(&quota));
+        }
         self.quota = quota;
     }
 }

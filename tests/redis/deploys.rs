@@ -2,7 +2,7 @@
 
 use penstock::Reason;
 
-use crate::injected::{START, advance, paused};
+use crate::injected::{advance, paused};
 use crate::suite::quota;
 use crate::{denial, passes};
 
@@ -56,7 +56,6 @@ async fn a_small_quota_does_not_refill_a_large_one() {
         redis.limiter("1/s burst 10"),
     );
     let mut passed = passes(&old, "a", 101).await;
-    // Longer than a limit is kept for servers that make no calls.
     for _ in 0..700 {
         advance(1_000).await;
         passed += passes(&new, "a", 3).await + passes(&old, "a", 3).await;
@@ -73,7 +72,7 @@ async fn any_two_quotas_see_what_the_other_took() {
         "10/h fixed",
         "10/h sliding",
         "10/h log",
-        "10/min and 10/day log",
+        "10/min and 10/h log",
     ];
     let (_server, redis) = paused();
     for (first, second) in quotas.iter().flat_map(|a| quotas.map(|b| (a, b))) {
@@ -88,12 +87,6 @@ async fn any_two_quotas_see_what_the_other_took() {
         for server in &servers {
             assert_eq!(passes(server, &key, 1).await, 0, "{first} beside {second}");
         }
-        servers[0].refund(&key, 3).await.unwrap();
-        assert_eq!(
-            servers[1].available(&key).await,
-            Ok(3),
-            "{first} beside {second}"
-        );
     }
 }
 
@@ -151,48 +144,6 @@ async fn a_debt_of_ages_is_stored_for_a_century() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_outlasts_its_window_only_once_its_limiter_has_met_other_windows() {
-    let (server, redis) = paused();
-    for (other, windows) in [
-        ("99/s fixed", 1),
-        ("unlimited", 1),
-        ("5/s", 2),
-        ("5/2s fixed", 2),
-    ] {
-        for is_plan in [true, false] {
-            server.run("FLUSHALL");
-            let limiter = redis.limiter("5/s fixed");
-            match is_plan {
-                true => drop(limiter.try_acquire_with("b", 1, &quota(other)).await),
-                false => drop(redis.limiter(other).try_acquire("b", 1).await),
-            }
-            limiter.try_acquire("b", 1).await.unwrap();
-            limiter.try_acquire("a", 1).await.unwrap();
-            let expiry: u64 = server.query("HGET expiries test{}a");
-            assert_eq!(expiry, START / 1_000_000 + 1_000 * windows, "{other}");
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn servers_that_take_turns_at_each_boundary_do_not_add_their_rates() {
-    let (_server, redis) = paused();
-    let (old, new) = (redis.limiter("7/5s fixed"), redis.limiter("7/5s burst 6"));
-    // Another client's calls show each server that there is the other.
-    for limiter in [&old, &new, &old] {
-        limiter.try_acquire("b", 1).await.unwrap();
-    }
-    let mut total = 0;
-    for _ in 0..100 {
-        for (millis, limiter) in [(4_990, &old), (10, &new)] {
-            advance(millis).await;
-            total += limiter.take_up_to("a", u64::MAX).await.unwrap();
-        }
-    }
-    assert!((700..=714).contains(&total), "{total}");
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_short_window_is_remembered_while_a_long_one_counts_its_tokens() {
     let (_server, redis) = paused();
     let (short, long) = (
@@ -201,7 +152,6 @@ async fn a_short_window_is_remembered_while_a_long_one_counts_its_tokens() {
     );
     assert_eq!(passes(&short, "a", 5).await, 5);
     long.try_acquire("a", 0).await.unwrap();
-    // Longer than a limit is kept for servers that make no calls.
     advance(3_600_000).await;
     long.charge("a", 0).await.unwrap();
     assert_eq!(passes(&short, "a", 6).await, 5);

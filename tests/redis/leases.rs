@@ -223,3 +223,51 @@ async fn a_busy_server_leaves_tokens_for_one_that_holds_none() {
     }
     assert!(denied > 9_000, "{denied}");
 }
+
+/// Four leased limiters that have made 600 calls in turn, and hold tokens for more.
+async fn four_that_hold(redis: &crate::injected::Injected, text: &str) -> [RedisLimiter; 4] {
+    let limiters = [(); 4].map(|()| redis.leased(text));
+    for limiter in limiters.iter().cycle().take(600) {
+        limiter.try_acquire("a", 1).await.unwrap();
+    }
+    limiters
+}
+
+#[tokio::test(start_paused = true)]
+async fn tokens_that_others_hold_start_no_block_and_are_soon_retried() {
+    for (text, last) in [
+        ("1000/day fixed block 1h", Reason::Blocked),
+        ("1000/day fixed", Reason::Exhausted),
+        ("1000/day", Reason::Exhausted),
+    ] {
+        let (_server, redis) = paused();
+        let (limiters, mut granted) = (four_that_hold(&redis, text).await, 600);
+        let (mut retries, start) = (0, tokio::time::Instant::now());
+        let denied = loop {
+            match crate::decision(limiters[0].try_acquire("a", 1).await) {
+                Ok(_) => granted += 1,
+                Err(denied) if denied.retry_after() > Some(seconds(2)) => break denied,
+                Err(denied) => {
+                    retries += 1;
+                    sleep(denied.retry_after().unwrap()).await;
+                }
+            }
+        };
+        assert_eq!((granted, denied.reason()), (1_000, last), "{text}");
+        assert!(retries > 0 && start.elapsed() < seconds(3), "{text}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_is_not_booked_past_the_tokens_that_others_hold() {
+    let ((_server, redis), start) = (paused(), tokio::time::Instant::now());
+    let (_holders, other) = (
+        four_that_hold(&redis, "1000/day fixed").await,
+        redis.limiter("1000/day fixed"),
+    );
+    assert!(other.available("a").await.unwrap() < 400);
+    other.acquire("a", 400).await.unwrap();
+    assert!(start.elapsed() < seconds(2));
+    other.acquire("a", 1).await.unwrap();
+    assert_eq!(start.elapsed().as_secs(), 86_400);
+}

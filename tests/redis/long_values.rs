@@ -270,3 +270,29 @@ async fn calls_under_several_quotas_can_meet_a_long_value_in_one_script() {
     let answers = tokio::join!(takes(), looks(), takes(), looks(), takes());
     assert_eq!(answers, (599, 1_599, 598, 1_598, 597));
 }
+
+#[tokio::test]
+async fn no_value_is_lost_to_a_rewrite_while_its_slot_migrates() {
+    let nodes = crate::server::cluster(2, 0);
+    let limiter = crate::builder("300/h log").url(&nodes[0].url()).unwrap();
+    assert_eq!(passes(&limiter, "a", 256).await, 256);
+
+    let slot: usize = nodes[0].query("CLUSTER KEYSLOT test{}a");
+    let (from, to) = (&nodes[slot / 8_192], &nodes[1 - slot / 8_192]);
+    for (node, state, other) in [(to, "IMPORTING", from), (from, "MIGRATING", to)] {
+        let id: String = other.query("CLUSTER MYID");
+        node.run(&format!("CLUSTER SETSLOT {slot} {state} {id}"));
+    }
+    // This entry makes the log a long one, which is written afresh.
+    limiter.try_acquire("a", 1).await.unwrap();
+    assert_eq!(limiter.available("a").await, Ok(43));
+
+    // One script empties the key, and then writes it under another quota.
+    let plan = quota("9/h");
+    let (_, reset, granted) = tokio::join!(
+        limiter.available("a"),
+        limiter.reset("a"),
+        limiter.try_acquire_with("a", 2, &plan)
+    );
+    assert_eq!((reset, granted.unwrap().remaining()), (Ok(()), 7));
+}

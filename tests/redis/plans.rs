@@ -115,12 +115,12 @@ async fn every_server_adjusts_a_key_under_the_plan_of_its_last_call() {
             .await
             .unwrap()
             .remaining(),
-        39
+        49
     );
     other.charge("a", 9).await.unwrap();
     other.refund("a", 5).await.unwrap();
     assert_eq!(other.take_up_to("a", 5).await, Ok(5));
-    assert_eq!(left(&other, "a").await, [30, 980]);
+    assert_eq!(left(&other, "a").await, [40, 980]);
 
     denial(other.try_acquire("a", 1).await);
     assert_eq!(one.standing("a").await.unwrap().quota(), quota("3/day"));
@@ -186,7 +186,7 @@ async fn no_detour_through_other_quotas_refills_a_key() {
     for kind in ["", "stepped", "fixed", "sliding", "log"] {
         for (detour, last, tokens) in [
             (vec!["10/day"], 1_000, 100),
-            (vec!["1/day"], 999, 100),
+            (vec!["1/day"], 999, 99),
             (vec!["0/s"], 2_000, 1_100),
             (vec!["10/day", "500/day"], 2_000, 1_100),
             (many.iter().map(String::as_str).collect(), 1_000, 100),

@@ -6,9 +6,11 @@
 #[path = "../contract/suite.rs"]
 mod suite;
 
+mod background;
 mod blocks;
 mod calendar;
 mod charges;
+mod claims;
 mod cluster;
 mod contract;
 mod deployments;
@@ -30,6 +32,7 @@ mod simulation;
 mod storage;
 mod traffic;
 mod upgrade;
+mod views;
 mod waiting;
 
 use std::time::{Duration, Instant};

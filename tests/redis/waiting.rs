@@ -231,10 +231,10 @@ async fn a_wait_dropped_outside_the_runtime_gives_its_place_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn waiters_get_what_a_change_holds_back_as_the_old_quota_frees_it() {
+async fn waiters_get_what_a_change_took_over_as_the_new_quota_frees_it() {
     let ((_server, redis), start) = (paused(), Instant::now());
     redis.limiter("4/2s").try_acquire("a", 4).await.unwrap();
     let limiter = redis.limiter("4/2s log");
     let times = join_all([(); 5].map(|()| ends(&limiter, 1, start))).await;
-    assert_eq!(times, [500, 1_000, 1_500, 2_000, 2_500].map(Ok));
+    assert_eq!(times, [2_000, 2_000, 2_000, 2_000, 4_000].map(Ok));
 }

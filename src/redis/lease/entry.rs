@@ -4,7 +4,7 @@ use super::policy::Policy;
 use crate::local::stock::Stock;
 use crate::redis::client::Client;
 use crate::redis::plan::Plan;
-use crate::redis::request::{Op, Request, receipt};
+use crate::redis::request::{Op, OtherQuota, Request, receipt};
 use crate::sync::{Arc, AtomicU64, Mutex, Relaxed};
 
 pub(super) struct Lease {
@@ -58,7 +58,11 @@ impl Lease {
         let unused = policy.unused.drain(..).filter(|drawn| drawn.tokens > 0);
         let returns = unused.map(|drawn| {
             let op = Op::RefundGrant(drawn.tokens, receipt(drawn.cost, &drawn.standing, &[]));
-            Request::new(client.names().name(&self.key), self.plan.clone(), op)
+            // They go back to the limits that they came from, or they would refill a smaller quota.
+            Request {
+                other_quota: OtherQuota::Replace,
+                ..Request::new(client.names().name(&self.key), self.plan.clone(), op)
+            }
         });
         (result, returns.collect())
     }

@@ -90,7 +90,8 @@ impl Leases {
         let take_from = |lease: &Lease| {
             let is_ours =
                 lease.table == self.number && query.goes_by(&lease.plan) && *lease.key == *key;
-            let left = (is_ours && !query.levels).then(|| lease.stock.take(cost, now))??;
+            let left = (is_ours && !query.levels && query.may_use_lease())
+                .then(|| lease.stock.take(cost, now))??;
             Some(lease.outlook(cost, left))
         };
         let taken = RECENT.try_with(|recent| {
@@ -113,7 +114,9 @@ impl Leases {
         standing: &mut Standing,
     ) -> Option<Result<Granted, Denied>> {
         let (cost, now) = (query.cost, self.time.now());
-        let lease = self.lease_for(query, now)?;
+        let lease = query
+            .may_use_lease()
+            .then(|| self.lease_for(query, now))??;
         let timeout = self.client.batcher.exchange.timeout.as_nanos() as u64;
         let (decided, wanted) = self.step(&lease, |policy, stock| {
             let is_granted = policy.take(stock, cost, now);

@@ -5,13 +5,12 @@
 -- The other arguments are quotas and receipts, to which runs refer by number.
 --
 -- Each run's reply is a verdict, a balance, the time to fill, a wait, a detail and the time left of
--- a block. If it asks for levels, the time of the decision follows, and then each limit's balance
--- and the times until it has one more token and until it is full.
+-- a block. If it asks for levels, the time of the decision follows, and then each limit's balance,
+-- the times until it has one more token and until it is full, and the tokens that it has spent.
 --
--- The last byte of the whole reply is what the script has seen, if it has seen either of these: 1 for
--- a key written under a quota whose tokens come back at other times, plus 2 for a long value.
+-- After the last run's reply comes the server's time, and then a byte if the script has met a long value.
 
-local RUN, RUN_BYTES, QUOTA, ANSWER, LEVEL = '<BBBBBBBdd', 23, '<dddddB', '<dddddd', '<ddd'
+local RUN, RUN_BYTES, QUOTA, ANSWER, LEVEL = '<BBBBBBBdd', 23, '<ddddd', '<dddddd', '<dddd'
 local TAKE = 0
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
@@ -25,15 +24,19 @@ local reply = { false }
 -- reads them all at once, since the others may meet values that are too long to copy.
 local values = batch_kind == 'p' and call('MGET', unpack(KEYS)) or {}
 
+-- The keys that have become full. They count as absent, and are deleted last: in a slot that is
+-- migrating, a deleted key counts as moved away, and any later command on it fails.
+local emptied = {}
+
 -- Stores a value until `expires`, or says that the key is not ours. MGET gives nothing for a key of
 -- another type, so one that seems new may not be.
 local function store(key, value, expires)
   local millis = string.format('%d', (expires + -expires % 1000) / 1000)
-  if values[key] then
+  if values[key] or emptied[key] then
     call('SET', KEYS[key], value, 'PXAT', millis)
   elseif not call('SET', KEYS[key], value, 'PXAT', millis, 'NX') then
     return false
   end
-  values[key] = value
+  values[key], emptied[key] = value, nil
   return true
 end

@@ -5,17 +5,15 @@
 --   state(), restore(...)   copy it to a meter of the same limit; the first result is its time
 --   advance(time)           moves forward, and gives the balance: whole tokens, negative in debt
 --   wait(tokens)            the time until the balance is `tokens`, which is at most the burst
---   debit(tokens), credit(tokens)
+--   debit(tokens, and_fraction), credit(tokens)
+--                           with `and_fraction`, a token bucket also loses its part of a token
 --   forgive(tokens, time, lack, to_fill)
 --                           credits up to `tokens` of what a grant still costs, which was made at
 --                           `time` and left it lacking `lack` tokens and `to_fill` from full
---   carry(old, time, skip)  takes over from a meter whose tokens come back alike, as if that had a
---                           burst smaller by `skip` and the same balance
 --   lack()                  what is missing from the burst; this alone is not a whole number
---   calls()                 what is spent, as a flat list of the earliest possible dates and tokens
 
 -- The token bucket. With a grid it is the stepped bucket and the fixed window.
-local function bucket(count, period, burst, locate, start_of, longest_window)
+local function bucket(count, period, burst, locate, start_of)
   local spent, rest, time, window, ends
 
   local function restore(at, new_spent, new_rest)
@@ -82,20 +80,6 @@ local function bucket(count, period, burst, locate, start_of, longest_window)
       credit(whole)
     end,
 
-    carry = function(old, at, skip)
-      local _, old_spent, old_rest = old.state()
-      local debt = max(old_spent - old.burst, 0)
-      restore(at, min(old_spent - debt - skip, burst) + debt, 0)
-      if debt > 0 or spent == old_spent - skip then rest = muldiv(old_rest, period, old.period) end
-    end,
-
     lack = function() return spent - rest / period end,
-
-    -- It has refilled whatever was spent longer ago than it takes to fill.
-    calls = function()
-      if not locate then return { time - time_to_gain(burst, 0, count, period), spent } end
-      local _, starts = locate(time)
-      return { starts - floor((burst - 1) / count) * longest_window, spent }
-    end,
   }
 end

@@ -1,127 +1,145 @@
--- Moving a key from the quota that wrote it to the caller's. `src/model/change.rs` has the rules.
+-- Moving a key from the quota that wrote it to the caller's. `src/model/change.rs` has the rule.
 --
--- Servers can go on using the old quota. So here every limit that goes is set aside, at its own
--- rate, and is kept for `GRACE` past the time when its last writer would have it full.
+-- One thing differs here. Servers can go on using the old quota, so what the key is granted is also
+-- charged to the counts that it keeps. A kept count is a meter with the time `keep` of its expiry.
 
-local GRACE, MAX_ASIDE = 600e6, 16
+local MAX_KEPT = 8
 
--- Whether a key was written under a quota whose tokens come back at other times than the caller's.
-local met_other_timing = false
+local function is_like(a, b) return a.kind == b.kind and a.period == b.period and a.grid_name == b.grid_name end
 
--- Whether each of the `meters` has the timing of one of the `others`.
-local function have_timing_of(meters, others)
+-- Maps each of the `new` meters to the `old` one that it replaces: like ones first, then the nearest periods.
+local function pair(new, old)
+  local candidates, replaces, is_replaced = {}, {}, {}
+  for _, to in ipairs(new) do
+    for _, from in ipairs(old) do candidates[#candidates + 1] = { to = to, from = from } end
+  end
+  sort_by(candidates, function(it)
+    local a, b = it.to.period, it.from.period
+    return { is_like(it.to, it.from) and 0 or 1, max(a, b) / min(a, b) }
+  end)
+  for _, it in ipairs(candidates) do
+    if not (replaces[it.to] or is_replaced[it.from]) then replaces[it.to], is_replaced[it.from] = it.from, true end
+  end
+  return replaces
+end
+
+-- Those of the `known` meters that `new` may go on from.
+local function sources_of(new, replaced, known)
+  local sources = {}
+  for _, meter in ipairs(known) do
+    if is_like(meter, new) then sources[#sources + 1] = meter end
+  end
+  if replaced then
+    local kinds = replaced.kind .. new.kind
+    local says_nothing = replaced.kind ~= 'b' and new.period < replaced.period and kinds ~= 'll'
+    if kinds == 'bb' or #sources == 0 and not says_nothing then sources[#sources + 1] = replaced end
+  end
+  return sources
+end
+
+-- The first of the `meters` with the most by `measure`.
+local function first_with_most(meters, measure)
+  local found
   for _, meter in ipairs(meters) do
-    local is_found = false
-    for _, other in ipairs(others) do is_found = is_found or has_same_timing(meter, other) end
-    if not is_found then return false end
+    if not found or measure(meter) > measure(found) then found = meter end
   end
-  return true
+  return found
 end
 
--- Whether the `old` limit's state leaves out grants that `other`, from before its time, has counted:
--- those that it holds back, or those that the old one's burst was too small for.
-local function shows_too_little(old, other)
-  if other.role == SOURCE then return other.text ~= old.text end
-  return other.role == ASIDE and has_same_timing(other, old) and other.lack() > old.burst
+local function spent_of(meter) return min(meter.lack(), meter.burst) end
+
+local function debt_of(meter)
+  local debt = meter.lack() - meter.burst
+  return meter.kind == 'c' and math.ceil(debt) or debt
 end
 
--- Until when the limits `aside` are kept. They go together, and after the `restraints` and any own
--- limit of other timing, since a long window goes on counting what a short one has freed.
-local function all_full(aside, restraints, own, at)
-  local last = 0
-  for _, meter in ipairs(restraints) do
-    if meter.role == SOURCE then last = max(last, meter.keep) end
-  end
-  for _, meter in ipairs(aside) do
-    local owner = own[meter.owner]
-    last = max(last, meter.keep)
-    if owner and not has_same_timing(meter, owner) then last = max(last, at + owner.wait(owner.burst)) end
-  end
-  return last
+-- The part of a token that a token bucket has regained, in `period`ths of one.
+local function fraction_of(meter, period)
+  return meter.kind == 'b' and muldiv(select(3, meter.state()), period, meter.period) or 0
 end
 
--- Starts those of the `own` meters that are not among the `old` ones, which were written at `stamp`.
--- `earlier` are the meters that the key had from before. Gives those that it has from `at` on.
-local function change(own, old, earlier, stamp, at)
-  local changed, gone, is_own, place = {}, {}, {}, {}
+-- Starts `new` with what `source` has spent, up to its burst, and with the debt of `debtor`.
+local function take_over(new, source, debtor, at)
+  local spent, debt, fraction = 0, debtor and max(-debtor.advance(at), 0) or 0, 0
+  if source then
+    local missing = source.burst - source.advance(at)
+    spent = min(missing, source.burst, new.burst)
+    if spent == missing then fraction = fraction_of(source, new.period) end
+  end
+  if debt > 0 then fraction = fraction + fraction_of(debtor, new.period) end
+  if fraction >= new.period then spent, fraction = spent - 1, fraction - new.period end
+
+  if new.kind == 'b' then
+    new.restore(at, spent + debt, fraction)
+  elseif source and source.kind == 'l' and new.kind == 'l' then
+    new.take_calls_of(source, at)
+    new.debit(debt)
+  elseif source and new.kind == 'c' and is_like(source, new) then
+    new.restore(source.state())
+    new.lower_to(spent + debt)
+    new.debit(spent + debt - new.burst + new.advance(at))
+  else
+    new.clear(at)
+    new.debit(spent + debt)
+  end
+end
+
+local function refill_time(meter) return time_to_gain(meter.burst, 0, meter.count, meter.period) end
+
+-- Those of the `meters` that are kept beside the `own` limits, each with its expiry.
+local function counts_to_keep(meters, own, at)
+  local kept, refill = {}, 0
+  for _, new in ipairs(own) do refill = max(refill, refill_time(new)) end
+  for _, meter in ipairs(meters) do
+    local is_shown = false
+    for _, new in ipairs(own) do is_shown = is_shown or is_like(new, meter) and new.lack() >= meter.lack() end
+    if not is_shown then
+      meter.keep = meter.keep or min(at + max(refill, refill_time(meter), meter.wait(meter.burst)), EXACT - 1)
+      kept[#kept + 1] = meter
+    end
+  end
+  while #kept > MAX_KEPT do
+    local least = #kept
+    for index = #kept - 1, 1, -1 do
+      if spent_of(kept[index]) < spent_of(kept[least]) then least = index end
+    end
+    table.remove(kept, least)
+  end
+  return kept
+end
+
+-- Starts those of the `own` meters that are not among the `old` ones, as of the time `at`. Gives
+-- the counts that are kept from then on, of the old ones and of those `kept` before.
+local function change(own, old, kept, at)
+  local known, gone, changed, is_own, is_old = { unpack(old) }, {}, {}, {}, {}
   for _, meter in ipairs(own) do is_own[meter] = true end
-  for index, meter in ipairs(old) do
-    place[meter] = index
+  for _, meter in ipairs(old) do
+    is_old[meter] = true
     if not is_own[meter] then gone[#gone + 1] = meter end
   end
   for _, meter in ipairs(own) do
-    if not place[meter] then changed[#changed + 1] = meter end
+    if not is_old[meter] then changed[#changed + 1] = meter end
   end
-  if #own > 0 and #old > 0 and not (have_timing_of(own, old) and have_timing_of(old, own)) then
-    met_other_timing = true
+  local replaces = pair(changed, gone)
+  for _, meter in ipairs(kept) do
+    if meter.keep > at then known[#known + 1], gone[#gone + 1] = meter, meter end
   end
-  -- After `0/s` or `unlimited`, a limit follows one from before that.
-  local sources, keep = predecessors(changed, gone, #old > 0 and old or earlier), {}
-  for _, meter in ipairs(old) do
-    keep[meter] = stamp + meter.wait(meter.burst) + GRACE
-    meter.advance(at)
-  end
-  for _, meter in ipairs(earlier) do
-    meter.advance(at)
-    local owner = old[meter.owner]
-    if owner and not is_own[owner] and shows_too_little(owner, meter) then owner.has_missed = true end
-  end
+  -- A full key is the same as none.
+  if are_full(known, at) then known, gone, replaces = {}, {}, {} end
 
-  local aside, kept, is_followed, is_aside = {}, {}, {}, {}
-  local function set_aside(meter, owner, keep)
-    -- A log that can be long is stored once, however many limits follow it.
-    local is_stored = is_aside[meter] or is_own[meter] or meter.returns_as
-    if is_stored and meter.kind == 'l' and meter.count > LONG_LIST then return end
-    aside[#aside + 1], is_aside[meter] = keep_as(copy_of(meter), ASIDE, owner, keep), true
+  local debt_has_moved = {}
+  for _, new in ipairs(changed) do
+    local sources = sources_of(new, replaces[new], known)
+    local source = first_with_most(sources, spent_of)
+    sources[#sources + 1] = replaces[new]
+    take_over(new, source, first_with_most(sources, debt_of), at)
+    for _, meter in ipairs(sources) do debt_has_moved[meter] = true end
   end
-  for index, meter in ipairs(own) do
-    local source, before, returning = place[meter] and meter or sources[meter], {}, nil
-    for _, other in ipairs(earlier) do
-      if other.returns_as == meter and not (returning and returning.lack() > other.lack()) then returning = other end
-      if source and other.owner == place[source] then before[#before + 1] = other end
-    end
-    if source == meter then
-      for _, other in ipairs(before) do
-        local holds_back = other.role == CARRIED or other.role == SOURCE
-        if holds_back then kept[#kept + 1] = keep_as(copy_of(other), other.role, index, other.keep) end
-      end
-    elseif returning then
-      resume(meter, returning, source, at)
-      local held = still_held(meter, before, at)
-      -- One that has counted every grant waits for no other limit. As its own source it passes the
-      -- hold on to the next.
-      if held and not returning.has_missed and held.source.text ~= meter.text then held.source = meter end
-      hold_back(kept, meter, index, before, at, held)
-    elseif source then
-      local held = still_held(meter, before, at, take_over(meter, source, before, at))
-      hold_back(kept, meter, index, before, at, held)
-    else
-      meter.clear(at)
-    end
-    if source then
-      local ceiling = ceiling_for(meter, source, before, at)
-      if ceiling then kept[#kept + 1] = keep_as(ceiling, CEILING, index, at) end
-      is_followed[place[source] or source] = true
-      if source ~= meter and source ~= returning then set_aside(source, index, keep[source] or source.keep) end
-      for _, other in ipairs(before) do
-        if other.role == ASIDE and other.returns_as ~= meter then set_aside(other, index, other.keep) end
-      end
-    end
-  end
-
-  -- A limit that nothing takes over from can still come back.
   for _, meter in ipairs(gone) do
-    if not is_followed[place[meter]] then set_aside(meter, 0, keep[meter]) end
+    if debt_has_moved[meter] and meter.advance(at) < 0 then
+      meter.credit(-meter.advance(at))
+      meter.debit(0, true)
+    end
   end
-  for _, meter in ipairs(earlier) do
-    local is_taken = is_followed[meter.owner] or is_followed[meter] or meter.returns_as
-    if meter.role == ASIDE and not is_taken then set_aside(meter, 0, meter.keep) end
-  end
-  -- The largest bursts remember the most.
-  if #aside > MAX_ASIDE then sort_by(aside, function(meter) return { -meter.burst } end) end
-  local ends = all_full(aside, kept, own, at)
-  for index = 1, ends > now and min(#aside, MAX_ASIDE) or 0 do
-    kept[#kept + 1] = keep_as(aside[index], ASIDE, aside[index].owner, ends)
-  end
-  return kept
+  return counts_to_keep(gone, own, at)
 end

@@ -41,12 +41,14 @@ local function parts_of(own, at, extras, expires)
   if extras.block then
     parts[#parts + 1], expires = block_part(extras.block), max(expires, extras.block)
   end
-  for _, meter in ipairs(still_needed(extras, own, at)) do
-    add(tag_of(meter) .. ' +' .. meter.text, encode('<d', meter.keep), meter.save())
-    expires = max(expires, min(meter.keep, at + meter.wait(meter.burst)))
+  for _, meter in ipairs(extras) do
+    meter.advance(at)
+    -- The `x` keeps penstock 0.2 from refunding to it.
+    add(' k1x +' .. meter.text, encode('<d', meter.keep), meter.save())
+    expires = max(expires, meter.keep)
   end
   if parts.long then parts = in_stored_order(parts, #own) end
-  parts.named = #parts
+  parts.named, parts.leased = #parts, extras.leased
   if extras.line then
     add('', '', '', extras.line.list())
     parts.line = extras.line
@@ -59,6 +61,7 @@ local function head_of(parts, own, padding)
   local head = #own == 0 and own.plan or ''
   for index = 1, parts.named do head = head .. padding .. parts[index].name end
   head = (find(head, ',z', 1, true) and 'pk2' or 'pk1') .. head .. padding
+  if parts.leased then head = head .. ' h' .. digits(parts.leased) end
   -- Padded, the head is as long without a line as with one, and with the time a multiple of 16.
   if padding ~= '' then head = head .. string.rep(' ', (6 - #head) % 16 + (parts.line and 0 or 1)) end
   return head .. (parts.line and '!\n' or '\n')
@@ -171,10 +174,11 @@ end
 -- Stores the parts of a long value, and says whether the key is ours.
 local function store_long(key, parts, own, at, expires)
   local millis = (expires + -expires % 1000) / 1000
+  local meanwhile = digits(millis + 3600e3)
   -- An access list may forbid these. The true expiry is set last: if it has passed while this script
   -- ran, Redis deletes the key at once, and any later write would make a new one with holes in it.
   local patchable = values[key] and type(redis.pcall('SETRANGE', name, '0', '')) == 'number'
-    and type(redis.pcall('PEXPIREAT', name, digits(millis + 3600e3))) == 'number'
+    and type(redis.pcall('PEXPIREAT', name, meanwhile)) == 'number'
   if not patchable then
     local ours = store(key, whole_value(parts, own, at), expires)
     values[key] = nil
@@ -185,8 +189,8 @@ local function store_long(key, parts, own, at, expires)
   for _, part in ipairs(parts) do used = used + #part.bytes + (part.list and 17 * part.list.size or 0) end
   local writes, size = padded_value(parts, own, at, length > 2 * used)
   if writes.whole then
-    -- Made to size first, so that Redis reserves no room beyond it.
-    call('DEL', name)
+    -- Emptied and not deleted: in a slot that is migrating, a deleted key counts as moved away.
+    call('SET', name, '', 'PXAT', meanwhile)
     call('SETRANGE', name, digits(size - 1), '\0')
   end
   for index = 1, #writes, 2 do call('SETRANGE', name, digits(writes[index] - 1), writes[index + 1]) end

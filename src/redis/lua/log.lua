@@ -4,6 +4,9 @@
 
 -- No call rewrites more entries than this. Beyond it, neighbours are joined under the later expiry.
 local MAX_REWRITTEN = 256
+-- A log that is cut from a larger one copies its entries if they are no more than this. Else they
+-- are joined too, or quotas that take turns would copy them all at each turn.
+local MAX_COPIED = 4096
 
 local function log(count, period)
   -- `base` is the running total before the first entry, and `top` the one after the last.
@@ -140,19 +143,12 @@ local function log(count, period)
 
     lack = function() return top - base + debt end,
 
-    calls = function()
-      local list = listed(0, entries.size)
-      for index = 1, #list, 2 do list[index] = list[index] - period end
-      return list
-    end,
-
-    carry = function(old, at, skip)
+    -- Takes over another log's latest calls, without its debt.
+    take_calls_of = function(old, at)
       restore(old.state())
-      local owed = debt
-      -- The oldest tokens, beyond the new count, are no longer counted.
-      skip = max(top - base - count, skip)
-      if skip > 0 then drop_oldest(skip) end
-      if period ~= old.period then
+      local excess = top - base - count
+      if excess > 0 then drop_oldest(excess) end
+      if period ~= old.period or excess > 0 and entries.size > MAX_COPIED then
         local list = listed(0, entries.size)
         clear(at)
         for index = 1, #list, 2 do
@@ -162,7 +158,6 @@ local function log(count, period)
         end
       end
       debt, time = 0, at
-      debit(owed)
     end,
   }
 end

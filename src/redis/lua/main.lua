@@ -1,6 +1,10 @@
 -- Decides the groups of runs that the shortcut left.
 
 local FOREIGN, OFF_CALENDAR, OTHER_PLAN = -4, -5, -6
+-- A group's mode is 1 if it must store nothing, plus one of these for a key under another quota. By
+-- default the key moves to the caller's. Or the caller is told the key's plan, to call again under it.
+-- Or the runs act on the limits that are stored.
+local ASKS_FOR_PLAN, KEEPS_QUOTA = 2, 4
 
 -- Each quota's meters, which every key uses in turn.
 local quotas = {}
@@ -8,11 +12,11 @@ local quotas = {}
 -- After its head, a quota with a block or a calendar has a few numbers for each limit.
 local function quota_at(index)
   local argument = ARGV[index]
-  local age, queue, _, _, _, differ, pos = decode(QUOTA, argument)
+  local age, queue, _, _, _, pos = decode(QUOTA, argument)
   local last = find(argument, '\n', pos, true)
   local head = sub(argument, pos, last)
   local plan = string.match(head, ' q%x+') or ''
-  local meters = { head = head, limits = sub(head, 4, -2 - #plan), plan = plan, timings_differ = differ == 1 }
+  local meters = { head = head, limits = sub(head, 4, -2 - #plan), plan = plan }
   meters.age, meters.queue, meters.least_burst, pos = age, queue, EXACT, last + 1
   for _, limit, kind, count, period, burst, grid in string.gmatch(head, LIMIT) do
     local block, first, size, final, calendar = 0, 0, 0, 0, nil
@@ -37,23 +41,11 @@ local function group_end(run)
   return run
 end
 
--- When all the `meters` with steps will have been full for a whole window. Until then, a change to
--- other windows has to allow for what they spent before their last step.
-local function window_after(meters, time)
-  local last = 0
-  for _, meter in ipairs(meters) do
-    if lump_of(meter) > 0 then
-      last = max(last, (select(3, meter.locate(time + meter.wait(meter.burst)))))
-    end
-  end
-  return last
-end
-
 -- Opens the key and answers the group's runs. If it is to be stored, gives what `close` does.
-local function answer_group(run, dry, _, _, op, times, last, levels, _, tokens, argument)
+local function answer_group(run, dry, _, _, op, times, last, levels, mode, tokens, argument)
   at, extras = now, nil
   if text then
-    at, extras = open(own)
+    own, at, extras = open(own, mode == KEEPS_QUOTA)
   else
     for index = 1, #own do own[index].clear(now) end
   end
@@ -61,21 +53,18 @@ local function answer_group(run, dry, _, _, op, times, last, levels, _, tokens, 
   while true do
     local verdict, balance, wait, detail = decide(op, times, tokens, argument)
     all_granted = all_granted and verdict == times
-    local seen = (op == BOOK or op == REBOOK) and verdict == 1 and now + wait or now
+    local seen = op >= BOOK and op <= REBOOK and verdict == 1 and now + wait or now
     local blocked = extras and extras.block and max(extras.block - seen, 0) or 0
     -- Nobody reads the time to fill of an adjustment, and behind a line it takes work.
     if op < CHARGE or last == 1 or levels == 1 then
       local meters, time = outlook()
-      local to_fill = longest(meters, time, EXACT)
+      local to_fill = longest(meters, EXACT)
       local expires = (to_fill > 0 or meters ~= own) and time + to_fill or now
       reply[run] = encode(ANSWER, verdict, balance, expires - seen, wait, detail, blocked)
       if levels == 1 then reply[run] = reply[run] .. list_levels(meters, time, seen) end
       if last == 1 then
         last_run = run
         if dry or not changed then return end
-        if (own.timings_differ or met_other_timing) and (text or expires > now) then
-          expires = max(expires, window_after(meters, time))
-        end
         return close(own, at, extras, expires)
       end
     else
@@ -95,18 +84,14 @@ local function finish(key, value, expires)
     lengths[key] = nil
     return store(key, value, expires)
   end
-  if not text then return call('EXISTS', name) == 0 end
-  if value then
-    call('DEL', name)
-    values[key] = false
-  end
+  if not text then return emptied[key] or call('EXISTS', name) == 0 end
+  if value then values[key], lengths[key], emptied[key] = false, nil, true end
   return true
 end
 
--- A group's mode: 1 if it must store nothing, plus 2 if it acts on the plan that was last used.
 local function decide_group(run, dry, key, quota, op, times, last, levels, mode, tokens, argument)
   own = quotas[quota] or quota_at(quota)
-  local plan = start_reading(key) and mode >= 2 and string.match(text, '^pk[12][^\n]- q(%x+)')
+  local plan = start_reading(key) and mode - mode % 2 == ASKS_FOR_PLAN and string.match(text, '^pk[12][^\n]- q(%x+)')
   local refusal = plan and encode(ANSWER, OTHER_PLAN, 0, 0, 0, #plan, 0) .. plan
   if not refusal then
     local ok, value, expires =
@@ -127,12 +112,14 @@ local function decide_all(dry)
   end
 end
 
+local function whole_reply() return concat(reply) .. encode('<d', now) .. (met_long_value and '\1' or '') end
+
 -- A batch that is all or nothing is first tried without storing.
 if batch_kind == 'a' then
   decide_all(true)
-  if not all_granted then return concat(reply) end
+  if not all_granted then return whole_reply() end
   reply, values = {}, {}
 end
 decide_all(false)
-local seen = (met_other_timing and 1 or 0) + (met_long_value and 2 or 0)
-return concat(reply) .. (seen > 0 and string.char(seen) or '')
+for key in pairs(emptied) do call('DEL', KEYS[key]) end
+return whole_reply()

@@ -2,18 +2,18 @@
 -- It needs no meter, which halves its time. Every other run is left to `main.lua`.
 if batch_kind == 'p' then
   local known, count, period, burst, head
-  local all_done, starts_group = true, true
+  -- A key's runs are adjacent, and keep their order: once one is left, so are the rest.
+  local left_key
 
   for run = 1, run_count do
     local key, quota, op, times, last, levels, _, tokens = decode(RUN, runs, (run - 1) * RUN_BYTES + 2)
     if quota ~= known then
       local pos
-      _, _, count, period, burst, _, pos = decode(QUOTA, ARGV[quota])
+      _, _, count, period, burst, pos = decode(QUOTA, ARGV[quota])
       known, head = quota, sub(ARGV[quota], pos)
     end
-    local value, usual = values[key], op == TAKE and tokens > 0 and tokens <= burst and starts_group
+    local value, usual = values[key], op == TAKE and tokens > 0 and tokens <= burst and key ~= left_key
     local spent, rest, stamp = 0, 0, now
-    starts_group = last == 1
 
     if usual and value then
       usual = #value == #head + 24 and sub(value, 1, -25) == head
@@ -35,12 +35,15 @@ if batch_kind == 'p' then
         local answer = encode(ANSWER, granted, balance, to_fill, wait, 0, 0)
         if levels == 1 then
           local next = time_to_gain(spent > burst and spent - burst + 1 or 1, rest, count, period)
-          answer = answer .. encode('<dddd', now, burst - spent, next, to_fill)
+          answer = answer .. encode('<ddddd', now, burst - spent, next, to_fill, spent)
         end
         reply[run] = answer
       end
     end
-    all_done = all_done and reply[run]
+    if not reply[run] then left_key = key end
   end
-  if all_done then return table.concat(reply) end
+  if not left_key then
+    reply[run_count + 1] = encode('<d', now)
+    return table.concat(reply)
+  end
 end

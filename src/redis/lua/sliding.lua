@@ -1,5 +1,5 @@
 -- The sliding window counter. Debt is a current count above the limit.
-local function sliding(count, period, locate, start_of, longest_window)
+local function sliding(count, period, locate, start_of)
   local previous, current, time, window, starts, ends
 
   local function restore(at, new_previous, new_current)
@@ -69,16 +69,12 @@ local function sliding(count, period, locate, start_of, longest_window)
       end
     end,
 
-    -- Each window keeps its tokens. Those that do not fit are the oldest.
-    carry = function(old, at, skip)
-      local balance = old.advance(at)
-      local spent = min(old.burst - skip - max(balance, 0), count) + max(-balance, 0)
-      restore(old.state())
+    -- Forgets the oldest tokens, until no more than `spent` count.
+    lower_to = function(spent)
       current = min(current, spent)
       previous = min(previous, (muldiv(spent - current, ends - starts, ends - time)))
     end,
 
     lack = function() return current + previous * (ends - time) / (ends - starts) end,
-    calls = function() return { starts - longest_window, previous, starts, current } end,
   }
 end
