@@ -27,6 +27,13 @@ pub(crate) trait Operation: Work {
     /// Whether it decides on a call. Those that do choose the key's quota; others use its last.
     const DECIDES: bool = false;
 
+    /// Whether it settles an earlier grant. The plan that it names then applies only to a key that
+    /// has no limits in force, so that it moves no key back to an old plan.
+    const SETTLES: bool = false;
+
+    /// Whether the bucket forgets the counts that it keeps from earlier quotas.
+    const RESETS: bool = false;
+
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output;
 
     /// Whether it can change a bucket, and so may need a slot for a new key.

@@ -14,7 +14,7 @@ use crate::model::error::Error;
 use crate::raw::epoch;
 use crate::raw::slot::Word;
 use crate::sync::{Arc, AtomicU64, LOOM, Relaxed, lost_race};
-use crate::table::{Contents, Key, Lookup, State, StoredKey, Table};
+use crate::table::{Arrival, Contents, Converted, Key, Lookup, State, StoredKey, Table};
 
 const PERMITS: u64 = u32::MAX as u64;
 const SECOND: u64 = 1_000_000_000;
@@ -78,6 +78,8 @@ fn stamp(now: u64) -> u64 {
 impl Contents for Counts {
     type Rule = ();
     type Heap = Infallible;
+    type Kept = ();
+    type Change<'a> = ();
     type Floor = ();
     type Deferred = ();
 
@@ -99,10 +101,13 @@ impl Contents for Counts {
         word.is_some_and(|word| word & PERMITS == 0 && word <= stamp(since))
     }
 
+    fn change<'a>(&self, _: &'a Arc<()>, (): &'a (), _: bool) {}
+
     fn convert(
         &self,
+        (): &mut (),
         from: State<'_, Self>,
-        _: (&(), &[AtomicU64]),
+        _: Converted<'_, Self>,
         (): &mut (),
     ) -> Word<Infallible> {
         std::mem::replace(from.word, Word::GONE)
@@ -243,10 +248,12 @@ impl<K: Key> InFlightLimiter<K> {
             return false;
         }
         probe.prepare();
-        let now = (word >> 32) * SECOND;
-        shard.insert(&mut probe, (None, self.table.seat()), now, |_| {
-            Word::packed(word)
-        });
+        let arrival = Arrival {
+            own_rule: None,
+            reservation: self.table.reserve(),
+            is_from_floor: false,
+        };
+        shard.insert(&mut probe, arrival, |_| Word::packed(word));
         true
     }
 

@@ -24,7 +24,7 @@ mod snapshot;
 pub(crate) mod stock;
 #[cfg(feature = "std")]
 mod stripes;
-#[cfg(feature = "std")]
+#[cfg(feature = "redis")]
 pub(crate) mod timings;
 mod unkeyed;
 #[cfg(feature = "std")]

@@ -6,13 +6,13 @@
 use super::account::{Mode, OpenAccount};
 use super::driver::Operation;
 use crate::clock::Timeline;
-use crate::model::change::Change;
+use crate::model::bucket::Bucket;
 use crate::model::decision::{Decision, Denied, Reason, in_registers};
 use crate::model::error::Error;
 use crate::model::limits::{Limits, Refund};
 use crate::model::packed::Work;
 use crate::model::quota::Quota;
-use crate::model::rule::{Rule, Scope};
+
 use crate::model::standing::Standing;
 
 /// Takes a cost if it fits.
@@ -214,11 +214,24 @@ operation! {
     |account| account.give_back(refund),
 }
 
-operation! {
-    /// Fills the bucket, and lifts any block.
-    Reset() -> (), writes: true,
-    |limits| limits.fill(),
-    |account| account.reset(),
+/// Fills the bucket, and lifts any block.
+pub(crate) struct Reset();
+
+impl Work for Reset {
+    type Output = ();
+
+    fn run(&mut self, limits: &mut impl Limits) -> Option<()> {
+        limits.fill();
+        Some(())
+    }
+}
+
+impl Operation for Reset {
+    const RESETS: bool = true;
+
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) {
+        account.reset();
+    }
 }
 
 operation! {
@@ -229,10 +242,10 @@ operation! {
 }
 
 operation! {
-    /// How much would be forgotten with the bucket. `None` if it has waiters.
-    Spent() -> Option<u128>, writes: false,
-    |limits| Some(limits.spent()),
-    |account| (!account.has_waiters()).then(|| account.bucket.spent(account.rule, account.now)),
+    /// A copy of the bucket, without its waiters.
+    CopyBucket() -> Bucket, writes: false,
+    |limits| Bucket::copy_of(limits),
+    |account| account.bucket.clone(),
 }
 
 /// Runs a closure on the account, which is made for the purpose if the state is packed.
@@ -253,38 +266,5 @@ impl<R, F: FnMut(&mut OpenAccount<'_>) -> R, const DECIDES: bool> Operation for 
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> R {
         self.0(account)
-    }
-}
-
-/// How the bucket would stand under another rule, unless it has a quota of its own.
-pub(crate) struct ReportUnder<'a>(pub(crate) &'a Rule, pub(crate) &'a Timeline);
-
-impl Work for ReportUnder<'_> {
-    type Output = Standing;
-
-    fn run(&mut self, limits: &mut impl Limits) -> Option<Standing> {
-        let mut standing = Standing::default();
-        limits.report(0, &mut standing);
-        self.0
-            .limits()
-            .eq(limits.rule().limits())
-            .then_some(standing)
-    }
-}
-
-impl Operation for ReportUnder<'_> {
-    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Standing {
-        let (mut standing, rule, time) = (Standing::default(), self.0, self.1);
-        account.report(&mut standing);
-        if account.rule.scope != Scope::Key {
-            let (mut bucket, now) = (account.bucket.clone(), time.moment(account.now.mono, true));
-            Change::new(account.rule, rule).apply(&mut bucket, now);
-            bucket.report(rule, now, account.queued(), &mut standing);
-        }
-        standing
-    }
-
-    fn writes(&self) -> bool {
-        false
     }
 }

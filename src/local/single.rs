@@ -4,8 +4,8 @@
 //! gets a new slot, and the state moves there as it does when a table's shard is rebuilt. The first
 //! slot is part of the limiter itself, which saves an allocation and a guard.
 
-use alloc::borrow::Cow;
 use alloc::boxed::Box;
+use alloc::vec::Vec;
 
 use super::account::{Account, Wakeups};
 use super::driver::{self, Miss, Operation};
@@ -13,13 +13,14 @@ use crate::clock::Timeline;
 use crate::model::bucket::Bucket;
 use crate::model::change::Change;
 use crate::model::error::Error;
+use crate::model::kept::Kept;
 use crate::model::limits::Limits;
 use crate::model::quota::Quota;
 use crate::model::rule::{Rule, Scope};
 use crate::raw::directory::Directory;
 use crate::raw::epoch;
 use crate::raw::slot::{Cell, Slot, Word};
-use crate::sync::{AtomicU64, Mutex, OnceLock};
+use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, OnceLock};
 
 pub(crate) struct Single {
     first: RuledSlot,
@@ -38,7 +39,8 @@ struct RuledSlot {
 /// The slot of the latest quota, as the only shard of a directory.
 struct Later {
     slots: Directory<RuledSlot, 1>,
-    changing: Mutex<()>,
+    /// The counts that the bucket keeps from earlier quotas. A change holds the lock throughout.
+    kept: Mutex<Vec<Kept>>,
 }
 
 impl RuledSlot {
@@ -85,7 +87,7 @@ impl Single {
                 bucket.limits(&first.rule, now).each(true, |_, _, balance| {
                     balance.debit(balance.burst().saturating_sub(tokens));
                 });
-                Account::word_for(Cow::Owned(bucket), &first.rule, now, &first.rest)
+                Account::word_for(bucket, &first.rule, now, &first.rest)
             }
         };
         first.cell.put(word);
@@ -95,6 +97,9 @@ impl Single {
 
     #[inline(always)]
     pub(crate) fn run<O: Operation>(&self, mut operation: O) -> O::Output {
+        if O::RESETS {
+            return self.run_again(operation, Miss::NotTried);
+        }
         match driver::first_try(
             (&self.first.cell, || &self.first.rest),
             &self.first.rule,
@@ -119,6 +124,9 @@ impl Single {
         miss: Miss,
         wakeups: &mut Wakeups,
     ) -> O::Output {
+        // Held meanwhile, so that no change keeps a count from before the reset.
+        let mut kept = (self.later.get().filter(|_| O::RESETS)).map(|later| later.kept.lock());
+        kept.iter_mut().for_each(|kept| kept.clear());
         let guard = core::cell::OnceCell::new();
         let mut slot = &self.first;
         loop {
@@ -141,6 +149,18 @@ impl Single {
         }
     }
 
+    fn later(&self) -> &Later {
+        self.later.get_or_init(|| {
+            let (slots, kept) = (Directory::new(), Mutex::new(Vec::new()));
+            Box::new(Later { slots, kept })
+        })
+    }
+
+    /// The counts that the bucket keeps from earlier quotas. The quota stays as it is meanwhile.
+    pub(crate) fn kept(&self) -> MutexGuard<'_, Vec<Kept>> {
+        self.later().kept.lock()
+    }
+
     /// Changes the quota, and if `start` is given, the time from which its windows count.
     pub(crate) fn set_quota(
         &self,
@@ -149,11 +169,7 @@ impl Single {
         wakeups: &mut Wakeups,
     ) -> Result<(), Error> {
         quota.validate()?;
-        let later = self.later.get_or_init(|| {
-            let (slots, changing) = (Directory::new(), Mutex::new(()));
-            Box::new(Later { slots, changing })
-        });
-        let (changing, guard) = (later.changing.lock(), epoch::pin());
+        let (later, mut kept, guard) = (self.later(), self.kept(), epoch::pin());
         let latest = later.slots.get(0, 0, &guard);
         let old = latest.map_or(&self.first, |shard| shard);
         let now = self.time.moment(self.time.now_exact(), quota.is_aligned());
@@ -163,17 +179,17 @@ impl Single {
             now,
             start.unwrap_or(old.rule.start),
         )?);
+        let old_rule = Arc::new(old.rule.clone());
         let mut migrate = |new: &RuledSlot| {
-            let change = Change::new(&old.rule, &new.rule);
-            old.slot()
-                .move_to((new.slot(), 0), old.rule.width() == Some(1), |mut word| {
-                    Account::convert(
-                        (&mut word, &old.rest),
-                        (&change, &new.rest),
-                        &self.time,
-                        wakeups,
-                    )
-                });
+            let mut change = Change::new(&old_rule, &new.rule, now.mono, false);
+            let before = core::mem::take(&mut *kept);
+            let convert = |mut word| {
+                let (from, to) = ((&mut word, &old.rest[..]), (&mut change, &new.rest[..]));
+                let (word, counts) = Account::convert(from, &before, to, &self.time, wakeups);
+                *kept = counts.into_vec();
+                word
+            };
+            (old.slot()).move_to((new.slot(), 0), old.rule.width() == Some(1), convert);
         };
         match latest {
             Some(shard) => {
@@ -192,7 +208,7 @@ impl Single {
                     .for_each(|new| migrate(new));
             }
         }
-        drop((changing, guard));
+        drop((kept, guard));
         later.slots.garbage.collect(16 * size_of::<RuledSlot>());
         Ok(())
     }

@@ -1,202 +1,233 @@
 //! Moving a bucket from one quota to another.
 //!
-//! Over any run of changes, a bucket must get no more than the largest burst and the highest rate
-//! among them allow, and no less than the strictest quota would give alone. So:
-//!
-//! 1. An unchanged limit keeps its state. Any other [takes over](super::carry) what its predecessor
-//!    had spent.
-//! 2. That can lose something: what was spent beyond a smaller burst, or when it was spent. The old
-//!    limit is then set aside, and charged with every grant.
-//! 3. If that limit comes back, it resumes its own state.
-//! 4. Until then, a raise gives no more than it has left.
-//! 5. Where a window or a log is involved, grants also have to fit a [ceiling](super::ceiling).
-//!
-//! A token bucket that is set aside refills at the highest rate that has followed it. It and a
-//! ceiling are kept until their successor has spent as much. Where a window or a log is involved, the
-//! limits that are set aside stay until all would have been full, since a long window goes on counting
-//! what a short one has freed.
+//! - A limit that replaces another starts with what the key had spent, up to its own burst, and
+//!   with its debt. One that is added starts full, and so does one that replaces a window or a log
+//!   with a longer period.
+//! - The replaced limit's count is [kept](super::kept) until both would have refilled. A limit of
+//!   the same kind and period that comes by then goes on from it.
 
-use alloc::vec::Vec;
+use core::cmp::{Ordering, Reverse};
 
+use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
 use super::algorithm::TOKEN;
 use super::bucket::Bucket;
-use super::carry::{Carry, adopt};
-use super::ceiling::ceiling;
-use super::earlier::{Earlier, Role, largest, token_bucket};
+use super::kept::{Keeper, Kept, KeptCounts, MAX_KEPT};
 use super::meter::{Meter, State};
-use super::quota::{Limit, MAX_LIMITS, nearest};
+use super::quota::{Kind, Limit, MAX_LIMITS};
 use super::rule::Rule;
 use super::time::Now;
+use crate::sync::Arc;
 
-/// The most limits that are kept aside for each present one.
-const MAX_ASIDE: usize = 16;
-
+/// A change from one rule to another, for one bucket or for many.
 pub(crate) struct Change<'a> {
-    pub(crate) old: &'a Rule,
-    pub(crate) new: &'a Rule,
-    /// For each new limit, the old one that it continues.
-    predecessors: SmallVec<[Option<usize>; MAX_LIMITS]>,
+    old: &'a Rule,
+    new: &'a Rule,
+    /// For each new limit, the place of the old one that it replaces.
+    replaces: [Option<u8>; MAX_LIMITS],
+    /// When the change began. Expiries count from it, so that the keys of a table share theirs.
+    began: u64,
+    /// The longest that a new limit takes to refill.
+    refill: u64,
+    keeper: Keeper,
+}
+
+/// What one limit, present or kept, has counted.
+struct Count<'a> {
+    meter: &'a Meter,
+    state: State,
+    /// Up to the burst, and beyond it, in [`TOKEN`]s.
+    spent: u128,
+    debt: u128,
+    /// Whether a new limit has taken its debt over.
+    is_debt_moved: bool,
+    kept: Option<&'a Kept>,
+}
+
+impl<'a> Count<'a> {
+    fn new(meter: &'a Meter, mut state: State, kept: Option<&'a Kept>, now: Now) -> Self {
+        let all = meter.spent(&mut state, now);
+        let spent = all.min(u128::from(meter.limit.burst()) * TOKEN);
+        Self {
+            meter,
+            state,
+            spent,
+            debt: all - spent,
+            is_debt_moved: false,
+            kept,
+        }
+    }
+
+    fn limit(&self) -> &Limit {
+        &self.meter.limit
+    }
 }
 
 impl<'a> Change<'a> {
-    pub(crate) fn new(old: &'a Rule, new: &'a Rule) -> Self {
-        let predecessors = new.quota().predecessors(&old.quota());
+    /// A change that begins at the time `began`, and may be applied to many buckets.
+    pub(crate) fn new(old: &'a Arc<Rule>, new: &'a Rule, began: u64, is_for_many: bool) -> Self {
         Self {
             old,
             new,
-            predecessors,
+            replaces: pair(old, new),
+            began,
+            refill: new.limits().map(Limit::refill_nanos).fold(0, u64::max),
+            keeper: Keeper::new(old.clone(), is_for_many),
         }
     }
 
-    /// Whether [`Change::apply`] needs the wall clock's time, for a bucket with no earlier limits.
-    pub(crate) fn is_aligned(&self) -> bool {
-        self.old.is_aligned || self.new.is_aligned
+    pub(crate) fn old_rule(&self) -> &'a Rule {
+        self.old
     }
 
-    pub(crate) fn apply(&self, bucket: &mut Bucket, now: Now) {
-        bucket.forget_spent_earlier(self.old, now);
-        let mut earlier = bucket.take_earlier();
-        let old = self.old.meters().iter().zip(bucket.states.drain(..));
-        let old = old.enumerate().map(|(index, (meter, state))| {
-            let mut old = Earlier {
-                role: Role::SetAside(meter.limit),
-                meter: meter.clone(),
-                state,
-                successor: Some(index),
-                until: 0,
-                has_missed: false,
-            };
-            old.has_missed = shows_too_little(&old, &mut earlier, now);
-            old
-        });
-        let mut old: SmallVec<[Earlier; 1]> = old.collect();
+    pub(crate) fn new_rule(&self) -> &'a Rule {
+        self.new
+    }
 
-        let (mut kept, mut all_full) = (Vec::new(), 0);
-        for (index, &from) in self.predecessors.iter().enumerate() {
-            let meter = &self.new.meters()[index];
-            let mut dropped;
-            let old = match from {
-                Some(at) => Some(&mut old[at]),
-                None => {
-                    dropped = nearest_aside(&meter.limit, &earlier);
-                    dropped.as_mut()
-                }
-            };
-            let mut state = self.start(index, (old, &mut earlier), &mut kept, now);
-            if !self.old.limits().any(|old| old.same_state(&meter.limit)) {
-                all_full = all_full.max(meter.full_at(&mut state, now));
-            }
+    /// Puts `bucket` under the new rule, and gives the counts to keep in place of `kept`. `now` has
+    /// its wall time.
+    pub(crate) fn apply(&mut self, bucket: &mut Bucket, kept: &[Kept], now: Now) -> KeptCounts {
+        let present = self.old.meters().iter().zip(bucket.states.drain(..));
+        let mut counts = ArrayVec::<_, { MAX_LIMITS + MAX_KEPT }>::new();
+        counts.extend(present.map(|(meter, state)| Count::new(meter, state, None, now)));
+        let kept = kept.iter().filter(|kept| now.mono < kept.until());
+        counts.extend(kept.map(|kept| Count::new(kept.meter(), kept.state(), Some(kept), now)));
+        // A full key is the same as none.
+        if counts.iter().all(|count| count.spent == 0) {
+            bucket.states = Bucket::full(self.new, now).states;
+            return KeptCounts::new();
+        }
+        let mut shown = ArrayVec::<_, MAX_LIMITS>::new();
+        for (meter, replaced) in self.new.meters().iter().zip(self.replaces) {
+            let mut state = start(meter, replaced.map(usize::from), &mut counts, now);
+            shown.push((&meter.limit, meter.spent(&mut state, now)));
             bucket.states.push(state);
         }
-
-        // A limit that nothing takes over from can still come back.
-        let is_dropped = |it: &Earlier| {
-            (it.successor.is_none() || !self.predecessors.contains(&it.successor))
-                && it.limit().is_some_and(|limit| !self.continues(limit))
-        };
-        let old = old.into_iter().filter(is_dropped);
-        earlier.retain(is_dropped);
-        earlier.extend(old.map(|old| set_aside(old, now)));
-        earlier.iter_mut().for_each(|it| it.successor = None);
-        kept.extend(largest(earlier, MAX_ASIDE));
-        keep_together(&mut kept, all_full);
-        bucket.set_earlier(kept);
-        bucket.forget_spent_earlier(self.new, now);
+        let mut ranked = SmallVec::<[_; MAX_KEPT + 1]>::new();
+        for (index, count) in counts.into_iter().enumerate() {
+            let all = count.spent + if count.is_debt_moved { 0 } else { count.debt };
+            if !(shown.iter()).any(|&(new, spent)| spent >= all && new.is_like(count.limit())) {
+                ranked.push((all, self.keep(index, count, now)));
+            }
+        }
+        while ranked.len() > MAX_KEPT {
+            let least = (0..ranked.len()).min_by_key(|&at| (ranked[at].0, Reverse(at)));
+            ranked.remove(least.unwrap_or(0));
+        }
+        ranked.into_iter().map(|(_, kept)| kept).collect()
     }
 
-    /// The state of the new limit at `index`, which follows `old`. It adds its earlier limits to `kept`.
-    fn start(
-        &self,
-        index: usize,
-        (old, earlier): (Option<&mut Earlier>, &mut [Earlier]),
-        kept: &mut Vec<Earlier>,
-        now: Now,
-    ) -> State {
-        let (meter, start) = (&self.new.meters()[index], self.new.start);
-        let Some(old) = old else {
-            return meter.full(now);
-        };
-        let carry = Carry {
+    /// `count`, which if it is a present limit's has the place `index`, as it is kept from now on.
+    fn keep(&mut self, index: usize, count: Count<'_>, now: Now) -> Kept {
+        let Count {
             meter,
-            index,
-            start,
-            now,
+            mut state,
+            kept,
+            is_debt_moved,
+            ..
+        } = count;
+        if is_debt_moved {
+            state = meter.adopt(&meter.usage(&mut state, now).without_debt(), now);
+        }
+        match kept {
+            Some(kept) if is_debt_moved => kept.with_state(state, now),
+            Some(kept) => kept.clone(),
+            None => {
+                let refill = self.refill.max(meter.limit.refill_nanos());
+                let full_at = meter.full_at(&mut state, now);
+                let until = match full_at - now.mono <= refill {
+                    true => self.began.saturating_add(refill),
+                    false => full_at,
+                };
+                self.keeper.keep(index, state, now, until)
+            }
+        }
+    }
+}
+
+/// The first state of a new limit, which replaces the one of `counts` at the place `replaced`.
+fn start(meter: &Meter, replaced: Option<usize>, counts: &mut [Count<'_>], now: Now) -> State {
+    let new = &meter.limit;
+    if let Some(old) = replaced.map(|at| &mut counts[at])
+        && old.limit().same_state(new)
+    {
+        // A log's state depends on nothing but its limit, and is quicker to copy than to list.
+        return match meter.is_log() {
+            true => old.state.clone(),
+            false => meter.adopt(&old.meter.usage(&mut old.state, now), now),
         };
-        let mut state = carry.first_state(old, earlier, kept);
-        kept.extend(ceiling((meter, index), old, earlier, now));
-        let before = earlier.iter().filter(|it| it.successor == old.successor);
-        let mut aside: Vec<_> = before.filter(|it| it.limit().is_some()).cloned().collect();
-        let are_alike = aside.iter().all(|it| it.meter.has_timing_of(meter));
-        if !are_alike || !is_covered(old, (meter, &mut state), now) {
-            aside.push(set_aside(old.clone(), now));
-        }
-        kept.extend(follow(aside, (meter, index), now));
-        state
     }
-
-    /// Whether the new rule has `limit`.
-    fn continues(&self, limit: &Limit) -> bool {
-        self.new.limits().any(|new| new.same_state(limit))
-    }
-}
-
-/// What a `new` limit takes over from after `unlimited`, which has no limit to follow.
-fn nearest_aside(new: &Limit, earlier: &[Earlier]) -> Option<Earlier> {
-    let limits: Vec<_> = earlier.iter().map(|it| it.meter.limit).collect();
-    nearest(new, &limits).map(|at| Earlier {
-        // None of the others counts as coming before it.
-        successor: Some(0),
-        ..earlier[at].clone()
-    })
-}
-
-/// Whether the `old` limit's state leaves out grants from before its time: those that another limit
-/// holds back, or those that its burst was too small for.
-fn shows_too_little(old: &Earlier, earlier: &mut [Earlier], now: Now) -> bool {
-    let most = u128::from(old.meter.limit.burst()) * TOKEN;
-    let mut before = earlier
-        .iter_mut()
-        .filter(|it| it.successor == old.successor);
-    before.any(|other| match other.role {
-        Role::Source => !old.is(&other.meter.limit),
-        Role::SetAside(_) => other.meter.has_timing_of(&old.meter) && other.spent(now) > most,
-        Role::Ceiling | Role::Carried => false,
-    })
-}
-
-/// Whether the `new` limit shows all that the `old` one knows.
-fn is_covered(old: &mut Earlier, (new, state): (&Meter, &mut State), now: Now) -> bool {
-    old.meter.has_timing_of(new) && old.spent(now) <= new.open(state, now, false, |b| b.spent())
-}
-
-fn set_aside(mut old: Earlier, now: Now) -> Earlier {
-    old.until = old.full_at(now);
-    old
-}
-
-/// Keeps the limits that are set aside as long as any of them or any hold, and at least `until` then.
-fn keep_together(list: &mut [Earlier], until: u64) {
-    let others = list.iter().filter(|it| it.role != Role::Ceiling);
-    let until = others.map(|it| it.until).fold(until, u64::max);
-    (list.iter_mut().filter(|it| it.limit().is_some())).for_each(|it| it.until = until);
-}
-
-/// The limits `aside`, now that the `new` one at `index` follows them.
-fn follow(
-    mut aside: Vec<Earlier>,
-    (new, index): (&Meter, usize),
-    now: Now,
-) -> impl Iterator<Item = Earlier> {
-    aside.retain(|it| !it.is(&new.limit));
-    largest(aside, MAX_ASIDE).into_iter().map(move |mut it| {
-        if it.meter.is_smooth() {
-            let own = it.meter.limit;
-            let faster = token_bucket(own.burst(), [&own, &new.limit]);
-            (it.state, it.meter) = (adopt(&faster, &it.usage(now), now), faster);
+    let like = (0..counts.len()).filter(|&at| counts[at].limit().is_like(new));
+    let mut sources: SmallVec<[usize; 4]> = like.collect();
+    sources.extend(replaced.filter(|&at| {
+        let old = counts[at].limit();
+        let both_are = |kind| old.family() == kind && new.family() == kind;
+        // A month's count does not say how much of it was spent today.
+        let says_nothing = old.family() != Kind::Bucket
+            && new.period_nanos() < old.period_nanos()
+            && !both_are(Kind::Log);
+        both_are(Kind::Bucket) || sources.is_empty() && !says_nothing
+    }));
+    let mut debt = 0;
+    for at in sources.iter().copied().chain(replaced) {
+        if new.count() > 0 && counts[at].debt > 0 {
+            debt = debt.max(counts[at].debt);
+            // One that is too deep for this limit stays with the old count as well.
+            counts[at].is_debt_moved |= counts[at].debt <= u128::from(new.max_debt()) * TOKEN;
         }
-        it.successor = Some(index);
-        it
-    })
+    }
+    let source = sources
+        .into_iter()
+        .min_by_key(|&at| Reverse(counts[at].spent));
+    let mut state = meter.full(now);
+    meter.open(&mut state, now, true, |balance| {
+        let spent = match source.map(|at| &mut counts[at]) {
+            Some(old) if old.limit().is_like(new) || old.meter.is_log() && meter.is_log() => {
+                balance.adopt(&old.meter.usage(&mut old.state, now).without_debt());
+                balance.spent()
+            }
+            Some(old) => old.spent.min(u128::from(new.burst()) * TOKEN),
+            None => 0,
+        };
+        balance.spend_up_to(spent + debt);
+    });
+    state
+}
+
+/// Which limit each new one replaces, one to one: unchanged limits first, then like ones, and then
+/// the nearest periods.
+fn pair(old: &Rule, new: &Rule) -> [Option<u8>; MAX_LIMITS] {
+    let limits = |(to, from): (u8, u8)| {
+        (
+            &new.meters()[usize::from(to)].limit,
+            &old.meters()[usize::from(from)].limit,
+        )
+    };
+    let rank = |pair| {
+        let (new, old) = limits(pair);
+        let (a, b) = (
+            u128::from(new.period_nanos()),
+            u128::from(old.period_nanos()),
+        );
+        (
+            (!new.same_state(old), !new.is_like(old)),
+            a.max(b),
+            a.min(b),
+        )
+    };
+    let nearer = |&a: &(u8, u8), &b: &(u8, u8)| -> Ordering {
+        let ((a, a_long, a_short), (b, b_long, b_short)) = (rank(a), rank(b));
+        a.cmp(&b).then((a_long * b_short).cmp(&(b_long * a_short)))
+    };
+    let places = |rule: &Rule| 0..rule.meters().len() as u8;
+    let mut replaces = [None; MAX_LIMITS];
+    loop {
+        let unpaired = places(new).filter(|&to| replaces[usize::from(to)].is_none());
+        let pairs = unpaired.flat_map(|to| places(old).map(move |from| (to, from)));
+        match (pairs.filter(|&(_, from)| !replaces.contains(&Some(from)))).min_by(nearer) {
+            Some((to, from)) => replaces[usize::from(to)] = Some(from),
+            None => return replaces,
+        }
+    }
 }

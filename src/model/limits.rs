@@ -281,12 +281,11 @@ impl<'a> Refund<'a> {
         }
     }
 
-    pub(super) fn pay(&self, meter: &Meter, balance: &mut dyn Balance, now: Now) {
+    fn pay(&self, meter: &Meter, balance: &mut dyn Balance, now: Now) {
         let mut grant = Grant {
             date: meter.time(self.date),
             deficit: self.cost,
             full_at: u64::MAX,
-            is_carried: false,
         };
         if let Some(standing) = self.standing {
             let full_at = |limit: &LimitStanding, at: u64| at.saturating_add(limit.full.nanos());
@@ -300,8 +299,6 @@ impl<'a> Refund<'a> {
             } else if (standing.iter()).all(|then| full_at(then, standing.at) <= now.mono) {
                 // The quota has changed, and under the old one the grant costs nothing by now.
                 return;
-            } else {
-                grant.is_carried = true;
             }
         }
         balance.give_back(grant, self.tokens.min(self.cost));

@@ -3,8 +3,8 @@
 //! This is the only file that lists the algorithms.
 
 use super::algorithm::{
-    Balance, Base, Calls, Counts, Dates, Log, LongLog, ShortLog, Sliding, Smooth, Steps,
-    TokenBucket, Usage, Windows, newest,
+    Balance, Base, Counts, Log, LongLog, ShortLog, Sliding, Smooth, Steps, TokenBucket, Usage,
+    Windows,
 };
 use super::quota::{Kind, Limit};
 use super::time::Now;
@@ -105,60 +105,9 @@ impl Meter {
         )
     }
 
-    pub(crate) fn has_steps(&self) -> bool {
-        matches!(self.algorithm, Algorithm::Stepped(_))
-    }
-
     #[inline(always)]
     pub(crate) fn is_log(&self) -> bool {
         matches!(self.algorithm, Algorithm::Log(_))
-    }
-
-    /// The time since its last step, if it gains its tokens in steps.
-    pub(crate) fn since_step(&self, now: Now) -> Option<u64> {
-        match &self.algorithm {
-            Algorithm::Stepped(bucket) => Some(bucket.refill.windows.age(self.time(now))),
-            _ => None,
-        }
-    }
-
-    /// Whether what is spent comes back at the same times under `other`, rates apart.
-    pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
-        self.limit.has_timing_of(&other.limit)
-    }
-
-    /// Whether it gains its tokens in steps, and may have been short of some before the last.
-    pub(crate) fn may_have_spent_last_window(&self, state: &State, now: Now) -> bool {
-        matches!((&self.algorithm, state), (Algorithm::Stepped(bucket), State::Base(base))
-            if !bucket.was_full_before_step(*base, self.time(now)))
-    }
-
-    /// The last `spent` of its `usage`, as calls that were made no later than the real ones were.
-    pub(crate) fn earliest_calls(&self, usage: &Usage, spent: u128, now: Now) -> Calls {
-        let (count, burst) = (self.limit.count().max(1), self.limit.burst());
-        let period = self.limit.period_nanos();
-        // No window of a calendar is an eighth longer than the mean.
-        let window = period + self.limit.calendar().map_or(0, |_| period / 8);
-        let age = match (&usage.dates, self.since_step(now)) {
-            (Dates::Entries(entries), _) => return newest(entries, spent),
-            (
-                &Dates::Windows {
-                    previous,
-                    current,
-                    age,
-                    ..
-                },
-                _,
-            ) => {
-                return newest(&[(age + window, previous), (age, current)], spent);
-            }
-            // A bucket has refilled whatever was spent longer ago than it takes to fill.
-            (Dates::Unknown, Some(age)) => age + (burst - 1) / count * window,
-            (Dates::Unknown, None) => {
-                (u128::from(burst) * u128::from(period)).div_ceil(count.into()) as u64
-            }
-        };
-        newest(&[(age, u64::MAX)], spent)
     }
 
     /// The words that its usual states take. `None` for a long log.
@@ -178,6 +127,23 @@ impl Meter {
         };
         self.open(&mut state, now, true, |balance| balance.fill());
         state
+    }
+
+    /// A state that takes over `usage`. See [`Balance::adopt`].
+    pub(crate) fn adopt(&self, usage: &Usage, now: Now) -> State {
+        let mut state = self.full(now);
+        self.open(&mut state, now, true, |balance| balance.adopt(usage));
+        state
+    }
+
+    /// See [`Balance::usage`].
+    pub(crate) fn usage(&self, state: &mut State, now: Now) -> Usage {
+        self.open(state, now, false, |balance| balance.usage())
+    }
+
+    /// See [`Balance::spent`].
+    pub(crate) fn spent(&self, state: &mut State, now: Now) -> u128 {
+        self.open(state, now, false, |balance| balance.spent())
     }
 
     /// When `state` will be full, if nothing more is taken.

@@ -9,18 +9,18 @@
 //! | state | what is stored for one limit |
 //! | balance | a state opened at one moment, to read or change |
 //! | bucket | all that is stored for one key, or for one `Limiter` |
-//! | earlier limit | a meter and a state that a bucket keeps after a change of quota |
+//! | kept count | the state of a limit that a change of quota replaced |
 
 pub(crate) mod algorithm;
-mod allowance;
+
 pub(crate) mod bucket;
-mod carry;
-mod ceiling;
+
 pub(crate) mod change;
 pub(crate) mod decision;
-pub(crate) mod earlier;
+
 pub(crate) mod error;
 pub(crate) mod hint;
+pub(crate) mod kept;
 pub(crate) mod limits;
 pub(crate) mod meter;
 pub(crate) mod packed;

@@ -6,11 +6,12 @@ use super::error::Error;
 use super::meter::Meter;
 use super::quota::{Limit, Quota};
 use super::time::Now;
+use crate::sync::Arc;
 
 /// The most words that a bucket takes in a slot. A wider one goes on the heap.
 pub(crate) const MAX_WIDTH: usize = 12;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[repr(C)] // What a decision reads comes first, in one cache line.
 pub(crate) struct Rule {
     /// The words that its buckets take, or 0 if they are always on the heap.
@@ -22,6 +23,8 @@ pub(crate) struct Rule {
     meters: Meters,
     /// The time from which unaligned windows count. It is 0 unless a snapshot was restored.
     pub(crate) start: i64,
+    /// Lets whoever compiled it count the rules that are alive.
+    pub(crate) tally: Option<Arc<()>>,
 }
 
 /// Which keys a rule is for.
@@ -36,7 +39,7 @@ pub(crate) enum Scope {
 }
 
 /// One limit needs no allocation.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Meters {
     One(Meter),
     Other(Box<[Meter]>),
@@ -57,6 +60,7 @@ impl Rule {
                 limits => Meters::Other(limits.iter().map(meter).collect()),
             },
             start,
+            tally: None,
         };
         let width: Option<usize> = rule.meters().iter().map(Meter::width).sum();
         // Even `unlimited` takes a word, since a slot has at least one.
@@ -102,6 +106,15 @@ impl Rule {
         match (&self.meters, quota.limits()) {
             (Meters::One(meter), [limit]) => meter.limit == *limit,
             (_, limits) => self.limits().eq(limits),
+        }
+    }
+
+    /// The same rule, under which no denial starts a block.
+    pub(crate) fn without_blocks(&self) -> Self {
+        let can_block = false;
+        Self {
+            can_block,
+            ..self.clone()
         }
     }
 

@@ -33,6 +33,8 @@ pub(crate) trait Parts {
     type Heap: Send;
     /// What gives a slot's words their meaning. The array has one, and an entry can have its own.
     type Rule: Send + Sync;
+    /// What readers see of the array as a whole.
+    type Shared: Default + Send + Sync;
     /// What the array's lock guards, besides inserts.
     type Locked: Send;
 }
@@ -57,6 +59,7 @@ pub(crate) struct Array<P: Parts> {
     stride: usize,
     pub(crate) rule: Arc<P::Rule>,
     shape: Shape,
+    pub(crate) shared: P::Shared,
     /// Where in an entry the further words and the rule are.
     rest_offset: usize,
     rule_offset: usize,
@@ -134,6 +137,7 @@ impl<P: Parts> Array<P> {
             rest_offset,
             rule_offset,
             shape,
+            shared: P::Shared::default(),
             capacity: chunks * per_chunk,
             checked: (0..chunks * SLOTS).map(|_| Checked::new(false)).collect(),
             locked: CachePadded::new(Mutex::new(Locked {

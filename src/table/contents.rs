@@ -2,18 +2,22 @@
 
 use std::marker::PhantomData;
 
+use super::side::{Lists, Marks};
 use crate::raw::array::{self, Array, Parts};
 use crate::raw::directory;
 use crate::raw::slot::Word;
-use crate::sync::{Arc, AtomicU64};
+use crate::sync::{Arc, AtomicBool, AtomicU64};
 
-/// What a table's slots hold. A slot's state is given as its first word and its other words.
-/// Times are nanoseconds, as [`Contents::now`] gives them.
+/// What a table's slots hold. Times are nanoseconds, as [`Contents::now`] gives them.
 pub(crate) trait Contents: 'static {
     /// What gives a slot's words their meaning. A key has the table's rule, or one of its own.
     type Rule: Send + Sync;
     /// State that is not in the words.
     type Heap: Send;
+    /// What a key keeps from an earlier rule. It lies beside the slot, and only a change reads it.
+    type Kept: Clone + Send;
+    /// A change from one rule to another.
+    type Change<'a>;
     /// What a shard remembers of the keys that it dropped at the cap. New keys start from it.
     type Floor: Clone + Default + Send;
     /// Work that runs users' code, and so is done on drop, once no lock is held.
@@ -29,41 +33,97 @@ pub(crate) trait Contents: 'static {
 
     fn now(&self) -> u64;
 
-    /// Whether forgetting the key would have changed nothing at any time from `since` on.
+    /// Whether forgetting the slot would have changed nothing at any time from `since` on.
     fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool;
 
-    /// How much would be forgotten with the key. `None` if it must not be dropped.
-    fn spent(&self, _state: State<'_, Self>, _now: u64) -> Option<u128> {
-        None
+    /// When `kept` is forgotten. Its key is not idle before then.
+    fn expiry(_kept: &Self::Kept) -> u64 {
+        0
     }
 
-    /// The most that counts as no more than `spent`, when keys are chosen to be dropped.
-    fn round_up(spent: u128) -> u128 {
-        spent
+    /// What `kept` owns on the heap.
+    fn heap_bytes(_kept: &Self::Kept) -> usize {
+        0
+    }
+
+    /// What would be lost with the key, if the cap dropped it into this floor.
+    fn loss(&self, _state: State<'_, Self>, _floor: &mut Self::Floor, _now: u64) -> Loss {
+        Loss::Waiters
     }
 
     /// Makes the floor no better off than this key.
     fn lower_floor(&self, _floor: &mut Self::Floor, _state: State<'_, Self>, _now: u64) {}
 
-    /// Brings the floor to `now` and to the table's rule, and says whether it still holds anything.
-    fn settle_floor(&self, _floor: &mut Self::Floor, _rule: &Arc<Self::Rule>, _now: u64) -> bool {
+    /// Drops what has refilled of the floor, and says whether it still holds anything.
+    fn settle_floor(&self, _floor: &mut Self::Floor, _now: u64) -> bool {
         false
     }
 
-    /// The first word for the same state under the rule `to`. It writes the other words too.
+    /// Takes the floor through a change of the table's rule.
+    fn convert_floor(&self, _floor: &mut Self::Floor, _change: &mut Self::Change<'_>) {}
+
+    /// Begins a change, for one key or for many.
+    fn change<'a>(
+        &self,
+        old: &'a Arc<Self::Rule>,
+        new: &'a Self::Rule,
+        is_for_many: bool,
+    ) -> Self::Change<'a>;
+
+    /// The first word for the same state after `change`. It writes the rest of `to`.
     fn convert(
         &self,
+        change: &mut Self::Change<'_>,
         from: State<'_, Self>,
-        to: (&Self::Rule, &[AtomicU64]),
+        to: Converted<'_, Self>,
         deferred: &mut Self::Deferred,
     ) -> Word<Self::Heap>;
+
+    /// Called after clean-up has freed keys, with no lock held.
+    fn release_rules(&self) {}
 }
 
-/// A slot's state, which the caller has to itself.
+/// A key's state, which the caller has to itself.
 pub(crate) struct State<'a, C: Contents + ?Sized> {
     pub(crate) word: &'a mut Word<C::Heap>,
     pub(crate) rest: &'a [AtomicU64],
     pub(crate) rule: &'a Arc<C::Rule>,
+    pub(crate) kept: &'a [C::Kept],
+}
+
+impl<C: Contents> State<'_, C> {
+    pub(crate) fn reborrow(&mut self) -> State<'_, C> {
+        State {
+            word: self.word,
+            ..*self
+        }
+    }
+}
+
+/// Where a change puts a key's state, apart from its first word.
+pub(crate) struct Converted<'a, C: Contents + ?Sized> {
+    pub(crate) rest: &'a [AtomicU64],
+    pub(crate) kept: &'a mut KeptList<C>,
+}
+
+pub(crate) type KeptList<C> = smallvec::SmallVec<[<C as Contents>::Kept; 8]>;
+
+/// What dropping a key at the cap would lose.
+#[derive(Clone, Copy)]
+pub(crate) enum Loss {
+    Tokens(Spending),
+    /// A block or a debt, which ends at this time.
+    Penalty(u64),
+    /// Such a key is never dropped.
+    Waiters,
+}
+
+/// What a key has spent, in whole tokens.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Spending {
+    /// How far dropping it would lower the floor. `None` if it has spent nothing.
+    pub(crate) beyond_floor: Option<u64>,
+    pub(crate) in_all: u64,
 }
 
 pub(crate) struct Types<K, C>(PhantomData<fn() -> (K, C)>);
@@ -72,60 +132,63 @@ impl<K, C: Contents> Parts for Types<K, C> {
     type Key = K;
     type Heap = C::Heap;
     type Rule = C::Rule;
-    type Locked = ShardState<C::Floor>;
+    type Shared = HasFloor;
+    type Locked = ShardState<C>;
 }
 
 pub(crate) type Shard<K, C> = directory::Shard<Array<Types<K, C>>>;
 pub(crate) type Entry<'a, K, C> = array::Entry<'a, Types<K, C>>;
 
+/// Whether a shard has a floor, for those who do not hold its lock.
+pub(crate) type HasFloor = AtomicBool;
+
 /// What a shard's lock guards, besides inserts.
-#[derive(Default)]
-pub(crate) struct ShardState<F> {
-    pub(super) floor: F,
+pub(crate) struct ShardState<C: Contents> {
+    pub(super) floor: C::Floor,
     /// The time of the last eviction. No key is created earlier, whatever a clock says.
     pub(super) evicted_at: u64,
-    /// A bit for each entry that came while the table was over a quarter full. Only those are
-    /// dropped at the cap.
-    latecomers: Box<[u64]>,
-    /// The bits count only until the table is next under a quarter full, which changes this number.
-    crowding: u64,
-    pub(super) dropped: Dropped,
+    pub(super) kept: Lists<C::Kept>,
+    /// What `kept` adds to the table's count of its bytes, and the changes since that was counted.
+    pub(super) kept_bytes: usize,
+    pub(super) uncounted_changes: usize,
+    /// The entries that came while the table was over a quarter full. Only those are dropped at
+    /// the cap for having spent little.
+    droppable: Marks,
+    /// Those marks count only until the table is next under a quarter full, which changes this.
+    generation: u64,
+    /// The entries that started from the floor, for as long as there is one.
+    pub(super) from_floor: Marks,
     /// How many keys the next array should have room for, beyond those that it starts with.
     pub(super) expected: u32,
 }
 
-impl<F> ShardState<F> {
-    #[inline]
-    pub(super) fn is_latecomer(&self, index: usize, crowding: u64) -> bool {
-        let bits = self.latecomers.get(index / 64).copied().unwrap_or(0);
-        self.crowding == crowding && bits >> (index % 64) & 1 == 1
-    }
-
-    #[inline]
-    pub(super) fn mark_latecomer(&mut self, index: usize, slots: usize, crowding: u64) {
-        if self.crowding != crowding || self.latecomers.is_empty() {
-            (self.latecomers, self.crowding) = (vec![0; slots.div_ceil(64)].into(), crowding);
+impl<C: Contents> Default for ShardState<C> {
+    fn default() -> Self {
+        Self {
+            floor: C::Floor::default(),
+            evicted_at: 0,
+            kept: Lists::default(),
+            kept_bytes: 0,
+            uncounted_changes: 0,
+            droppable: Marks::default(),
+            generation: 0,
+            from_floor: Marks::default(),
+            expected: 0,
         }
-        self.latecomers[index / 64] |= 1 << (index % 64);
     }
 }
 
-/// The low bits of a few hashes that were dropped as soon as they were idle. The first is from the
-/// last time, and each other is kept four times as long as the one before.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Dropped {
-    hashes: [u32; 8],
-    times: u32,
-}
-
-impl Dropped {
-    pub(super) fn remember(&mut self, hash: u64) {
-        self.times = self.times.wrapping_add(1);
-        self.hashes[(self.times.trailing_zeros() as usize / 2).min(7)] = hash as u32;
+impl<C: Contents> ShardState<C> {
+    #[inline]
+    pub(super) fn is_droppable(&self, index: usize, generation: u64) -> bool {
+        self.generation == generation && self.droppable.get(index)
     }
 
     #[inline]
-    pub(super) fn contains(&self, hash: u64) -> bool {
-        self.hashes.contains(&(hash as u32))
+    pub(super) fn mark_droppable(&mut self, index: usize, entries: usize, generation: u64) {
+        if self.generation != generation {
+            (self.droppable, self.generation) = (Marks::default(), generation);
+        }
+        self.droppable.set(index, entries);
     }
 }

@@ -71,6 +71,12 @@ pub(super) fn is_text<K: 'static>() -> bool {
     is::<K, String>() || is::<K, Vec<u8>>() || is::<K, Box<str>>() || is::<K, Arc<str>>()
 }
 
+/// Whether `K` is one of the standard library's types that the table can store as words.
+#[inline(always)]
+pub(crate) fn is_well_known<K: 'static>() -> bool {
+    is_text::<K>() || is::<K, IpAddr>()
+}
+
 /// Calls `then` with the words that `key` is stored as: none, if it is stored as it is. Each length
 /// has a call of its own, so that `then` is compiled for a fixed number of words.
 #[inline(always)]
@@ -88,7 +94,7 @@ pub(super) fn with_words<K: Key, Q: Lookup<K> + ?Sized, R>(
             }
         };
     }
-    if !is_text::<K>() {
+    if !is_well_known::<K>() {
         return then(&[]);
     }
     let bytes = match bytes_of(key) {
@@ -118,6 +124,13 @@ fn bytes_of<Q: ?Sized>(key: &Q) -> Option<&[u8]> {
     try_as!(str => as_bytes, String => as_bytes, [u8] => as_ref, Vec<u8> => as_slice);
     try_as!(Box<str> => as_bytes, Arc<str> => as_bytes);
     None
+}
+
+/// How many times a key that is stored as it is counts towards the cap: text once for each 256 bytes.
+#[inline]
+pub(super) fn weight<K: Key>(key: Option<&K>) -> usize {
+    let text = key.and_then(bytes_of).filter(|_| is_text::<K>());
+    text.map_or(1, |text| text.len().div_ceil(256).max(1))
 }
 
 /// Up to seven bytes, with their number in the top byte.

@@ -3,16 +3,17 @@
 //! While a shard is locked and has not been replaced, every entry that a lookup can find in it has
 //! its state, since only the lock's holder drops or moves one.
 
-use super::contents::{Contents, Entry, Shard, ShardState, State, Types};
+use super::contents::{
+    Contents, Converted, Entry, KeptList, Loss, Shard, ShardState, State, Types,
+};
+use super::counts::Reservation;
 use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup};
 use super::lookup::{SAME_SHARD, Table, find_in, forwarding};
+use super::side::Marks;
 use crate::raw::array::{Array, NewKey, Shape, Writer};
 use crate::raw::epoch::{self, Guard};
 use crate::raw::slot::{Rest, Slot, Word};
 use crate::sync::{Arc, Relaxed};
-
-/// How long a key that came back keeps the table patient, in nanoseconds.
-const PATIENCE: u64 = 60_000_000_000;
 
 /// A key, with its stored form and its hash worked out.
 pub(crate) struct Probe<'a, K, Q: ?Sized> {
@@ -50,20 +51,12 @@ pub(crate) struct Locked<'a, K: Key, C: Contents> {
     pub(super) writer: Writer<'a, Types<K, C>>,
 }
 
-/// A key's own rule if it has one, and its seat unless that rule is pinned.
-type Terms<'a, K, C> = (Option<Arc<<C as Contents>::Rule>>, Option<Seat<'a, K, C>>);
-
-/// A key's place in the count. It is given back on drop, unless a key has moved in.
-pub(crate) struct Seat<'a, K: Key, C: Contents> {
-    table: &'a Table<K, C>,
-    /// Whether the table is over a quarter full with it.
-    is_late: bool,
-}
-
-impl<K: Key, C: Contents> Drop for Seat<'_, K, C> {
-    fn drop(&mut self) {
-        self.table.uncount(1);
-    }
+/// What a key comes to an entry with.
+pub(crate) struct Arrival<'a, C: Contents> {
+    pub(crate) own_rule: Option<Arc<C::Rule>>,
+    /// It needs one unless its rule is pinned, or it counts towards the cap already.
+    pub(crate) reservation: Option<Reservation<'a>>,
+    pub(crate) is_from_floor: bool,
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
@@ -113,7 +106,7 @@ impl<K: Key, C: Contents> Table<K, C> {
                 width: C::width(&rule) as u8,
                 has_own_rules: false,
             };
-            let array = Array::new(1, false, shape, rule.clone(), ShardState::default());
+            let array = Array::new(1, false, shape, rule.clone(), ShardState::<C>::default());
             self.counts.bytes.fetch_add(array.bytes(), Relaxed);
             array
         });
@@ -161,31 +154,20 @@ impl<K: Key, C: Contents> Table<K, C> {
         })
     }
 
-    /// A place for one more key, unless the table is at its cap.
+    /// Room for one more key, unless the table is at its cap.
     #[inline]
-    pub(crate) fn seat(&self) -> Option<Seat<'_, K, C>> {
-        let cap = self
-            .max_keys
-            .saturating_add(self.counts.excess.load(Relaxed));
-        let claim = |keys| (keys < cap).then_some(keys + 1);
-        let before = self
-            .counts
-            .keys
-            .fetch_update(Relaxed, Relaxed, claim)
-            .ok()?;
-        let is_late = before >= self.max_keys / 4;
-        Some(Seat {
-            table: self,
-            is_late,
-        })
+    pub(crate) fn reserve(&self) -> Option<Reservation<'_>> {
+        self.counts.reserve()
     }
 
     /// Runs `locked` on each shard in turn, and then `after` with no lock or guard held. `locked` is
     /// given the first hash that no earlier call has covered, since shards may be joined meanwhile.
+    /// What it leaves for `after` goes in `copy`, which outlives the lock even after a panic.
     pub(crate) fn each_shard<T, E>(
         &self,
-        mut locked: impl FnMut(Locked<'_, K, C>, u64, &mut C::Deferred) -> T,
-        mut after: impl FnMut(T) -> Result<(), E>,
+        copy: &mut T,
+        mut locked: impl FnMut(Locked<'_, K, C>, u64, &mut T, &mut C::Deferred),
+        mut after: impl FnMut(&mut T) -> Result<(), E>,
     ) -> Result<(), E> {
         for size in KEY_SIZES {
             let mut next = Some(0);
@@ -195,9 +177,9 @@ impl<K: Key, C: Contents> Table<K, C> {
                     break;
                 };
                 next = shard.shard.range.end();
-                let result = locked(shard, hash, &mut deferred);
+                locked(shard, hash, copy, &mut deferred);
                 drop((guard, deferred));
-                after(result)?;
+                after(copy)?;
             }
         }
         Ok(())
@@ -208,9 +190,20 @@ impl<K: Key, C: Contents> Table<K, C> {
     pub(crate) fn each_floor(&self, mut change: impl FnMut(&mut C::Floor)) {
         KEY_SIZES.into_iter().for_each(|size| self.start(size));
         let Ok(()) = self.each_shard(
-            |mut shard, _, _| change(shard.floor()),
-            Ok::<(), std::convert::Infallible>,
+            &mut (),
+            |mut shard, _, (), _| {
+                change(shard.floor());
+                shard.settle_floor(self.contents.now());
+            },
+            |()| Ok::<(), std::convert::Infallible>(()),
         );
+    }
+
+    /// Brings the table's count of its bytes up to date with what a shard's keys keep.
+    pub(super) fn count_kept(&self, state: &mut ShardState<C>) {
+        let before = std::mem::replace(&mut state.kept_bytes, state.kept.bytes(C::heap_bytes));
+        (self.counts.bytes).fetch_add(state.kept_bytes.wrapping_sub(before), Relaxed);
+        state.uncounted_changes = 0;
     }
 
     /// The hash of a stored key. It runs the user's code.
@@ -219,24 +212,38 @@ impl<K: Key, C: Contents> Table<K, C> {
         key::hash(&self.hasher, entry.key_words(), entry.key())
     }
 
-    /// Moves a key's state to a slot that nobody can reach yet, and leaves the mark `moved`.
+    /// Moves a key's state to a slot that nobody can reach yet, and leaves the mark `moved`. It
+    /// gives what the key keeps after the `change`, if there is one.
     #[inline(always)]
     pub(super) fn transfer(
         &self,
-        (from, to): (Entry<'_, K, C>, Entry<'_, K, C>),
+        [from, to]: [Entry<'_, K, C>; 2],
         moved: u64,
+        change: Option<(&mut C::Change<'_>, &[C::Kept])>,
         deferred: &mut C::Deferred,
-    ) {
-        let (rule, new_rule, rest, slot) = (from.rule(), to.rule(), from.slot().rest, to.slot());
+    ) -> KeptList<C> {
+        let (rule, rest, slot) = (from.rule(), from.slot().rest, to.slot());
+        let (mut change, mut new_kept) = (change, KeptList::<C>::new());
+        let convert = |mut word| {
+            let Some((change, kept)) = &mut change else {
+                slot.rest.copy_from(rest);
+                return word;
+            };
+            let from = State {
+                word: &mut word,
+                rest,
+                rule,
+                kept,
+            };
+            let to = Converted {
+                rest: slot.rest,
+                kept: &mut new_kept,
+            };
+            self.contents.convert(change, from, to, deferred)
+        };
         from.slot()
-            .move_to((slot, moved), C::width(rule) == 1, |mut word| {
-                if Arc::ptr_eq(rule, new_rule) {
-                    slot.rest.copy_from(rest);
-                    return word;
-                }
-                let word = &mut word;
-                (self.contents).convert(State { word, rest, rule }, (new_rule, slot.rest), deferred)
-            });
+            .move_to((slot, moved), C::width(rule) == 1, convert);
+        new_kept
     }
 }
 
@@ -284,120 +291,195 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         !self.writer.is_full() && own_rule.is_none_or(fits)
     }
 
-    /// Adds a key that is not there, for which it [has room](Locked::has_room). It needs a seat
-    /// unless its rule is pinned. `fill` writes the slot's other words and gives its first.
+    /// Adds a key that is not there, for which it [has room](Locked::has_room), and gives its index.
+    /// `fill` writes the slot's other words and gives its first.
     #[inline(always)]
     pub(crate) fn insert<Q: Lookup<K> + ?Sized>(
         &mut self,
         probe: &mut Probe<'_, K, Q>,
-        (own_rule, seat): Terms<'_, K, C>,
-        now: u64,
+        arrival: Arrival<'_, C>,
         fill: impl FnOnce(Slot<'_, C::Heap>) -> Word<C::Heap>,
-    ) {
-        let (hash, key) = probe.take_key();
-        let (index, _) = (self.writer).place((hash, key), own_rule, true, |slot| {
-            slot.cell.put(fill(slot))
-        });
-        self.count(index, seat);
-        if self.writer.state().dropped.contains(hash) {
-            (self.table.counts.patient_until).store(now.saturating_add(PATIENCE), Relaxed);
+    ) -> usize {
+        let put = |slot: Slot<'_, C::Heap>| slot.cell.put(fill(slot));
+        let (index, entry) = self
+            .writer
+            .place(probe.take_key(), arrival.own_rule, true, put);
+        self.count(index, entry, arrival.reservation);
+        if arrival.is_from_floor {
+            (self.writer.state().from_floor).set(index, self.shard.slots());
         }
+        index
     }
 
     #[inline]
-    fn count(&mut self, index: usize, seat: Option<Seat<'_, K, C>>) {
-        match seat.map(std::mem::ManuallyDrop::new) {
-            Some(seat) if seat.is_late => self.mark_latecomer(index),
-            Some(_) => {}
+    fn count(
+        &mut self,
+        index: usize,
+        entry: Entry<'_, K, C>,
+        reservation: Option<Reservation<'_>>,
+    ) {
+        match reservation.map(|it| it.fill(key::weight(entry.key()))) {
+            Some(true) => self.mark_droppable(index),
+            Some(false) => {}
             None => _ = self.table.counts.pinned.fetch_add(1, Relaxed),
         }
     }
 
     #[inline]
-    fn mark_latecomer(&mut self, index: usize) {
-        let crowding = self.table.counts.crowding.load(Relaxed);
-        (self.writer.state()).mark_latecomer(index, self.shard.slots(), crowding);
+    fn mark_droppable(&mut self, index: usize) {
+        let generation = self.table.counts.generation();
+        (self.writer.state()).mark_droppable(index, self.shard.slots(), generation);
     }
 
-    /// Whether the cap can drop this entry.
+    /// Whether the cap can drop this entry for having spent little.
     #[inline]
-    pub(crate) fn is_latecomer(&mut self, index: usize) -> bool {
-        let crowding = self.table.counts.crowding.load(Relaxed);
-        self.writer.state().is_latecomer(index, crowding)
+    pub(crate) fn is_droppable(&mut self, index: usize) -> bool {
+        let generation = self.table.counts.generation();
+        self.writer.state().is_droppable(index, generation)
+    }
+
+    /// Whether this entry started from the floor, which has not refilled yet.
+    pub(crate) fn is_from_floor(&mut self, index: usize) -> bool {
+        self.settle_floor(self.table.contents.now()) && self.writer.state().from_floor.get(index)
+    }
+
+    /// Drops what has refilled of the floor, and says whether anything is left.
+    pub(crate) fn settle_floor(&mut self, now: u64) -> bool {
+        let has_floor = self.table.contents.settle_floor(self.floor(), now);
+        if self.shard.shared.load(Relaxed) != has_floor {
+            self.shard.shared.store(has_floor, Relaxed);
+            self.writer.state().from_floor = Marks::default();
+        }
+        has_floor
+    }
+
+    /// What an entry keeps from earlier rules.
+    pub(crate) fn kept(&mut self, index: usize) -> &[C::Kept] {
+        self.writer.state().kept.get(index)
+    }
+
+    /// Has the entry `to` keep `kept`, and the entry `from` nothing.
+    pub(crate) fn set_kept(&mut self, [from, to]: [usize; 2], kept: &[C::Kept]) {
+        let state = self.writer.state();
+        if kept.is_empty() && state.kept.is_empty() {
+            return;
+        }
+        state.kept.replace([from, to], self.shard.slots(), kept);
+        // Counting takes as long as the lists are, so a long one is counted once in many changes.
+        state.uncounted_changes += 1;
+        if state.uncounted_changes > state.kept_bytes / 1_024 {
+            self.table.count_kept(state);
+        }
     }
 
     /// Moves a key to a new entry under another rule, for which it [has room](Locked::has_room).
-    /// Callers on the old entry follow it to the one that this gives. It needs a seat if it stops being pinned.
+    /// Callers on the old entry follow it to the one that this gives.
     pub(crate) fn change_rule<Q: Lookup<K> + ?Sized>(
         &mut self,
-        (probe, old): (&mut Probe<'_, K, Q>, Entry<'a, K, C>),
-        (own_rule, seat): Terms<'_, K, C>,
+        probe: &mut Probe<'_, K, Q>,
+        old: Entry<'a, K, C>,
+        arrival: Arrival<'_, C>,
         deferred: &mut C::Deferred,
     ) -> Entry<'a, K, C> {
-        let (hash, key) = probe.take_key();
-        let (index, new) = self.writer.place((hash, key), own_rule, false, |_| ());
-        (self.table).transfer((old, new), forwarding(SAME_SHARD, index), deferred);
+        let (table, from, (hash, key)) = (self.table, old.index(), probe.take_key());
+        let (index, new) = self
+            .writer
+            .place((hash, key), arrival.own_rule, false, |_| ());
+        let mut change = table.contents.change(old.rule(), new.rule(), false);
+        let change = Some((&mut change, self.kept(from)));
+        let kept = table.transfer([old, new], forwarding(SAME_SHARD, index), change, deferred);
+        self.set_kept([from, index], &kept);
         // The new entry is no earlier in the probe than the old, so a lookup finds one of the two.
         self.writer.make_findable(index, hash);
-        self.writer.remove(old.index());
+        self.writer.remove(from);
         if C::is_pinned(old.rule()) {
-            self.table.counts.pinned.fetch_sub(1, Relaxed);
-            self.count(index, seat);
+            table.counts.pinned.fetch_sub(1, Relaxed);
+            self.count(index, new, arrival.reservation);
         } else if C::is_pinned(new.rule()) {
-            self.table.uncount(1);
-            self.count(index, None);
-        } else if self.is_latecomer(old.index()) {
-            self.mark_latecomer(index);
+            table.counts.release(1, key::weight(old.key()));
+            self.count(index, new, None);
+        } else if self.is_droppable(from) {
+            self.mark_droppable(index);
+        }
+        let from_floor = &mut self.writer.state().from_floor;
+        if from_floor.get(from) {
+            from_floor.set(index, self.shard.slots());
         }
         new
     }
 
-    /// Its entries whose hash is `from` or higher, each with its index and a copy of its key.
+    /// Its entries whose hash is `from` or higher, each with its index.
     pub(crate) fn entries(
         &self,
         from: u64,
-    ) -> impl Iterator<Item = (usize, K, Entry<'a, K, C>)> + use<'a, K, C> {
+    ) -> impl Iterator<Item = (usize, Entry<'a, K, C>)> + use<'a, K, C> {
         let (table, shard) = (self.table, self.shard);
         let is_new = move |entry| from <= shard.range.start || from <= table.hash_of(entry);
-        shard
-            .iter()
-            .filter(move |&(_, entry)| is_new(entry))
-            .map(|(index, entry)| {
-                let key = entry
-                    .key()
-                    .map_or_else(|| key::from_words(entry.key_words()), K::clone);
-                (index, key, entry)
-            })
+        shard.iter().filter(move |&(_, entry)| is_new(entry))
     }
 
-    /// Drops the entries that `goes` picks, and says how many. It is given each one's index and
-    /// state, and the floor. It may run more than once for an entry.
+    /// A copy of an entry's key. It runs the user's code.
+    pub(crate) fn key(&self, entry: Entry<'_, K, C>) -> K {
+        (entry.key()).map_or_else(|| key::from_words(entry.key_words()), K::clone)
+    }
+
+    /// What would be lost with an entry, if the cap dropped it.
+    pub(super) fn loss(&mut self, index: usize, entry: Entry<'_, K, C>, now: u64) -> Loss {
+        let (contents, mut loss) = (&self.table.contents, Loss::Waiters);
+        self.drop_if(index, entry, |state, floor| {
+            loss = contents.loss(state, floor, now);
+            false
+        });
+        loss
+    }
+
+    /// Shows `goes` an entry's state and the floor, perhaps more than once, and if it returns true,
+    /// marks the slot as gone.
+    #[inline(always)]
+    fn drop_if(
+        &mut self,
+        index: usize,
+        entry: Entry<'_, K, C>,
+        mut goes: impl FnMut(State<'_, C>, &mut C::Floor) -> bool,
+    ) -> bool {
+        let (slot, rule, ShardState { floor, kept, .. }) =
+            (entry.slot(), entry.rule(), self.writer.state());
+        let (rest, kept) = (slot.rest, kept.get(index));
+        let leaves = |word: &mut Word<C::Heap>| {
+            goes(
+                State {
+                    word,
+                    rest,
+                    rule,
+                    kept,
+                },
+                floor,
+            )
+        };
+        slot.vacate(C::width(rule) == 1, || Word::GONE, leaves)
+    }
+
+    /// Drops the entries among the candidates that `goes` picks, and says how many.
     #[inline(always)]
     pub(super) fn evict(
         &mut self,
         now: u64,
         mut is_candidate: impl FnMut(&mut Self, usize) -> bool,
         mut goes: impl FnMut(State<'_, C>, &mut C::Floor) -> bool,
-        mut on_drop: impl FnMut(Entry<'a, K, C>),
     ) -> usize {
-        let before = self.writer.len();
+        let (mut dropped, mut weight) = (0, 0);
         for (index, entry) in self.shard.iter() {
-            let (slot, rule) = (entry.slot(), entry.rule());
             // A slot that is held is in use, and is not waited for.
-            if C::is_pinned(rule) || slot.cell.load().is_held() || !is_candidate(self, index) {
-                continue;
-            }
-            let (rest, floor) = (slot.rest, self.floor());
-            let leaves = |word: &mut Word<C::Heap>| goes(State { word, rest, rule }, floor);
-            if slot.vacate(C::width(rule) == 1, || Word::GONE, leaves) {
+            let stays = C::is_pinned(entry.rule()) || entry.cell().load().is_held();
+            if !stays && is_candidate(self, index) && self.drop_if(index, entry, &mut goes) {
                 self.writer.remove(index);
-                on_drop(entry);
+                self.writer.state().kept.replace([index; 2], 0, &[]);
+                (dropped, weight) = (dropped + 1, weight + key::weight(entry.key()));
             }
         }
-        let dropped = before - self.writer.len();
         if dropped > 0 {
             self.writer.state().evicted_at = self.evicted_at().max(now);
-            self.table.uncount(dropped);
+            self.table.counts.release(dropped, weight);
         }
         dropped
     }

@@ -4,11 +4,12 @@ use ahash::RandomState;
 use crossbeam_utils::CachePadded;
 
 use super::contents::{Contents, Entry, Shard, Types};
+use super::counts::Counts;
 use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup, MAX_KEY_WORDS};
 use crate::raw::array::Array;
 use crate::raw::directory::Directory;
 use crate::raw::epoch::{self, Guard};
-use crate::sync::{Arc, AtomicU64, AtomicUsize, LOOM, Mutex, Relaxed};
+use crate::sync::{Arc, AtomicU64, LOOM, Mutex, Relaxed};
 
 /// Keys `K`, each with a slot whose meaning `C` knows. Its counts and times guard no other data, so
 /// they are always relaxed.
@@ -19,7 +20,7 @@ pub(crate) struct Table<K, C: Contents> {
     pub(crate) contents: C,
     /// When the next step of the sweep is due.
     pub(super) sweep_due: AtomicU64,
-    pub(super) max_keys: usize,
+
     pub(super) counts: CachePadded<Counts>,
     /// The rule of the keys that have none of their own. A shard takes it when it is rebuilt.
     pub(super) rule: Mutex<Arc<C::Rule>>,
@@ -27,23 +28,6 @@ pub(crate) struct Table<K, C: Contents> {
     pub(super) sweep_cursor: Mutex<(usize, u64)>,
     /// For each key size, the next hash to drop keys from at the cap.
     pub(super) cap_cursors: Mutex<[u64; KEY_SIZES.len()]>,
-}
-
-#[derive(Default)]
-pub(super) struct Counts {
-    /// The keys that count towards the cap.
-    pub(super) keys: AtomicUsize,
-    /// How far the cap is lifted, because no key could be dropped.
-    pub(super) excess: AtomicUsize,
-    /// How often the table has gone back under a quarter full.
-    pub(super) crowding: AtomicU64,
-    pub(super) pinned: AtomicUsize,
-    pub(super) bytes: AtomicUsize,
-    pub(super) evicted: AtomicU64,
-    pub(super) displaced: AtomicU64,
-    pub(super) overflow_calls: AtomicU64,
-    /// Until this time, a shard that must grow keeps the keys that have only just gone idle.
-    pub(super) patient_until: AtomicU64,
 }
 
 /// How a [`KeyedLimiter`](crate::KeyedLimiter)'s table is doing.
@@ -63,7 +47,8 @@ pub struct Stats {
     pub evicted: u64,
     /// The keys dropped at the cap, since the limiter was built, before their buckets were full.
     pub displaced: u64,
-    /// The size of the table's arrays. Leaves out what keys, long logs and queues own on the heap.
+    /// The size of the table, with the counts that it keeps after a change of quota. It leaves out
+    /// what keys, long logs and queues own on the heap.
     pub table_bytes: usize,
 }
 
@@ -97,6 +82,12 @@ pub(super) fn forwarding(successor: usize, index: usize) -> u64 {
 }
 
 impl<K: Key, C: Contents> Found<'_, K, C> {
+    /// Whether its shard has dropped keys at the cap that have not refilled yet.
+    pub(crate) fn has_floor(self) -> bool {
+        // Only a key that started from the floor has to see this, and it was added under the lock.
+        self.shard.shared.load(Relaxed)
+    }
+
     /// Where the key is now, if its state has left this entry. `None` if it was dropped.
     pub(crate) fn follow(self) -> Option<Self> {
         let to = self.entry.cell().load().moved_to()?;
@@ -120,8 +111,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             shards: Directory::new(),
             contents,
             sweep_due: AtomicU64::new(if LOOM { u64::MAX } else { 0 }),
-            max_keys,
-            counts: CachePadded::default(),
+            counts: CachePadded::new(Counts::new(max_keys)),
             rule: Mutex::new(Arc::new(rule)),
             sweep_cursor: Mutex::default(),
             cap_cursors: Mutex::default(),
@@ -226,13 +216,13 @@ impl<K: Key, C: Contents> Table<K, C> {
     /// The keys that count towards the cap.
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.counts.keys.load(Relaxed)
+        self.counts.keys()
     }
 
     pub(crate) fn stats(&self) -> Stats {
         Stats {
             keys: self.len(),
-            max_keys: self.max_keys,
+            max_keys: self.counts.max_keys,
             overrides: self.counts.pinned.load(Relaxed),
             overflow_calls: self.counts.overflow_calls.load(Relaxed),
             evicted: self.counts.evicted.load(Relaxed),
@@ -244,16 +234,6 @@ impl<K: Key, C: Contents> Table<K, C> {
     /// Counts a call by a new key that started from a floor.
     pub(crate) fn count_overflow_call(&self) {
         self.counts.overflow_calls.fetch_add(1, Relaxed);
-    }
-
-    /// Takes keys that have gone off the count.
-    pub(super) fn uncount(&self, keys: usize) {
-        if keys > 0 {
-            let (before, quarter) = (self.counts.keys.fetch_sub(keys, Relaxed), self.max_keys / 4);
-            if before >= quarter && before - keys < quarter {
-                self.counts.crowding.fetch_add(1, Relaxed);
-            }
-        }
     }
 }
 

@@ -15,14 +15,19 @@
 
 mod cap;
 mod contents;
+mod counts;
 mod key;
 mod locked;
 mod lookup;
 mod rebuild;
+mod side;
 mod sweep;
 
-pub(crate) use contents::{Contents, Entry, Shard, State};
+pub(crate) use contents::{Contents, Converted, Entry, Loss, Shard, Spending, State};
+pub(crate) use counts::Reservation;
+#[cfg(feature = "snapshot")]
+pub(crate) use key::is_well_known;
 pub use key::{Key, Lookup};
-pub(crate) use locked::{Locked, Probe};
+pub(crate) use locked::{Arrival, Locked, Probe};
 pub use lookup::Stats;
 pub(crate) use lookup::{Found, StoredKey, Table};

@@ -14,10 +14,11 @@ use std::convert::Infallible;
 
 use arrayvec::ArrayVec;
 
-use super::contents::{Contents, Entry, ShardState, Types};
+use super::contents::{Contents, Entry, Shard, ShardState, Types};
 use super::key::Key;
 use super::locked::Locked;
 use super::lookup::{Table, forwarding};
+use super::side::Lists;
 use crate::raw::array::{Array, NewKey, Shape};
 use crate::raw::garbage::Garbage;
 use crate::sync::{Arc, LOOM, Relaxed};
@@ -34,7 +35,8 @@ const GARBAGE_BYTES: usize = 128 << 10;
 struct Move<'a, K: Key, C: Contents> {
     from: Entry<'a, K, C>,
     hash: u64,
-    is_latecomer: bool,
+    /// Which old shard it is in, and its index there.
+    at: (usize, usize),
     /// Which new array it goes to, and its index there.
     to: (usize, usize),
 }
@@ -55,18 +57,24 @@ impl<K: Key, C: Contents> Table<K, C> {
     /// Puts every key that has no rule of its own under `rule`, one shard after another.
     pub(crate) fn set_rule(&self, rule: C::Rule) {
         *self.rule.lock() = Arc::new(rule);
-        let convert = |mut shard: Locked<'_, K, C>, _, deferred: &mut C::Deferred| {
+        let convert = |mut shard: Locked<'_, K, C>, _, (): &mut (), deferred: &mut C::Deferred| {
             if !Arc::ptr_eq(shard.rule(), &self.rule()) {
                 // A converted key looks as if it had just been used, and would be kept anew.
                 shard.drop_idle(self.contents.now(), 0);
                 shard.rebuild(None, None, deferred);
             }
         };
-        let Ok(()) = self.each_shard(convert, |()| {
+        let Ok(()) = self.each_shard(&mut (), convert, |()| {
             self.collect();
             Ok::<(), Infallible>(())
         });
+        self.collect_all();
+    }
+
+    /// Frees all the replaced arrays that no reader can see. Call it with no lock held.
+    pub(super) fn collect_all(&self) {
         self.shards.garbage.collect(0);
+        self.contents.release_rules();
     }
 
     /// Frees replaced arrays if enough have piled up. Call it with no lock held.
@@ -98,13 +106,13 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
         fit(own_rule);
 
         let mut moves = Vec::with_capacity(sources.iter().map(|source| source.writer.len()).sum());
-        for source in &mut sources {
+        for (number, source) in sources.iter().enumerate() {
             for (index, from) in source.shard.iter() {
                 fit(from.own_rule());
                 moves.push(Move {
                     from,
                     hash: table.hash_of(from),
-                    is_latecomer: source.is_latecomer(index),
+                    at: (number, index),
                     to: (0, 0),
                 });
             }
@@ -123,7 +131,7 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
                 .0
                 .push(Self::new_array(&mut sources, len, shape, &rule));
         }
-        let crowding = table.counts.crowding.load(Relaxed);
+        let generation = table.counts.generation();
         let mut writers: ArrayVec<_, 2> = building.0.iter().map(Array::lock).collect();
         for key in &mut moves {
             let half = if splits { range.half_of(key.hash) } else { 0 };
@@ -131,8 +139,12 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
                 .map_or(NewKey::Words(key.from.key_words()), NewKey::Owned);
             let own_rule = key.from.own_rule().cloned();
             let (index, _) = writers[half].place((key.hash, stored), own_rule, true, |_| ());
-            if key.is_latecomer {
-                (writers[half].state()).mark_latecomer(index, building.0[half].slots(), crowding);
+            let (old, new) = (sources[key.at.0].writer.state(), writers[half].state());
+            if old.is_droppable(key.at.1, generation) {
+                new.mark_droppable(index, building.0[half].slots(), generation);
+            }
+            if old.from_floor.get(key.at.1) {
+                new.from_floor.set(index, building.0[half].slots());
             }
             key.to = (half, index);
         }
@@ -144,19 +156,46 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
             .collect();
         (table.counts.bytes).fetch_add(building.0.iter().map(Array::bytes).sum(), Relaxed);
         (table.counts.bytes).fetch_sub(old.iter().map(|(_, bytes)| bytes).sum(), Relaxed);
-        table
-            .shards
-            .replace(shape.key_words.into(), &old, building.0.take(), |new| {
-                for Move {
-                    from,
-                    to: (half, index),
-                    ..
-                } in moves
-                {
-                    let to = new[half].at(index).expect("it was placed there");
-                    table.transfer((from, to), forwarding(half, index), deferred);
+        let migrate = |new: &[&Shard<K, C>]| {
+            let mut writers: ArrayVec<_, 2> = new.iter().map(|shard| shard.lock()).collect();
+            let change_from = |source: &Self| {
+                let is_same = Arc::ptr_eq(source.rule(), &rule);
+                (!is_same).then(|| table.contents.change(source.rule(), &rule, true))
+            };
+            let mut changes: ArrayVec<_, 2> = sources.iter().map(change_from).collect();
+            for Move {
+                from,
+                at,
+                to: (half, index),
+                ..
+            } in moves
+            {
+                let to = new[half].at(index).expect("it was placed there");
+                let kept = sources[at.0].kept(at.1);
+                let change = changes[at.0].as_mut().filter(|_| from.own_rule().is_none());
+                let (is_changed, change) = (change.is_some(), change.map(|change| (change, kept)));
+                let changed = table.transfer([from, to], forwarding(half, index), change, deferred);
+                let kept = if is_changed { &changed } else { kept };
+                (writers[half].state().kept).replace([index; 2], new[half].slots(), kept);
+            }
+            for (writer, shard) in writers.iter_mut().zip(new) {
+                let state = writer.state();
+                if let Some(change) = &mut changes[0] {
+                    table.contents.convert_floor(&mut state.floor, change);
                 }
-            });
+                let has_floor = table
+                    .contents
+                    .settle_floor(&mut state.floor, table.contents.now());
+                shard.shared.store(has_floor, Relaxed);
+                state.kept.retain(|_| true);
+                table.count_kept(state);
+            }
+        };
+        (table.shards).replace(shape.key_words.into(), &old, building.0.take(), migrate);
+        for source in &mut sources {
+            source.writer.state().kept = Lists::default();
+            table.count_kept(source.writer.state());
+        }
     }
 
     /// An empty array for `len` keys and for those to come, with what `sources` remember.
@@ -176,12 +215,12 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
             () if dense => len + len / 2,
             () => 2 * len,
         };
-        let mut state = ShardState::default();
+        let mut state = ShardState::<C>::default();
         // Shards that have a floor are not joined.
         state.floor = sources[0].floor().clone();
-        state.dropped = sources[0].writer.state().dropped;
+
         state.evicted_at = sources.iter_mut().map(Self::evicted_at).fold(0, u64::max);
-        (table.contents).settle_floor(&mut state.floor, rule, table.contents.now());
+
         let expected = sources[0].writer.state().expected as usize;
         Array::new(
             room.max(len + 1 + expected),

@@ -20,7 +20,7 @@ use crate::sync::{Arc, LOOM, Relaxed, contain_panic};
 /// How long a key stays idle before it is dropped in the ordinary way. Times are nanoseconds.
 const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
 /// Smaller shards always keep to the grace period.
-const HASTY_FROM: usize = 512;
+const HASTY_FROM: usize = 65_536;
 /// The pause after a step, and after one that dropped most of the keys that it looked at.
 const PAUSE: u64 = 250_000_000;
 const SHORT_PAUSE: u64 = 1_000_000;
@@ -58,7 +58,7 @@ impl<K: Key, C: Contents> Table<K, C> {
                     .store(now.saturating_add(SHORT_PAUSE), Relaxed);
             }
         });
-        self.shards.garbage.collect(0);
+        self.collect_all();
     }
 
     /// Tidies up to `shards` shards, passing over any that is locked. Says whether it was worth it.
@@ -99,7 +99,7 @@ impl<K: Key, C: Contents> Table<K, C> {
                 self.collect();
             }
         }
-        self.shards.garbage.collect(0);
+        self.collect_all();
     }
 }
 
@@ -109,8 +109,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     #[cold]
     pub(crate) fn grow(mut self, own_rule: Option<&Arc<C::Rule>>, deferred: &mut C::Deferred) {
         let now = self.table.contents.now();
-        let is_patient = now < self.table.counts.patient_until.load(Relaxed);
-        let is_hasty = self.writer.len() >= HASTY_FROM && !is_patient;
+        let is_hasty = self.table.len() >= HASTY_FROM;
         self.drop_idle(now, if is_hasty { 0 } else { GRACE });
         self.rebuild(None, own_rule, deferred);
     }
@@ -118,19 +117,21 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// Drops the keys that have been idle for `grace`, and says whether the shard has a floor.
     pub(super) fn drop_idle(&mut self, now: u64, grace: u64) -> bool {
         let (table, since) = (self.table, now.saturating_sub(grace));
-        let rule = self.rule();
-        let has_floor = table.contents.settle_floor(self.floor(), rule, now);
-        let mut sample = None;
+        let has_floor = self.settle_floor(now);
         let dropped = self.evict(
             now,
             // A key that came before the crowd would start from the floor, and so lose tokens.
-            |locked, index| !has_floor || locked.is_latecomer(index),
-            |state, _| table.contents.is_idle(state, since),
-            |entry| sample = Some(entry),
+            |locked, index| !has_floor || locked.is_droppable(index),
+            |state, _| {
+                state.kept.iter().all(|kept| C::expiry(kept) <= now)
+                    && table.contents.is_idle(state, since)
+            },
         );
         table.counts.evicted.fetch_add(dropped as u64, Relaxed);
-        if let Some(entry) = sample.filter(|_| grace == 0) {
-            self.writer.state().dropped.remember(table.hash_of(entry));
+        let state = self.writer.state();
+        if !state.kept.is_empty() {
+            state.kept.retain(|kept| now < C::expiry(kept));
+            table.count_kept(state);
         }
         has_floor
     }
@@ -144,20 +145,17 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         deferred: &mut C::Deferred,
     ) -> Tidied {
         let (table, range, before) = (self.table, self.shard.range, self.writer.len());
-        let now = table.contents.now();
+        let (now, kept_before) = (table.contents.now(), self.writer.state().kept_bytes);
         let has_floor = self.drop_idle(now, grace);
         let (len, size) = (self.writer.len(), self.shard.shape().key_words.into());
-        if table.len() < table.max_keys {
-            table.counts.excess.store(0, Relaxed);
-        }
+        table.counts.lower_cap();
+        let is_productive = before > 2 * len || kept_before > 2 * self.writer.state().kept_bytes;
         let is_small = |len| len <= MAX_SHARD / 4;
         if let Some(other) = range.sibling().filter(|_| !has_floor && is_small(len))
             && let Some(mut sibling) = table.try_lock_at(size, other.start, guard)
             && sibling.shard.range == other
             && is_small(len + sibling.writer.len())
-            && !table
-                .contents
-                .settle_floor(sibling.floor(), self.rule(), now)
+            && !sibling.settle_floor(now)
         {
             self.rebuild(Some(sibling), None, deferred);
             // The joined shard is looked at again, since it may join its own sibling.
@@ -172,7 +170,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         }
         Tidied {
             next: range.end(),
-            is_productive: before > 2 * len,
+            is_productive,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
 use fastrand::Rng;
-use penstock::{KeyedLimiter, Limiter};
+use penstock::{KeyedLimiter, Limiter, Reason};
 
 use crate::{KINDS, capped, keyed, kinds_and_a_pair, ms, quota, secs};
 
@@ -121,33 +121,127 @@ fn a_flood_of_one_family_of_addresses_spares_the_other() {
 }
 
 #[test]
-fn no_flood_lifts_a_block() {
-    for blocked in [10, 400] {
-        let (limiter, clock) = capped::<u64>("2/s", 100);
-        (0..blocked).for_each(|key| limiter.block(&key, secs(60)).unwrap());
-        (1_000..3_000).for_each(|key| _ = limiter.try_acquire(&key, 1));
-        clock.advance(secs(59));
-        assert!(limiter.len() <= 100);
-        assert!((0..blocked).all(|key| limiter.try_acquire(&key, 1).is_err()));
-        assert_eq!(limiter.try_acquire(&5_000, 1).is_ok(), blocked == 10);
-        clock.advance(secs(1));
-        assert!((0..blocked).all(|key| limiter.available(&key) == 2));
+fn blocked_keys_keep_half_of_the_cap_and_the_longest_blocks_stay() {
+    for (cap, blocked) in [(100, 10), (100, 400), (20_000, 40_000)] {
+        let (limiter, clock) = capped::<u64>("9999/s", cap as usize);
+        (0..blocked).for_each(|key| limiter.block(&key, secs(60 + key * 7 % blocked)).unwrap());
+        (0..3 * cap).for_each(|key| _ = limiter.try_acquire(&(u64::MAX - key), 1).unwrap());
+        let is_blocked = |key: &u64| limiter.standing(key).blocked_for().is_some();
+        let mut longest = (0..blocked).filter(|key| key * 7 % blocked + cap * 4 / 10 >= blocked);
+        assert!(longest.all(|key| is_blocked(&key)), "{blocked} of {cap}");
+        assert!((0..blocked).filter(is_blocked).count() as u64 <= cap * 11 / 20);
+        clock.advance(secs(60 + blocked));
+        assert!(!(0..blocked).any(|key| is_blocked(&key)));
     }
 }
 
 #[test]
-fn a_dropped_key_takes_its_debt_along_and_can_be_reset() {
+fn no_stranger_is_blocked_by_a_flood_that_trips_blocks() {
+    let (limiter, clock) = capped::<u64>("5/15min block 1h", 4_000);
+    for key in 0..6_000 {
+        (0..6).for_each(|_| _ = limiter.try_acquire(&key, 1));
+        if key % 600 == 0 {
+            limiter.block(&(1 << 32 | key), secs(365 * 86_400)).unwrap();
+        }
+        clock.advance(ms(10));
+    }
+    for (pause, tokens) in [(0, 0), (86_400, 5)] {
+        clock.advance(secs(pause));
+        assert_eq!(poorest_newcomer(&limiter), tokens);
+        for stranger in (0..1_000).map(|key| u64::MAX - key) {
+            let denial = limiter.try_acquire(&stranger, 1).err();
+            assert!(denial.is_none_or(|denied| denied.reason() == Reason::Exhausted));
+        }
+        let mut banned = (0..10).map(|key| limiter.try_acquire(&(1 << 32 | (600 * key)), 1));
+        assert!(banned.all(|it| it.unwrap_err().reason() == Reason::Blocked));
+    }
+}
+
+#[test]
+fn a_key_that_started_from_the_floor_starts_no_block_until_that_has_refilled() {
+    for kind in KINDS {
+        let (limiter, clock) = capped::<u64>(&format!("5/15min {kind} block 1h"), 100);
+        (0..200).for_each(|key| _ = limiter.try_acquire(&key, 1).unwrap());
+        let reason = |key| {
+            (0..6)
+                .find_map(|_| limiter.try_acquire(&key, 1).err())
+                .unwrap()
+                .reason()
+        };
+        assert_eq!(
+            [0, 999].map(reason),
+            [Reason::Blocked, Reason::Exhausted],
+            "{kind}"
+        );
+        clock.advance(secs(1_800));
+        assert_eq!(reason(999), Reason::Blocked, "{kind}");
+    }
+}
+
+#[test]
+fn a_flood_that_drains_the_floor_leaves_no_block_behind() {
+    let (limiter, clock) = capped::<u64>("5/15min log block 1h", 1_000);
+    (0..10_000).for_each(|key| _ = limiter.try_acquire(&key, 1));
+    clock.advance(secs(20 * 60));
+    assert!((10_000..10_100).all(|key| limiter.try_acquire(&key, 1).is_ok()));
+}
+
+#[test]
+fn a_mix_of_plans_denies_no_first_call_that_each_alone_admits() {
+    let mut mixes = vec![vec![quota("20/min fixed"), quota("1000/day")]];
+    mixes.push(vec![
+        quota("20/min sliding"),
+        quota("20/min fixed"),
+        quota("20/min log"),
+    ]);
+    mixes.push(vec![quota("40/h"), quota("2000/h"), quota("50/h burst 45")]);
+    if cfg!(feature = "calendar") {
+        let plan = |day| quota(&format!("10/s and 1000/month fixed aligned day {day}"));
+        mixes.push((1..=31).map(plan).collect());
+    }
+    for plans in mixes {
+        let (limiter, clock) = capped::<usize>("1/s", 1_000);
+        for (key, plan) in (0..20_000).zip(plans.iter().cycle()) {
+            assert!(
+                limiter.try_acquire_with(&key, 1, plan).is_ok(),
+                "{plan}: key {key}"
+            );
+            clock.advance(ms(10));
+        }
+        assert!(limiter.stats().displaced > 5_000);
+    }
+}
+
+#[test]
+fn long_text_counts_towards_the_cap_once_for_each_256_bytes() {
+    for (bytes, most) in [(256, 640), (257, 320), (8_192, 20)] {
+        let (limiter, clock) = capped::<String>("999/day", 640);
+        let mut lens = (0..1_000).map(|key| {
+            limiter.try_acquire(&format!("{key:bytes$}"), 1).unwrap();
+            limiter.len()
+        });
+        assert_eq!(lens.by_ref().max(), Some(most));
+        clock.advance(secs(86_400));
+        limiter.sweep();
+        (0..640).for_each(|key| _ = limiter.try_acquire(&key.to_string(), 1));
+        assert_eq!(limiter.len(), 640);
+    }
+}
+
+#[test]
+fn a_dropped_key_stays_drained_but_its_debt_is_forgiven() {
     for kind in kinds_and_a_pair() {
         let (limiter, clock) = capped::<u8>(&format!("3/h {kind}"), 1);
-        limiter.charge(&0, 7).unwrap();
+        limiter.charge(&0, 70).unwrap();
         limiter.reset(&1);
         assert_eq!(
             (limiter.available(&1), limiter.stats().displaced),
             (3, 1),
             "{kind}"
         );
-        clock.advance(secs(3_600));
         assert_eq!(limiter.available(&0), 0, "{kind}");
+        clock.advance(secs(2 * 3_600));
+        assert_eq!(limiter.available(&0), 3, "{kind}");
     }
 }
 
@@ -206,19 +300,48 @@ fn no_key_passes_its_bound_in_and_out_of_the_table() {
 }
 
 #[test]
-fn a_key_dropped_under_one_plan_gains_nothing_under_another() {
-    let (limiter, clock) = capped::<u8>("10/h", 1);
-    let (pro, team) = (quota("100/h"), quota("200/day fixed"));
-    clock.advance(secs(86_400));
-    limiter.try_acquire_with(&0, 7, &pro).unwrap();
-    assert_eq!(limiter.standing_with(&0, &team).unwrap().remaining(), 193);
+fn limits_of_one_kind_and_period_share_a_floor_and_no_others_do() {
+    let (limiter, _) = capped::<u8>("10/h", 1);
+    limiter.try_acquire_with(&0, 7, &quota("100/h")).unwrap();
     limiter.try_acquire(&1, 1).unwrap();
-    assert_eq!(limiter.stats().displaced, 1);
-    assert_eq!(limiter.available(&0), 3);
-    assert_eq!(
-        limiter.try_acquire_with(&0, 0, &team).unwrap().remaining(),
-        193
-    );
+    assert_eq!((limiter.available(&0), limiter.stats().displaced), (3, 1));
+    for (plan, left) in [
+        ("50/h burst 20", 13),
+        ("200/day", 200),
+        ("200/h fixed", 200),
+    ] {
+        assert_eq!(
+            limiter.standing_with(&0, &quota(plan)).unwrap().remaining(),
+            left
+        );
+    }
+}
+
+#[cfg(feature = "calendar")]
+#[test]
+fn a_dropped_key_stays_spent_until_its_own_billing_day() {
+    let (limiter, clock) = capped::<u8>("1/s", 1);
+    clock.set_unix_time(secs(86_400));
+    let plan = |day| quota(&format!("100/month fixed aligned day {day}"));
+    for (key, cost, day) in [(0, 5, 10), (1, 50, 20), (2, 1, 10)] {
+        limiter.try_acquire_with(&key, cost, &plan(day)).unwrap();
+    }
+    let left = |day| limiter.standing_with(&1, &plan(day)).unwrap().remaining();
+    clock.advance(secs(12 * 86_400));
+    assert_eq!([left(10), left(20)], [100, 45]);
+    clock.advance(secs(7 * 86_400));
+    assert_eq!(left(20), 100);
+}
+
+#[test]
+fn floors_stay_few_and_safe_under_any_number_of_periods() {
+    let (limiter, clock) = capped::<u64>("1/s", 10);
+    let plan = |key| quota(&format!("100/{}h fixed", 1 + key));
+    (0..200).for_each(|key| _ = limiter.try_acquire_with(&key, 1, &plan(key)).unwrap());
+    let left = |key| limiter.standing_with(&key, &plan(key)).unwrap().remaining();
+    assert!((0..200).all(|key| (70..100).contains(&left(key))));
+    clock.advance(secs(200 * 3_600));
+    assert!((0..200).all(|key| left(key) == 100));
 }
 
 #[test]
@@ -317,7 +440,7 @@ fn the_floor_of_two_sliding_counters_is_no_more_than_empty() {
         limiter.charge(&key, cost).unwrap();
     }
     assert_eq!(limiter.stats().displaced, 2);
-    let newcomer = limiter.standing_with(&4, &quota("100/s")).unwrap();
+    let newcomer = limiter.standing_with(&4, &quota("100/s sliding")).unwrap();
     assert_eq!(newcomer.remaining(), 90);
 }
 

@@ -5,12 +5,12 @@ use penstock::{Reason, try_acquire_all};
 use crate::{capped, lone, secs};
 
 #[test]
-fn a_look_that_starts_a_block_counts_its_key() {
+fn a_claim_that_only_the_floor_denies_starts_no_block() {
     let ((table, clock), (global, _)) = (capped::<u32>("1/h block 2h", 8), lone("99/h"));
     (0..9).for_each(|key| _ = table.take_up_to(&key, 1));
     for key in 100..140 {
         let denied = try_acquire_all(&[&global.claim(1), &table.claim(&key, 1)]).unwrap_err();
-        assert_eq!(denied.reason(), Reason::Blocked);
+        assert_eq!(denied.reason(), Reason::Exhausted);
         assert!(table.len() <= 8 && table.stats().overrides == 0);
     }
     clock.advance(secs(86_400));

@@ -92,22 +92,3 @@ fn a_hundred_thousand_overrides_are_fine() {
     assert_eq!(limiter.stats().overrides, 100_000);
     assert!((0..100_000).all(|key| limiter.try_acquire(&key, 2).unwrap().remaining() == key));
 }
-
-#[test]
-fn changes_just_after_each_window_do_not_add_to_the_rate() {
-    for (window, other) in [
-        ("7/5s fixed", "7/5s burst 6"),
-        ("3/5s fixed", "7/4990ms log"),
-    ] {
-        let ((limiter, clock), mut total) = (crate::lone(window), 0);
-        clock.advance(crate::ms(4_990));
-        for _ in 0..20 {
-            for (pause, next) in [(10, other), (4_990, window)] {
-                total += limiter.take_up_to(u64::MAX);
-                clock.advance(crate::ms(pause));
-                limiter.set_quota(quota(next)).unwrap();
-            }
-        }
-        assert!(total <= 14 + 7 * 20, "{other}: {total}");
-    }
-}

@@ -89,7 +89,7 @@ fn the_bound_holds_on_every_real_clock() {
 fn growth_sweeps_and_changes_of_quota_lose_no_debit() {
     const KEYS: u64 = 3_000;
     for kind in kinds_and_a_pair() {
-        let quotas = ["5/h", "5/day"].map(|rate| quota(&format!("{rate} {kind}")));
+        let quotas = ["", "queue 9"].map(|queue| quota(&format!("5/s {kind} {queue}")));
         let (limiter, _) = keyed::<String>(&quotas[0].to_string());
         let granted = sum_over_threads(4, |thread| {
             count(2 * KEYS, |call| {
@@ -117,7 +117,7 @@ fn growth_sweeps_and_changes_of_quota_lose_no_debit() {
 #[test]
 fn changes_of_a_lone_quota_lose_no_debit() {
     for kind in kinds_and_a_pair() {
-        let quotas = ["20000/s", "20000/year"].map(|rate| quota(&format!("{rate} {kind}")));
+        let quotas = ["", "queue 9"].map(|queue| quota(&format!("20000/s {kind} {queue}")));
         let (limiter, _) = lone(&quotas[0].to_string());
         let granted = sum_over_threads(4, |thread| {
             count(8_000, |call| {

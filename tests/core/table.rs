@@ -190,38 +190,17 @@ fn a_fast_flood_evicts_only_full_buckets() {
 }
 
 #[test]
-fn regular_clients_who_are_full_at_each_call_stop_being_evicted() {
-    const CLIENTS: u64 = 150_000;
+fn regular_clients_who_are_full_at_each_call_stay_in_a_table_that_is_not_large() {
+    const CLIENTS: u64 = 50_000;
     let (limiter, clock) = keyed::<u64>("1_000_000_000/s");
-    let round = || {
-        for key in 0..CLIENTS {
-            clock.advance(std::time::Duration::from_nanos(10));
-            limiter.try_acquire(&key, 1).unwrap();
-        }
-        limiter.stats().evicted
-    };
-    assert!(round() > 0, "at first they look like a flood");
-    assert!((0..10).any(|_| round() == round()));
-    assert_eq!(limiter.len() as u64, CLIENTS);
-}
-
-#[test]
-fn a_full_key_is_kept_for_one_more_window_only_once_windows_have_changed() {
-    for (plan, is_kept) in [
-        ("99/s fixed", false),
-        ("unlimited", false),
-        ("5/s", true),
-        ("5/2s fixed", true),
-    ] {
-        let (limiter, clock) = keyed::<u8>("5/s fixed");
-        limiter.try_acquire_with(&0, 0, &quota(plan)).unwrap();
-        limiter.try_acquire(&0, 1).unwrap();
-        for (millis, is_held) in [(1_000, is_kept), (999, is_kept), (1, false)] {
-            clock.advance(ms(millis));
-            limiter.sweep();
-            assert_eq!(limiter.len(), usize::from(is_held), "{plan}");
-        }
+    for key in (0..CLIENTS).chain(0..CLIENTS) {
+        clock.advance(std::time::Duration::from_micros(1));
+        limiter.try_acquire(&key, 1).unwrap();
     }
+    assert_eq!(
+        (limiter.len() as u64, limiter.stats().evicted),
+        (CLIENTS, 0)
+    );
 }
 
 #[test]

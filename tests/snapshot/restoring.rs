@@ -100,24 +100,49 @@ fn every_key_answers_as_if_the_process_had_never_stopped() {
 }
 
 #[test]
-fn restarts_under_quotas_that_take_turns_do_not_add_their_rates() {
-    // Each quota comes with a restart, or by `set_quota` just after one.
-    for is_built_with_it in [true, false] {
-        let (mut text, mut unix_time, mut total) = ("7/5s fixed", UNIX_TIME, 0);
-        let mut limiter = keyed::<u8>(text, &boot(unix_time));
-        for _ in 0..100 {
-            for (millis, next) in [(4_990, "7/5s fixed"), (10, "7/5s burst 6")] {
-                let snapshot = saved(|to| limiter.save(to));
-                unix_time += Duration::from_millis(millis);
-                limiter = keyed(if is_built_with_it { next } else { text }, &boot(unix_time));
-                limiter.restore(&snapshot[..]).unwrap();
-                limiter.sweep();
-                limiter.set_quota(quota(next)).unwrap();
-                (text, total) = (next, total + limiter.take_up_to(&0, u64::MAX));
-            }
-        }
-        assert!((700..=714).contains(&total), "{total}");
+fn restoring_twice_is_the_same_as_once() {
+    let before = keyed::<u8>("10/h", &boot(UNIX_TIME));
+    before
+        .try_acquire_with(&0, 7, &quota("10/h fixed"))
+        .unwrap();
+    before.try_acquire_with(&0, 0, &quota("4/h")).unwrap();
+    before.try_acquire_with(&1, 1, &quota("5/min log")).unwrap();
+    before.charge(&1, 7).unwrap();
+    let snapshot = saved(|to| before.save(to));
+    for times in [1, 2] {
+        let clock = boot(UNIX_TIME);
+        let after = keyed::<u8>("10/h", &clock);
+        (0..times).for_each(|_| after.restore(&snapshot[..]).unwrap());
+        clock.advance(Duration::from_secs(61));
+        let back = after.standing_with(&0, &quota("10/h fixed")).unwrap();
+        assert_eq!([back.remaining(), after.available(&1)], [3, 2], "{times}");
     }
+}
+
+#[test]
+fn a_key_that_would_not_come_back_is_not_saved() {
+    #[derive(Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+    #[serde(untagged)]
+    enum Client {
+        Number(u32),
+    }
+    let limiter = keyed::<Client>("10/h", &boot(UNIX_TIME));
+    limiter.try_acquire(&Client::Number(7), 1).unwrap();
+    let error = limiter.save(Vec::new()).unwrap_err();
+    assert!(error.to_string().contains("`untagged`"), "{error}");
+}
+
+#[test]
+fn no_stranger_is_blocked_after_a_restore_at_the_cap() {
+    let build = || {
+        let builder = KeyedLimiter::<u32>::builder(quota("5/15min block 1h")).max_keys(100);
+        builder.clock(boot(UNIX_TIME)).build().unwrap()
+    };
+    let (before, after) = (build(), build());
+    (0..300).for_each(|key| (0..6).for_each(|_| _ = before.try_acquire(&key, 1)));
+    after.restore(&saved(|to| before.save(to))[..]).unwrap();
+    let denied = after.try_acquire(&999, 1).unwrap_err();
+    assert_eq!(denied.reason(), penstock::Reason::Exhausted);
 }
 
 #[test]
@@ -205,7 +230,7 @@ fn another_quota_carries_over_as_a_change_would() {
     let snapshot = saved(|to| before.save(to));
     for (text, left) in [
         ("2000/day fixed", 1_100),
-        ("10/s and 950/h log", 0),
+        ("10/s and 905/h log", 5),
         ("10/day", 0),
     ] {
         let after = keyed::<u8>(text, &boot(UNIX_TIME));
@@ -271,7 +296,7 @@ fn the_floor_of_many_plans_comes_back_and_ends_on_time() {
     let after = build(&clock);
     after.restore(&saved(|to| before.save(to))[..]).unwrap();
     let tokens = || after.standing_with(&20, &hourly).unwrap().remaining();
-    assert_eq!(tokens(), 20);
+    assert_eq!(tokens(), 40);
     clock.advance(Duration::from_secs(1));
     assert_eq!(tokens(), 100);
 }

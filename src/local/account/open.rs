@@ -1,6 +1,5 @@
 //! An account, and what can be done to it apart from waiting.
 
-use alloc::borrow::Cow;
 use alloc::boxed::Box;
 
 use super::queue::Queue;
@@ -10,6 +9,7 @@ use crate::model::bucket::Bucket;
 use crate::model::change::Change;
 use crate::model::decision::{Decision, Denied, Granted, Reason};
 use crate::model::error::Error;
+use crate::model::kept::{Kept, KeptCounts};
 use crate::model::limits::{Limits, Refund};
 use crate::model::packed::fill_words;
 use crate::model::rule::{MAX_WIDTH, Rule};
@@ -18,8 +18,8 @@ use crate::model::time::Now;
 use crate::raw::slot::{Rest, Word};
 use crate::sync::AtomicU64;
 
-/// What a slot points at when its words cannot hold the state: a queue, a block, a long log, what
-/// an earlier quota left, or extreme values.
+/// What a slot points at when its words cannot hold the state: a queue, a block, a long log, or
+/// extreme values.
 #[derive(Debug)]
 pub(crate) struct Account {
     pub(crate) bucket: Bucket,
@@ -110,13 +110,13 @@ impl Account {
 
     /// The first word of a slot that holds `bucket`. It writes the slot's further words.
     pub(crate) fn word_for(
-        bucket: Cow<'_, Bucket>,
+        bucket: Bucket,
         rule: &Rule,
         now: Now,
         rest: &[AtomicU64],
     ) -> Word<Self> {
         let packed = store(rule, rest, |words| bucket.pack(rule, now, words));
-        packed.unwrap_or_else(|| Word::boxed(Self::new(bucket.into_owned(), now.mono)))
+        packed.unwrap_or_else(|| Word::boxed(Self::new(bucket, now.mono)))
     }
 
     /// The first word of a slot that holds a full bucket. It writes the slot's further words.
@@ -126,14 +126,15 @@ impl Account {
         packed.unwrap_or_else(|| Word::boxed(Self::new(Bucket::full(rule, now), now.mono)))
     }
 
+    pub(crate) fn has_waiters(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| !queue.is_vacant())
+    }
+
     /// The moment `mono`, or the latest one seen.
     #[inline(always)]
     pub(crate) fn advance(&mut self, time: &Timeline, mono: u64, with_wall: bool) -> Now {
         self.seen = self.seen.max(mono);
-        time.moment(
-            self.seen,
-            with_wall || !self.bucket.earlier_mut().is_empty(),
-        )
+        time.moment(self.seen, with_wall)
     }
 
     #[inline(always)]
@@ -143,7 +144,6 @@ impl Account {
         now: Now,
         wakeups: &'a mut Wakeups,
     ) -> OpenAccount<'a> {
-        self.bucket.forget_spent_earlier(rule, now);
         OpenAccount {
             rule,
             bucket: &mut self.bucket,
@@ -155,25 +155,30 @@ impl Account {
         }
     }
 
-    /// The first word for a slot's state under the new rule of `change`. It writes `new_rest` too.
-    /// Every waiter is woken, since its cost may no longer fit.
+    /// The first word for a slot's state under the new rule of `change`, and the counts to keep in
+    /// place of `kept`. It writes `new_rest` too. Every waiter is woken, since its cost may no
+    /// longer fit.
     pub(crate) fn convert(
         (word, rest): (&mut Word<Self>, &[AtomicU64]),
-        (change, new_rest): (&Change<'_>, &[AtomicU64]),
+        kept: &[Kept],
+        (change, new_rest): (&mut Change<'_>, &[AtomicU64]),
         time: &Timeline,
         wakeups: &mut Wakeups,
-    ) -> Word<Self> {
-        Self::with((word, rest), change.old, |account| {
-            let now = account.advance(time, time.now_exact(), change.is_aligned());
-            change.apply(&mut account.bucket, now);
+    ) -> (Word<Self>, KeptCounts) {
+        Self::with((word, rest), change.old_rule(), |account| {
+            let now = account.advance(time, time.now_exact(), true);
+            let kept = change.apply(&mut account.bucket, kept, now);
             if let Some(queue) = &mut account.queue {
                 queue.restart(now.mono);
                 queue.wake_all(wakeups);
             }
-            account.pack(change.new, now, new_rest).unwrap_or_else(|| {
-                let empty = Self::new(Bucket::new(Default::default()), 0);
-                Word::boxed(core::mem::replace(account, empty))
-            })
+            let word = account
+                .pack(change.new_rule(), now, new_rest)
+                .unwrap_or_else(|| {
+                    let empty = Self::new(Bucket::new(Default::default()), 0);
+                    Word::boxed(core::mem::replace(account, empty))
+                });
+            (word, kept)
         })
     }
 }
@@ -276,12 +281,12 @@ impl OpenAccount<'_> {
     }
 
     pub(crate) fn credit(&mut self, tokens: u64) {
-        self.bucket.credit(self.rule, self.now, tokens);
+        self.bucket.limits(self.rule, self.now).credit(tokens);
         self.adjusted();
     }
 
     pub(crate) fn give_back(&mut self, refund: &Refund<'_>) {
-        self.bucket.give_back(self.rule, self.now, refund);
+        self.bucket.limits(self.rule, self.now).give_back(refund);
         self.adjusted();
     }
 

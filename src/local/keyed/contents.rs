@@ -1,48 +1,50 @@
 //! Buckets, as the contents of a table.
 
 use super::floor::Floor;
+use super::plans::Plans;
 use crate::clock::Timeline;
 use crate::local::account::{Account, Wakeups};
-use crate::local::driver::{self, Operation};
-use crate::local::operations::{IsIdle, Spent};
-use crate::local::timings::Timings;
+use crate::local::driver;
+use crate::local::operations::IsIdle;
 use crate::model::algorithm::TOKEN;
 use crate::model::change::Change;
-use crate::model::meter::Meter;
+use crate::model::kept::Kept;
+use crate::model::limits::Limits;
+use crate::model::meter::{self, Meter};
 use crate::model::rule::{Rule, Scope};
+use crate::model::time::Now;
 use crate::raw::slot::Word;
-use crate::sync::{Arc, AtomicU64};
-use crate::table::{Contents, State};
+use crate::sync::Arc;
+use crate::table::{Contents, Converted, Loss, Spending, State};
 
 pub(crate) struct Buckets {
     pub(crate) time: Timeline,
-    pub(crate) timings: Timings,
+    pub(crate) plans: Plans,
 }
 
-impl Buckets {
-    /// Whether the key has to be kept for the sake of its last window, though it may be full.
-    #[inline]
-    fn keeps_window(&self, state: State<'_, Self>, mono: u64) -> bool {
-        let rule = state.rule;
-        rule.meters().iter().any(Meter::has_steps)
-            && self.timings.differ()
-            && Account::with((state.word, state.rest), rule, |account| {
-                (account.bucket)
-                    .may_have_spent_last_window(rule, self.time.moment(mono, rule.is_aligned))
-            })
-    }
+/// Shows `visit` each of a key's counts: its limits', and those that it keeps.
+fn each_count(
+    (rule, states): (&Rule, &mut [meter::State]),
+    kept: &[Kept],
+    now: Now,
+    mut visit: impl FnMut(&Meter, &mut meter::State),
+) {
+    (rule.meters().iter().zip(states)).for_each(|(meter, state)| visit(meter, state));
+    let kept = kept.iter().filter(|kept| now.mono < kept.until());
+    kept.for_each(|kept| visit(kept.meter(), &mut kept.state()));
+}
 
-    #[inline(always)]
-    fn look<O: Operation>(&self, state: State<'_, Self>, mono: u64, mut look: O) -> O::Output {
-        let (words, at) = ((state.word, state.rest), (&self.time, mono));
-        // A look wakes nobody.
-        driver::run_at(words, state.rule, at, &mut look, &mut Wakeups::default()).0
-    }
+/// Whole tokens, rounded up, so that keys which made the same calls a moment apart go together.
+/// What rounding has added to an amount does not count.
+fn whole(amount: u128) -> u64 {
+    amount.saturating_sub(TOKEN >> 20).div_ceil(TOKEN) as u64
 }
 
 impl Contents for Buckets {
     type Rule = Rule;
     type Heap = Account;
+    type Kept = Kept;
+    type Change<'a> = Change<'a>;
     type Floor = Floor;
     type Deferred = Wakeups;
 
@@ -61,45 +63,100 @@ impl Contents for Buckets {
     }
 
     #[inline]
-    fn is_idle(&self, State { word, rest, rule }: State<'_, Self>, since: u64) -> bool {
-        !self.keeps_window(State { word, rest, rule }, since)
-            && self.look(State { word, rest, rule }, since, IsIdle())
+    fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool {
+        let (words, at) = ((state.word, state.rest), (&self.time, since));
+        // A look wakes nobody.
+        driver::run_at(
+            words,
+            state.rule,
+            at,
+            &mut IsIdle(),
+            &mut Wakeups::default(),
+        )
+        .0
     }
 
-    #[inline]
-    fn spent(&self, state: State<'_, Self>, now: u64) -> Option<u128> {
-        self.look(state, now, Spent())
+    fn expiry(kept: &Kept) -> u64 {
+        kept.until()
     }
 
-    /// To a whole token, so that keys which made the same calls a moment apart go together.
-    fn round_up(spent: u128) -> u128 {
-        spent.checked_next_multiple_of(TOKEN).unwrap_or(u128::MAX)
+    fn heap_bytes(kept: &Kept) -> usize {
+        kept.heap_bytes()
+    }
+
+    fn loss(&self, state: State<'_, Self>, floor: &mut Floor, now: u64) -> Loss {
+        let State {
+            word,
+            rest,
+            rule,
+            kept,
+        } = state;
+        Account::with((word, rest), rule, |account| {
+            if account.has_waiters() {
+                return Loss::Waiters;
+            }
+            let now = account.advance(&self.time, now, true);
+            let mut penalty = account.bucket.blocked_for(now);
+            let mut limits = account.bucket.limits(rule, now);
+            limits.each(false, |_, _, balance| {
+                if balance.tokens() < 0 {
+                    penalty = penalty.max(balance.wait(0).nanos());
+                }
+            });
+            if penalty > 0 {
+                return Loss::Penalty(now.mono.saturating_add(penalty));
+            }
+            let mut most = Spending::default();
+            each_count((rule, limits.states), kept, now, |meter, state| {
+                let spent = meter.spent(state, now);
+                let beyond = || whole(spent.saturating_sub(floor.spent(&meter.limit, now)));
+                most.beyond_floor = most.beyond_floor.max((spent > 0).then(beyond));
+                most.in_all = most.in_all.max(whole(spent));
+            });
+            Loss::Tokens(most)
+        })
     }
 
     fn lower_floor(&self, floor: &mut Floor, state: State<'_, Self>, now: u64) {
-        Account::with((state.word, state.rest), state.rule, |account| {
-            let now = account.advance(&self.time, now, state.rule.is_aligned);
-            floor.lower_to(&mut account.bucket, state.rule, now);
+        let State {
+            word,
+            rest,
+            rule,
+            kept,
+        } = state;
+        Account::with((word, rest), rule, |account| {
+            let now = account.advance(&self.time, now, true);
+            let lower = |meter: &Meter, state: &mut _| floor.lower_to(meter, state, now);
+            each_count((rule, &mut account.bucket.states), kept, now, lower);
         });
     }
 
-    fn settle_floor(&self, floor: &mut Floor, rule: &Arc<Rule>, now: u64) -> bool {
-        floor.settle(rule, &self.time, now)
+    fn settle_floor(&self, floor: &mut Floor, now: u64) -> bool {
+        floor.settle(now)
+    }
+
+    fn convert_floor(&self, floor: &mut Floor, change: &mut Change<'_>) {
+        floor.convert(change, self.time.moment(self.now(), true));
+    }
+
+    fn change<'a>(&self, old: &'a Arc<Rule>, new: &'a Rule, is_for_many: bool) -> Change<'a> {
+        Change::new(old, new, self.time.now_uncached(), is_for_many)
     }
 
     fn convert(
         &self,
-        State { word, rest, rule }: State<'_, Self>,
-        (new_rule, new_rest): (&Rule, &[AtomicU64]),
+        change: &mut Change<'_>,
+        from: State<'_, Self>,
+        to: Converted<'_, Self>,
         wakeups: &mut Wakeups,
     ) -> Word<Account> {
-        // A key that could have been dropped fares as if it had been.
-        let mono = self.now();
-        if !Self::is_pinned(rule) && self.is_idle(State { word, rest, rule }, mono) {
-            let now = self.time.moment(mono, new_rule.is_aligned);
-            return Account::full_word(new_rule, now, new_rest);
-        }
-        let change = Change::new(rule, new_rule);
-        Account::convert((word, rest), (&change, new_rest), &self.time, wakeups)
+        let (words, kept) = ((from.word, from.rest), from.kept);
+        let (word, kept) = Account::convert(words, kept, (change, to.rest), &self.time, wakeups);
+        *to.kept = kept;
+        word
+    }
+
+    fn release_rules(&self) {
+        self.plans.release();
     }
 }

@@ -1,153 +1,235 @@
-//! What a shard remembers of the keys that it dropped at the cap: a bucket that is no better off
-//! than any of them would be. It refills like any other, and new keys start as a copy of it.
+//! What a shard remembers of the keys that it dropped at the cap: for each kind and period of limit,
+//! the most that any of them had spent. It refills, and new keys start from it.
 //!
-//! Each plan has a bucket of its own, up to [`MAX_RULES`]. The keys of any further plans are summed
-//! up in a [`Remainder`], so that no number of plans makes a floor large or slow.
+//! A floor stands for spent tokens and nothing else, and no floor passes tokens to another.
 
-use std::borrow::Cow;
-
-use super::remainder::Remainder;
-use crate::clock::Timeline;
+use crate::model::algorithm::{TOKEN, Usage};
 use crate::model::bucket::Bucket;
 use crate::model::change::Change;
-use crate::model::rule::{Rule, Scope};
+use crate::model::meter::{Meter, State};
+use crate::model::quota::{Kind, Limit};
+use crate::model::rule::Rule;
 use crate::model::time::Now;
-use crate::sync::Arc;
 
-const MAX_RULES: usize = 16;
+/// The most kinds and periods that have a floor of their own. Any others share one.
+const MAX_LIMITS: usize = 32;
 
 /// It is usually empty.
 #[derive(Clone, Default)]
 pub(crate) struct Floor {
-    rules: Vec<RuleFloor>,
-    remainder: Option<Box<Remainder>>,
-    /// The worst of all the above, if a key under a plan with no room has needed it since they changed.
-    worst: Option<Box<Remainder>>,
+    limits: Vec<LimitFloor>,
+    /// For the limits that have no floor of their own.
+    others: Plateau,
+    /// When it was last lowered. A new key's limit refills from then at its own pace.
+    lowered: Now,
 }
 
-/// The floor for one rule that a dropped or a new key has had.
+/// The floor for the limits of one kind and period.
 #[derive(Clone)]
-struct RuleFloor {
-    rule: Arc<Rule>,
-    bucket: Bucket,
-    /// Whether it also stands for the keys that were dropped under other rules, any of which could
-    /// come back under this one.
-    covers_others: bool,
+pub(crate) struct LimitFloor {
+    /// Of those limits, the one that remembers the most.
+    pub(crate) meter: Meter,
+    pub(crate) state: State,
+    /// For the limits whose windows start at other times than the meter's.
+    pub(crate) other_windows: Plateau,
+    /// When all the keys that it stands for are full.
+    pub(crate) until: u64,
+}
+
+/// Tokens that do not refill, but all come back at one time.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Plateau {
+    /// In [`TOKEN`]s.
+    pub(crate) spent: u128,
+    pub(crate) until: u64,
+}
+
+impl Plateau {
+    pub(crate) fn spent(self, now: u64) -> u128 {
+        if now < self.until { self.spent } else { 0 }
+    }
+
+    pub(crate) fn raise(&mut self, other: Self, now: u64) {
+        self.spent = self.spent(now).max(other.spent(now));
+        self.until = self.until.max(other.until);
+    }
+}
+
+/// Whether `new` forgets what is spent no sooner than `old`, and has room for as much.
+fn remembers_more(new: &Limit, old: &Limit) -> bool {
+    match new.family() {
+        // These can count any amount, and the lowest rate keeps it longest.
+        Kind::Bucket | Kind::Stepped => new.count() < old.count(),
+        _ => new.count() > old.count(),
+    }
+}
+
+impl LimitFloor {
+    /// What it stands for. None of that is debt, even beyond the meter's burst.
+    fn usage(&mut self, now: Now) -> Usage {
+        let burst = u64::MAX;
+        Usage {
+            burst,
+            ..self.meter.usage(&mut self.state, now)
+        }
+    }
+
+    fn lower_to(&mut self, usage: &Usage, now: Now) {
+        (self.meter).open(&mut self.state, now, true, |balance| {
+            balance.lower_to(usage)
+        });
+    }
 }
 
 impl Floor {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.rules.is_empty() && self.remainder.is_none()
+        self.limits.is_empty() && self.others.until == 0
     }
 
-    /// Where the floor for `rule` is. It is added if there is room, as there always is for the
-    /// limiter's own.
-    fn position(&mut self, rule: &Arc<Rule>, now: Now) -> Option<usize> {
-        let known = (self.rules.iter()).position(|floor| Arc::ptr_eq(&floor.rule, rule));
-        known.or_else(|| {
-            (self.rules.len() < MAX_RULES || rule.scope == Scope::Limiter).then(|| {
-                self.rules.push(RuleFloor {
-                    rule: rule.clone(),
-                    bucket: Bucket::full(rule, now),
-                    covers_others: false,
-                });
-                self.rules.len() - 1
-            })
-        })
+    fn position(&self, limit: &Limit) -> Option<usize> {
+        (self.limits.iter()).position(|floor| floor.meter.limit.has_kind_and_period_of(limit))
     }
 
-    /// Makes it no better off than `bucket`.
-    pub(crate) fn lower_to(&mut self, bucket: &mut Bucket, rule: &Arc<Rule>, now: Now) {
-        let Some(index) = self.position(rule, now) else {
-            return self.lower_remainder(Remainder::of(bucket, rule, now));
+    /// Makes it no better off than a limit with this `state` would be without its debt.
+    pub(crate) fn lower_to(&mut self, meter: &Meter, state: &mut State, now: Now) {
+        let usage = meter.usage(state, now);
+        let until = match usage.debt() {
+            0 => meter.full_at(state, now),
+            _ => meter.full_at(&mut meter.adopt(&usage.clone().without_debt(), now), now),
         };
-        self.rules[index].bucket.lower_to(bucket, rule, now);
-        self.uncover();
+        self.add(meter, &usage.without_debt(), until, now);
     }
 
-    pub(crate) fn lower_remainder(&mut self, other: Remainder) {
-        let own = self.remainder.get_or_insert_default();
-        **own = own.and(other);
-        self.uncover();
+    /// Makes it no better off than `other` is, which may be another shard's.
+    #[cfg(feature = "snapshot")]
+    pub(crate) fn merge(&mut self, other: &mut LimitFloor, now: Now) {
+        let usage = other.usage(now);
+        self.add(&other.meter.clone(), &usage, other.until, now);
+        self.raise(&other.meter.limit, other.other_windows, now);
     }
 
-    fn uncover(&mut self) {
-        (self.rules.iter_mut()).for_each(|floor| floor.covers_others = false);
-        self.worst = None;
-    }
-
-    fn worst(&mut self, now: Now) -> &Remainder {
-        self.worst.get_or_insert_with(|| {
-            let each =
-                (self.rules.iter_mut()).map(|it| Remainder::of(&mut it.bucket, &it.rule, now));
-            Box::new(each.fold(
-                self.remainder.as_deref().copied().unwrap_or_default(),
-                Remainder::and,
-            ))
-        })
-    }
-
-    /// `bucket`, which is under `rule`, made no better off than the floors of all other rules.
-    fn cover(&self, mut bucket: Bucket, rule: &Arc<Rule>, now: Now) -> Bucket {
-        for other in self.rules.iter().filter(|it| !Arc::ptr_eq(&it.rule, rule)) {
-            let mut carried = other.bucket.clone();
-            let before = Remainder::of(&mut carried, &other.rule, now);
-            Change::new(&other.rule, rule).apply(&mut carried, now);
-            // The other rule's own floor goes on remembering what this one cannot.
-            carried.flatten(rule, now);
-            before.shorten_debts(&mut carried, rule, now);
-            bucket.lower_to(&mut carried, rule, now);
+    fn add(&mut self, meter: &Meter, usage: &Usage, until: u64, now: Now) {
+        // A limit with a count of 0 has nothing to remember.
+        if usage.spent == 0 || meter.limit.count() == 0 {
+            return;
         }
-        if let Some(remainder) = &self.remainder {
-            bucket.lower_to(&mut remainder.bucket(rule, now), rule, now);
+        if now.mono >= self.lowered.mono {
+            self.lowered = now;
         }
-        bucket
+        // A limit that has had to share must not leave behind what it put there.
+        let has_room = self.limits.len() < MAX_LIMITS && self.others.spent(now.mono) == 0;
+        if has_room && self.position(&meter.limit).is_none() {
+            let (meter, state, other_windows) =
+                (meter.clone(), meter.full(now), Plateau::default());
+            self.limits.push(LimitFloor {
+                meter,
+                state,
+                other_windows,
+                until,
+            });
+        }
+        let floor = self.position(&meter.limit).map(|at| &mut self.limits[at]);
+        let Some(floor) = floor.filter(|floor| floor.meter.limit.is_like(&meter.limit)) else {
+            let spent = usage.spent;
+            return self.raise(&meter.limit, Plateau { spent, until }, now);
+        };
+        if remembers_more(&meter.limit, &floor.meter.limit) {
+            let before = floor.usage(now);
+            (floor.meter, floor.state) = (meter.clone(), meter.full(now));
+            floor.lower_to(&before, now);
+        }
+        floor.lower_to(usage, now);
+        floor.until = floor.until.max(until);
+    }
+
+    fn raise(&mut self, limit: &Limit, plateau: Plateau, now: Now) {
+        match self.position(limit).map(|at| &mut self.limits[at]) {
+            Some(floor) => {
+                floor.other_windows.raise(plateau, now.mono);
+                floor.until = floor.until.max(plateau.until);
+            }
+            None => self.others.raise(plateau, now.mono),
+        }
+    }
+
+    /// Makes every limit's floor at least as deep as `plateau`.
+    #[cfg(feature = "snapshot")]
+    pub(crate) fn raise_all(&mut self, plateau: Plateau, now: Now) {
+        if plateau.spent(now.mono) == 0 {
+            return;
+        }
+        self.lowered = now;
+        self.others.raise(plateau, now.mono);
+        for limit in Vec::from_iter(self.limits.iter().map(|floor| floor.meter.limit)) {
+            self.raise(&limit, plateau, now);
+        }
+    }
+
+    /// What the floor for `limit` stands for, in [`TOKEN`]s.
+    pub(crate) fn spent(&mut self, limit: &Limit, now: Now) -> u128 {
+        match self.position(limit).map(|at| &mut self.limits[at]) {
+            Some(floor) => {
+                (floor.meter.spent(&mut floor.state, now)).max(floor.other_windows.spent(now.mono))
+            }
+            None => self.others.spent(now.mono),
+        }
     }
 
     /// What a new key under `rule` starts as, unless that is a full bucket. `now` has its wall time.
-    /// It is owned if the floor has no room for it, and so it refills only if the key is stored.
-    pub(crate) fn start(&mut self, rule: &Arc<Rule>, now: Now) -> Option<Cow<'_, Bucket>> {
-        let Some(index) = self.position(rule, now) else {
-            let mut bucket = self.worst(now).bucket(rule, now);
-            return (!bucket.is_idle(rule, now)).then_some(Cow::Owned(bucket));
+    pub(crate) fn start(&mut self, rule: &Rule, now: Now) -> Option<Bucket> {
+        let lowered = self.lowered;
+        let start = |meter: &Meter| {
+            let floor = self.position(&meter.limit).map(|at| &mut self.limits[at]);
+            let (mut state, plateau) = match floor {
+                Some(floor) if now.mono < floor.until => (
+                    meter.adopt(&floor.usage(lowered), lowered),
+                    floor.other_windows,
+                ),
+                Some(_) => return meter.full(now),
+                None => (meter.full(lowered), self.others),
+            };
+            let spent = (plateau.spent(now.mono)).min(u128::from(meter.limit.burst()) * TOKEN);
+            if spent > 0 {
+                meter.open(&mut state, lowered, true, |balance| {
+                    balance.spend_up_to(spent)
+                });
+            }
+            state
         };
-        if !std::mem::replace(&mut self.rules[index].covers_others, true) {
-            self.rules[index].bucket = self.cover(self.rules[index].bucket.clone(), rule, now);
-        }
-        let bucket = &mut self.rules[index].bucket;
-        (!bucket.is_idle(rule, now)).then_some(Cow::Borrowed(bucket))
+        let mut bucket = Bucket::new(rule.meters().iter().map(start).collect());
+        (!bucket.is_idle(rule, now)).then_some(bucket)
     }
 
-    /// Moves to the limiter's `rule`, drops what has refilled, and says whether anything is left.
-    pub(crate) fn settle(&mut self, rule: &Arc<Rule>, time: &Timeline, mono: u64) -> bool {
-        if self.is_empty() {
-            return false;
+    /// Takes the keys that were dropped through a change of the limiter's quota, as those that are
+    /// held go through it.
+    pub(crate) fn convert(&mut self, change: &mut Change<'_>, now: Now) {
+        let (old, new) = (change.old_rule(), change.new_rule());
+        if let Some(mut bucket) = self
+            .start(old, now)
+            .filter(|_| !old.limits().eq(new.limits()))
+        {
+            change.apply(&mut bucket, &[], now);
+            for (meter, state) in new.meters().iter().zip(&mut bucket.states) {
+                self.lower_to(meter, state, now);
+            }
         }
-        let now = time.moment(mono, true);
-        let is_outdated = |floor: &mut RuleFloor| {
-            floor.rule.scope == Scope::Limiter && !Arc::ptr_eq(&floor.rule, rule)
-        };
-        for mut old in self.rules.extract_if(.., is_outdated).collect::<Vec<_>>() {
-            Change::new(&old.rule, rule).apply(&mut old.bucket, now);
-            self.lower_to(&mut old.bucket, rule, now);
+    }
+
+    /// Drops what has refilled, and says whether anything is left.
+    pub(crate) fn settle(&mut self, now: u64) -> bool {
+        self.limits.retain(|floor| now < floor.until);
+        if self.limits.is_empty() {
+            self.limits = Vec::new();
         }
-        self.remainder.take_if(|it| it.is_over(mono));
-        self.worst = None;
-        // One that covers the others stays as long as they do, or it would be lowered to them again.
-        let is_idle = |floor: &mut RuleFloor| floor.bucket.is_idle(&floor.rule, now);
-        let is_over = self.remainder.is_none() && self.rules.iter_mut().all(is_idle);
-        (self.rules).retain_mut(|floor| !is_over && (floor.covers_others || !is_idle(floor)));
+        if self.others.spent(now) == 0 {
+            self.others = Plateau::default();
+        }
         !self.is_empty()
     }
 
     #[cfg(feature = "snapshot")]
-    pub(crate) fn buckets(&mut self) -> impl Iterator<Item = (&Arc<Rule>, &mut Bucket)> {
-        (self.rules.iter_mut()).map(|floor| (&floor.rule, &mut floor.bucket))
-    }
-
-    #[cfg(feature = "snapshot")]
-    pub(crate) fn remainder(&self) -> Option<Remainder> {
-        self.remainder.as_deref().copied()
+    pub(crate) fn parts(&mut self) -> (&mut [LimitFloor], Plateau) {
+        (&mut self.limits, self.others)
     }
 }

@@ -1,6 +1,5 @@
 //! The limiter with a bucket for each key.
 
-use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{RefUnwindSafe, UnwindSafe};
@@ -11,20 +10,18 @@ use super::plans::Plans;
 use super::route::{KeyBucket, Keys};
 use crate::clock::{Clock, Timeline};
 use crate::local::access::Access;
-use crate::local::account::{Mode, Wakeups};
+use crate::local::account::Mode;
 use crate::local::claim::{Claim, Cost};
-use crate::local::driver::{self, Miss};
-use crate::local::operations::{
-    Available, Charge, Credit, QuotaInForce, Report, ReportUnder, Reset, Take, TakeUpTo,
-};
-use crate::local::timings::Timings;
+
+use crate::local::operations::{Available, Charge, Credit, QuotaInForce, Reset, Take, TakeUpTo};
+
 use crate::local::wait;
 use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
 use crate::model::quota::Quota;
 use crate::model::rule::{Rule, Scope};
 use crate::model::standing::{Receipt, Standing};
-use crate::table::{Key, Locked, Lookup, Stats, Table};
+use crate::table::{Key, Lookup, Stats, Table};
 
 const DEFAULT_MAX_KEYS: usize = 4_000_000;
 
@@ -101,12 +98,11 @@ impl<K: Key> KeyedLimiterBuilder<K> {
             table: Table::new(
                 Buckets {
                     time,
-                    timings: Timings::default(),
+                    plans: Plans::default(),
                 },
                 rule,
                 self.max_keys,
             ),
-            plans: Plans::default(),
         };
         Ok(KeyedLimiter { keys })
     }
@@ -266,8 +262,9 @@ impl<K: Key> KeyedLimiter<K> {
         key: &Q,
         quota: &Quota,
     ) -> Result<Standing, Error> {
-        let rule = self.keys.rule_for(quota, Scope::Call)?;
-        Ok((self.keys).run(key, Some(quota), ReportUnder(&rule, self.keys.time())))
+        quota.validate()?;
+        let (keys, plan) = (&self.keys, Some(quota));
+        Ok(KeyBucket { keys, key, plan }.standing())
     }
 
     /// Calls `visit` with each key that is held and its standing, in no order, while decisions go on.
@@ -287,25 +284,7 @@ impl<K: Key> KeyedLimiter<K> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn for_each(&self, mut visit: impl FnMut(&K, &Standing)) {
-        let copy = |shard: Locked<'_, K, Buckets>, from, wakeups: &mut Wakeups| {
-            let entries = shard.entries(from).map(|(_, key, entry)| {
-                let (mut standing, state) = (Standing::default(), (entry.slot(), &**entry.rule()));
-                driver::run(
-                    state,
-                    self.keys.time(),
-                    (&mut Report(&mut standing), Miss::NotTried),
-                    wakeups,
-                );
-                (key, standing)
-            });
-            entries.collect::<Vec<_>>()
-        };
-        let Ok(()) = self.keys.table.each_shard(copy, |entries| {
-            entries
-                .iter()
-                .for_each(|(key, standing)| visit(key, standing));
-            Ok::<(), Infallible>(())
-        });
+        self.keys.for_each(&mut visit);
     }
 
     /// Takes as many tokens as a key has, up to `tokens`, and says how many.
@@ -362,10 +341,7 @@ impl<K: Key> KeyedLimiter<K> {
     /// The shards change one after another while they serve, so the call takes time in proportion
     /// to the keys held. If a key's `Hash` or `Clone` panics, call it again to finish the change.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
-        self.keys
-            .table
-            .set_rule(self.keys.compile(&quota, Scope::Limiter, None)?);
-        Ok(())
+        self.keys.set_quota(&quota, None)
     }
 
     /// The quota in force for a key: its own, or the limiter's.
@@ -404,8 +380,7 @@ impl<K: Key> KeyedLimiter<K> {
 
     /// Drops every key whose bucket is full, now. Ordinary calls do the same in passing.
     ///
-    /// Once this limiter has had quotas with different algorithms or windows, a key under `fixed`
-    /// or `stepped` has to have been full for a whole window.
+    /// After a change of quota a key stays until the counts that it keeps have expired.
     pub fn sweep(&self) {
         self.keys.table.sweep();
     }

@@ -1,18 +1,24 @@
 //! The limiter with a bucket for each key.
 //!
 //! `limiter` is its public face. `route` takes an operation to a key's slot, or makes one for a new
-//! key. `contents`, `floor`, `remainder` and `plans` tell the table what its slots hold.
+//! key. `contents`, `floor` and `plans` tell the table what its slots hold.
 
 mod batch;
 mod contents;
 mod floor;
 mod limiter;
 mod plans;
-mod remainder;
+
+mod quotas;
 #[cfg(feature = "http")]
 mod report;
 mod route;
+mod visit;
 
 pub use limiter::{KeyedLimiter, KeyedLimiterBuilder};
 #[cfg(feature = "snapshot")]
-pub(super) use {contents::Buckets, floor::Floor, remainder::Remainder};
+pub(super) use {
+    contents::Buckets,
+    floor::{Floor, LimitFloor, Plateau},
+    route::{Keys, Retry, with_room},
+};

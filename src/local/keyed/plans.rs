@@ -9,40 +9,56 @@ use crate::model::rule::{Rule, Scope};
 use crate::sync::{Arc, Mutex, Weak};
 
 #[derive(Default)]
-pub(crate) struct Plans(Mutex<Known>);
+pub(crate) struct Plans(Mutex<Option<Box<Known>>>);
 
 #[derive(Default)]
 struct Known {
     rules: HashMap<(Quota, Scope), Weak<Rule>, ahash::RandomState>,
-    /// Rules that no key has any more are cleared out when there are this many in all.
-    clear_at: usize,
+    /// Each rule has a clone, so its count says how many of them are alive.
+    alive: Arc<()>,
+}
+
+impl Known {
+    /// Clears out the rules that no key has, once they outnumber the others by `spare`.
+    fn release(&mut self, spare: usize) {
+        if self.rules.len() > 2 * (Arc::strong_count(&self.alive) - 1) + spare {
+            self.rules.retain(|_, rule| rule.strong_count() > 0);
+            self.rules.shrink_to(2 * self.rules.len() + spare);
+        }
+    }
 }
 
 impl Plans {
     /// The rule for `quota`, which `compile` makes if no key has it.
     pub(super) fn get(
         &self,
-        (quota, scope): (&Quota, Scope),
+        quota: &Quota,
+        scope: Scope,
         compile: impl FnOnce() -> Result<Rule, Error>,
     ) -> Result<Arc<Rule>, Error> {
         let (key, mut known) = ((quota.clone(), scope), self.0.lock());
+        let known = known.get_or_insert_default();
         if let Some(rule) = known.rules.get(&key).and_then(Weak::upgrade) {
             return Ok(rule);
         }
-        let rule = Arc::new(compile()?);
-        if known.rules.len() >= known.clear_at {
-            known.rules.retain(|_, rule| rule.strong_count() > 0);
-            known.clear_at = 2 * known.rules.len() + 16;
-            let room = known.clear_at;
-            known.rules.shrink_to(room);
-        }
+        let mut rule = compile()?;
+        rule.tally = Some(known.alive.clone());
+        let rule = Arc::new(rule);
+        known.release(64);
         known.rules.insert(key, Arc::downgrade(&rule));
         Ok(rule)
+    }
+
+    /// Frees what is left of the rules that no key has any more.
+    pub(super) fn release(&self) {
+        if let Some(known) = self.0.try_lock().as_deref_mut().and_then(Option::as_mut) {
+            known.release(0);
+        }
     }
 
     /// Has every quota compiled anew from now on.
     #[cfg(feature = "snapshot")]
     pub(crate) fn clear(&self) {
-        self.0.lock().rules.clear();
+        *self.0.lock() = None;
     }
 }

@@ -6,27 +6,28 @@
 use std::borrow::Cow;
 
 use super::contents::Buckets;
-use super::plans::Plans;
+
 use crate::clock::Timeline;
 use crate::local::access::Access;
 use crate::local::account::{Account, Wakeups};
 use crate::local::driver::{self, Miss, Operation, Timed};
-use crate::local::operations::{Credit, IsIdle};
-use crate::model::bucket::Bucket;
+use crate::local::operations::{CopyBucket, IsIdle};
+
 use crate::model::change::Change;
-use crate::model::error::Error;
+use crate::model::decision::{Denied, Reason};
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
-use crate::model::time::Now;
+
 use crate::raw::epoch;
-use crate::raw::slot::Rest;
+use crate::raw::slot::{Rest, Word};
 use crate::sync::{Arc, AtomicU64};
-use crate::table::{Contents, Entry, Found, Key, Locked, Lookup, Probe, Shard, Table};
+use crate::table::{
+    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Shard, Table,
+};
 
 /// The buckets of one limiter.
 pub(crate) struct Keys<K> {
     pub(crate) table: Table<K, Buckets>,
-    pub(crate) plans: Plans,
 }
 
 /// One key's bucket, and the quota that a call on it names, if any. That has to be valid.
@@ -51,8 +52,8 @@ impl<K: Key, Q: Lookup<K> + ?Sized> Access for KeyBucket<'_, K, Q> {
 #[inline(always)]
 fn suits<O: Operation>(rule: &Rule, plan: Option<&Quota>) -> bool {
     match plan {
-        _ if !O::DECIDES => true,
-        None => rule.scope != Scope::Call,
+        None => !O::DECIDES || rule.scope != Scope::Call,
+        Some(_) if O::SETTLES && !rule.meters().is_empty() => true,
         Some(quota) => rule.is_for(quota) || rule.scope == Scope::Key,
     }
 }
@@ -76,7 +77,7 @@ pub(crate) enum Retry {
 
 /// The shard, if one more entry with this rule of its own fits. Otherwise it is replaced.
 #[inline(always)]
-fn with_room<'a, K: Key>(
+pub(crate) fn with_room<'a, K: Key>(
     shard: Locked<'a, K, Buckets>,
     own_rule: Option<&Arc<Rule>>,
     wakeups: &mut Wakeups,
@@ -102,6 +103,9 @@ impl<K: Key> Keys<K> {
         plan: Option<&Quota>,
         mut operation: O,
     ) -> O::Output {
+        if O::RESETS {
+            return self.run_unknown(key, plan, operation);
+        }
         let guard = epoch::pin();
         let Some((found, rule)) = suitable::<K, O>(self.table.find(key, &guard), plan) else {
             drop(guard);
@@ -143,7 +147,7 @@ impl<K: Key> Keys<K> {
         }
     }
 
-    /// Applies `operation` to a key's state wherever that moves, unless it is dropped or changes quota.
+    /// Applies `operation` to a key's state wherever that moves. `None` if it needs the shard's lock.
     #[inline(never)]
     fn follow<O: Operation>(
         &self,
@@ -154,9 +158,15 @@ impl<K: Key> Keys<K> {
     ) -> Option<Timed<O>> {
         let mut wakeups = Wakeups::default();
         loop {
-            let state = (found.entry.slot(), &**found.entry.rule());
+            // Only under the lock can it be seen whether the key started from the floor.
+            let rule = found.entry.rule();
+            let may_be_spared = O::DECIDES && rule.can_block && found.has_floor();
+            let rule = sparing(rule, may_be_spared);
+            let state = (found.entry.slot(), &*rule);
             if let Some(timed) = driver::run(state, self.time(), (operation, miss), &mut wakeups) {
-                return Some(timed);
+                let is_exhausted = |denied: &Denied| denied.reason == Reason::Exhausted;
+                let may_block = may_be_spared && O::denial(&timed.0).is_some_and(is_exhausted);
+                return (!may_block).then_some(timed);
             }
             found = suitable::<K, O>(found.follow(), plan)?.0;
         }
@@ -177,22 +187,50 @@ impl<K: Key> Keys<K> {
         else {
             return O::for_invalid_quota();
         };
-        let probe = &mut self.table.probe(key);
+        let (rule, probe) = (rule.as_ref(), &mut self.table.probe(key));
         let (output, now) = self.locked(probe, |mut shard, probe, wakeups| {
             let Some(mut entry) = shard.find(probe) else {
-                return self.run_new((shard, probe), rule.as_ref(), &mut operation, wakeups);
+                return self.run_new(shard, probe, rule, &mut operation, wakeups);
             };
             if !suits::<O>(entry.rule(), plan) {
-                shard = with_room(shard, rule.as_ref(), wakeups)?;
-                entry = self.change_rule(&mut shard, (probe, entry), rule.as_ref(), wakeups)?;
+                if let Some(rule) = rule.filter(|_| !O::DECIDES && !operation.writes()) {
+                    return self.look_under(rule, (shard, entry), &mut operation, wakeups);
+                }
+                shard = with_room(shard, rule, wakeups)?;
+                entry = self.change_rule(&mut shard, probe, entry, rule, wakeups)?;
             }
+            if O::RESETS {
+                shard.set_kept([entry.index(); 2], &[]);
+            }
+            let rule = entry.rule();
+            let rule = sparing(rule, rule.can_block && shard.is_from_floor(entry.index()));
             // Under the lock, so that a call with another plan cannot change the quota back first.
-            let (state, first) = ((entry.slot(), &**entry.rule()), Miss::NotTried);
+            let (state, first) = ((entry.slot(), &*rule), Miss::NotTried);
             let timed = driver::run(state, self.time(), (&mut operation, first), wakeups);
             timed.ok_or(Retry::Now)
         });
         self.table.sweep_if_due(now);
         output
+    }
+
+    /// Applies an operation that only reads to a copy of an entry's bucket, as it would be under `rule`.
+    fn look_under<O: Operation>(
+        &self,
+        rule: &Rule,
+        (mut shard, entry): (Locked<'_, K, Buckets>, Entry<'_, K, Buckets>),
+        operation: &mut O,
+        wakeups: &mut Wakeups,
+    ) -> Result<Timed<O>, Retry> {
+        let (time, copy) = (self.time(), (&mut CopyBucket(), Miss::NotTried));
+        let copied = driver::run((entry.slot(), entry.rule()), time, copy, wakeups);
+        let (mut bucket, mono) = copied.ok_or(Retry::Now)?;
+        let (kept, now) = (shard.kept(entry.index()), time.moment(mono, true));
+        Change::new(entry.rule(), rule, mono, false).apply(&mut bucket, kept, now);
+        let word = &mut Word::boxed(Account::new(bucket, mono));
+        Ok((
+            driver::run_at((word, &[]), rule, (time, mono), operation, wakeups).0,
+            mono,
+        ))
     }
 
     /// Runs `attempt` with a key's shard locked, until it asks for no retry.
@@ -222,54 +260,46 @@ impl<K: Key> Keys<K> {
     #[inline(always)]
     pub(crate) fn run_new<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
-        (mut shard, probe): (Locked<'_, K, Buckets>, &mut Probe<'_, K, Q>),
+        mut shard: Locked<'_, K, Buckets>,
+        probe: &mut Probe<'_, K, Q>,
         own_rule: Option<&Arc<Rule>>,
         operation: &mut O,
         wakeups: &mut Wakeups,
     ) -> Result<Timed<O>, Retry> {
         let (time, rule) = (self.time(), own_rule.unwrap_or(shard.rule()));
-        let (mut seat, has_floor) = (None, !shard.floor().is_empty());
-        // Even a look can start a block, if the floor denies it.
-        if operation.writes() || O::DECIDES && rule.can_block && has_floor {
+        let mut reservation = None;
+        if operation.writes() {
             shard = with_room(shard, own_rule, wakeups)?;
             probe.prepare();
-            if !Buckets::is_pinned(rule) {
-                seat = Some(self.table.seat().ok_or(Retry::AfterMakingRoom)?);
-            }
+            reservation = self.reserve(rule)?;
         }
         let rest = [(); MAX_WIDTH - 1].map(|()| AtomicU64::new(0));
         let rest = &rest[..Buckets::width(rule) - 1];
-        let mono = time.now_uncached().max(shard.evicted_at());
+        let (mono, has_floor) = (
+            time.now_uncached().max(shard.evicted_at()),
+            !shard.floor().is_empty(),
+        );
         let now = time.moment(mono, rule.is_aligned || has_floor);
-        let floor = match has_floor {
-            true => self.floor_for(&mut shard, rule, now),
-            false => None,
-        };
-        let (starts_short, is_only_copy) = (floor.is_some(), matches!(floor, Some(Cow::Owned(_))));
+        let floor = has_floor.then(|| shard.floor().start(rule, now)).flatten();
+        let is_from_floor = floor.is_some();
         let mut word = match floor {
             Some(floor) => Account::word_for(floor, rule, now, rest),
             None => Account::full_word(rule, now, rest),
         };
-        let (output, changed) =
-            driver::run_at((&mut word, rest), rule, (time, mono), operation, wakeups);
-        let is_short_call = starts_short && O::DECIDES && operation.writes();
-        if is_short_call {
+        let (rule, at) = (sparing(rule, rule.can_block && is_from_floor), (time, mono));
+        let (output, changed) = driver::run_at((&mut word, rest), &rule, at, operation, wakeups);
+        if is_from_floor && O::DECIDES && operation.writes() {
             self.table.count_overflow_call();
         }
         // A refund to a full bucket, say, leaves nothing to keep.
-        let mut is_idle = || {
-            driver::run_at(
-                (&mut word, rest),
-                rule,
-                (time, mono),
-                &mut IsIdle(),
-                wakeups,
-            )
-            .0
-        };
-        let must_keep = Buckets::is_pinned(rule) || is_short_call && is_only_copy;
-        if must_keep || changed && (O::DECIDES || starts_short || !is_idle()) {
-            shard.insert(probe, (own_rule.cloned(), seat), mono, |slot| {
+        let mut is_idle = || driver::run_at((&mut word, rest), &rule, at, &mut IsIdle(), wakeups).0;
+        if Buckets::is_pinned(&rule) || changed && (O::DECIDES || is_from_floor || !is_idle()) {
+            let arrival = Arrival {
+                own_rule: own_rule.cloned(),
+                reservation,
+                is_from_floor,
+            };
+            shard.insert(probe, arrival, |slot| {
                 slot.rest.copy_from(rest);
                 word
             });
@@ -277,90 +307,43 @@ impl<K: Key> Keys<K> {
         Ok((output, mono))
     }
 
-    /// What a new key under `rule` starts as, unless that is a full bucket.
-    fn floor_for<'a>(
-        &self,
-        shard: &'a mut Locked<'_, K, Buckets>,
-        rule: &Arc<Rule>,
-        now: Now,
-    ) -> Option<Cow<'a, Bucket>> {
-        if !Buckets::is_pinned(rule) {
-            return shard.floor().start(rule, now);
-        }
-        // A key's own quota is too rare to be worth a floor of its own.
-        let common = shard.rule();
-        let mut bucket = shard.floor().start(common, now)?;
-        Change::new(common, rule).apply(bucket.to_mut(), now);
-        Some(bucket)
+    /// Room under the cap for a key under `rule`, if it needs any.
+    #[inline]
+    pub(crate) fn reserve(&self, rule: &Rule) -> Result<Option<Reservation<'_>>, Retry> {
+        let reserve = || self.table.reserve().ok_or(Retry::AfterMakingRoom);
+        (!Buckets::is_pinned(rule)).then(reserve).transpose()
     }
 
     /// Moves a key's `entry` to a rule of its own, or with `None` to the limiter's, and gives the
     /// new entry. The shard [has room](with_room) for that.
-    fn change_rule<'a, Q: Lookup<K> + ?Sized>(
+    pub(crate) fn change_rule<'a, Q: Lookup<K> + ?Sized>(
         &self,
         shard: &mut Locked<'a, K, Buckets>,
-        (probe, entry): (&mut Probe<'_, K, Q>, Entry<'a, K, Buckets>),
+        probe: &mut Probe<'_, K, Q>,
+        entry: Entry<'a, K, Buckets>,
         own_rule: Option<&Arc<Rule>>,
         wakeups: &mut Wakeups,
     ) -> Result<Entry<'a, K, Buckets>, Retry> {
         probe.prepare();
-        let needs_seat = Buckets::is_pinned(entry.rule())
-            && !own_rule.is_some_and(|rule| Buckets::is_pinned(rule));
-        let seat = needs_seat
-            .then(|| self.table.seat().ok_or(Retry::AfterMakingRoom))
-            .transpose()?;
-        Ok(shard.change_rule((probe, entry), (own_rule.cloned(), seat), wakeups))
+        let reservation = match Buckets::is_pinned(entry.rule()) {
+            true => self.reserve(own_rule.unwrap_or(shard.rule()))?,
+            false => None,
+        };
+        let arrival = Arrival {
+            own_rule: own_rule.cloned(),
+            reservation,
+            is_from_floor: false,
+        };
+        Ok(shard.change_rule(probe, entry, arrival, wakeups))
     }
+}
 
-    /// Gives a key a quota of its own, or with `None` the limiter's. Says whether it had one.
-    pub(super) fn set_key_quota<Q: Lookup<K> + ?Sized>(
-        &self,
-        key: &Q,
-        quota: Option<&Quota>,
-    ) -> Result<bool, Error> {
-        let rule = quota
-            .map(|quota| self.rule_for(quota, Scope::Key))
-            .transpose()?;
-        Ok(
-            self.locked(&mut self.table.probe(key), |shard, probe, wakeups| {
-                let old = shard.find(probe);
-                let had_own = old.is_some_and(|old| Buckets::is_pinned(old.rule()));
-                match (old, &rule) {
-                    (_, None) if !had_own => {}
-                    (Some(old), Some(new)) if Arc::ptr_eq(old.rule(), new) => {}
-                    (Some(old), _) => {
-                        let shard = &mut with_room(shard, rule.as_ref(), wakeups)?;
-                        self.change_rule(shard, (probe, old), rule.as_ref(), wakeups)?;
-                    }
-                    (None, _) => {
-                        _ = self.run_new((shard, probe), rule.as_ref(), &mut Credit(0), wakeups)?
-                    }
-                }
-                Ok(had_own)
-            }),
-        )
-    }
-
-    /// Compiles `quota` for this limiter. Unaligned windows count from `start`, if it is given.
-    pub(crate) fn compile(
-        &self,
-        quota: &Quota,
-        scope: Scope,
-        start: Option<i64>,
-    ) -> Result<Rule, Error> {
-        let now = self
-            .time()
-            .moment(self.time().now_exact(), quota.is_aligned());
-        let common = self.table.rule();
-        let rule = Rule::new(quota, scope, now, start.unwrap_or(common.start))?;
-        for quota in [&common.quota(), quota] {
-            self.table.contents.timings.meet(quota);
-        }
-        Ok(rule)
-    }
-
-    pub(crate) fn rule_for(&self, quota: &Quota, scope: Scope) -> Result<Arc<Rule>, Error> {
-        self.plans
-            .get((quota, scope), || self.compile(quota, scope, None))
+/// `rule`, but if `is_spared`, one under which no denial starts a block. A key that started from the
+/// floor may be denied for what others have spent.
+#[inline]
+fn sparing(rule: &Rule, is_spared: bool) -> Cow<'_, Rule> {
+    match is_spared {
+        true => Cow::Owned(rule.without_blocks()),
+        false => Cow::Borrowed(rule),
     }
 }

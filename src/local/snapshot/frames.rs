@@ -107,13 +107,14 @@ impl<R: Read> Frames<R> {
         }
     }
 
-    pub(super) fn read<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+    /// The next frame's payload.
+    pub(super) fn read(&mut self) -> Result<&[u8], Error> {
         let length = u64::from_le_bytes(self.bytes()?);
         self.fill(length)?;
         if self.bytes()? != self.checksum() {
             return Err(corrupt("a checksum does not match"));
         }
-        decode(&self.buffer).ok_or_else(|| corrupt("a frame cannot be decoded"))
+        Ok(&self.buffer)
     }
 
     /// Reads up to `length` bytes. The buffer grows as they come, so a false length costs nothing.

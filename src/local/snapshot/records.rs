@@ -1,5 +1,5 @@
 //! What a snapshot's frames hold. These types are format version 1, in postcard's encoding, so any
-//! change but a new last variant needs a new version. `docs/snapshots.md` describes them for users.
+//! change but a new last variant needs a new version. `docs/formats.md` describes them for users.
 //!
 //! Times are nanoseconds on the clock of the limiter that was saved.
 
@@ -18,14 +18,15 @@ pub(super) enum Frame {
         unix_time: u64,
         start: i64,
     },
-    /// What the floors keep of plans that they have no room for. Amounts are in 2^-60 tokens.
+    /// What every floor stands for at least, until a time. Amounts are in 2^-60 tokens. Only 0.2
+    /// wrote a debt or a block, and they are passed over.
     Remainder {
         spent: u128,
         debt: u128,
         until: u64,
         blocked_until: u64,
     },
-    /// The limiter has met quotas whose tokens come back at different times.
+    /// Only 0.2 wrote it, and it is passed over.
     TimingsDiffer,
 }
 
@@ -68,12 +69,20 @@ pub(super) struct BucketRecord {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Owner {
     Limiter,
-    /// The next `bytes` of the frame's keys. Only a latecomer can be dropped at the cap.
+    /// The next `bytes` of the frame's keys, and whether the cap can drop it for having spent little.
     Key {
         bytes: u32,
-        is_latecomer: bool,
+        is_droppable: bool,
     },
-    Floor,
+    /// A floor as a whole bucket: what a new key under its quota starts as. Only 0.2 wrote one with
+    /// a block or a debt, and they are passed over.
+    BucketFloor,
+    /// The floor for one kind and period, which ends `lasts` later. Under another zone or billing
+    /// day, `other_windows` are spent for as long.
+    LimitFloor {
+        lasts: u64,
+        other_windows: u128,
+    },
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -99,7 +108,8 @@ pub(super) enum UsageRecord {
     },
 }
 
-/// What an earlier quota left.
+/// What an earlier quota left. One that is set aside is a kept count. Only 0.2 wrote any other
+/// role, a `bucket` or a `successor`.
 #[derive(Serialize, Deserialize)]
 pub(super) struct EarlierRecord {
     pub(super) role: RoleRecord,

@@ -1,228 +1,45 @@
-//! Reading a snapshot. All of it is read and checked before any of it is applied.
-//!
-//! Each bucket is first played forward on the clock of the limiter that was saved, by the time that
-//! the wall clock says has passed. It is then put on this limiter's clock, whose windows are moved
-//! to where the saved ones would be.
+//! Giving a limiter the state in a snapshot.
 
-use std::collections::HashMap;
 use std::io::Read;
 
 use serde::de::DeserializeOwned;
 
-use super::frames::{Frames, corrupt, decode, invalid};
-use super::records::{Buckets, Frame, GivenBy, Owner, QuotaRecord, StateRecord};
-use super::usage::MAX_SPENT;
-use crate::clock::Timeline;
+use super::frames::decode;
+use super::read::{Part, Saved, Snapshot};
+use super::records::Owner;
+use super::usage::Held;
 use crate::local::access::Access;
-use crate::local::account::OpenAccount;
-use crate::local::keyed::{Floor, KeyedLimiter, Remainder};
-use crate::local::limiter::{Handle, Limiter};
+use crate::local::account::{Account, OpenAccount, Wakeups};
+use crate::local::driver::{self, Miss};
+use crate::local::keyed::{
+    Buckets, Floor, KeyedLimiter, Keys, LimitFloor, Plateau, Retry, with_room,
+};
+use crate::local::limiter::Limiter;
 use crate::local::operations::OnHeap;
-use crate::model::bucket::Bucket;
 use crate::model::change::Change;
 use crate::model::error::Error;
-use crate::model::quota::Quota;
+use crate::model::kept::{self, Kept, KeptCounts};
 use crate::model::rule::{Rule, Scope};
 use crate::model::time::Now;
-use crate::raw::epoch;
 use crate::sync::Arc;
-use crate::table::Key;
+use crate::table::{Arrival, Key, Locked, Probe};
 
-/// Times past half of this, 73 years, are taken for corruption. It keeps their sums in range.
-const LAST_TIME: u64 = 1 << 62;
-
-/// A snapshot that has been checked, and brought to one moment on this limiter's clock.
-struct Snapshot<K> {
-    now: Now,
-    /// The time from which this limiter's unaligned windows have to count.
-    start: i64,
-    /// Each saved quota, compiled for this limiter's clock.
-    rules: Vec<Arc<Rule>>,
-    buckets: Vec<Saved<K>>,
-    remainder: Option<Remainder>,
-    /// Whether the saved limiter had met quotas whose tokens come back at different times.
-    timings_differ: bool,
-}
-
-struct Saved<K> {
-    owner: Owner,
-    key: Option<K>,
-    rule: usize,
-    state: StateRecord,
-    /// A key that is full is restored only if it has to be [kept for one more window](crate::local::timings).
-    is_full: bool,
-}
-
-impl<K> Snapshot<K> {
-    fn read(
-        input: impl Read,
-        is_keyed: bool,
-        time: &Timeline,
-        key: impl Fn(&[u8]) -> Option<K>,
-    ) -> Result<Self, Error> {
-        let mut frames = Frames::open(input)?;
-        match frames.read()? {
-            Frame::Head { is_keyed: saved } if saved == is_keyed => {}
-            Frame::Head { .. } if is_keyed => {
-                return Err(invalid("it is of a `Limiter`, which has no keys"));
-            }
-            Frame::Head { .. } => return Err(invalid("it is of a `KeyedLimiter`")),
-            _ => return Err(corrupt("it has no head")),
-        }
-        let (mut shards, mut remainder, mut timings_differ) = (Vec::new(), None, false);
-        let (end, unix_end, start) = loop {
-            match frames.read()? {
-                Frame::Buckets(buckets) => shards.push(buckets),
-                Frame::End {
-                    time,
-                    unix_time,
-                    start,
-                } => break (time, unix_time, start),
-                Frame::Remainder {
-                    spent,
-                    debt,
-                    until,
-                    blocked_until,
-                } if spent.max(debt) <= MAX_SPENT => {
-                    remainder = Some(Remainder {
-                        spent,
-                        debt,
-                        until,
-                        blocked_until,
-                    });
-                }
-                Frame::Remainder { .. } => return Err(corrupt("a floor is out of range")),
-                Frame::TimingsDiffer => timings_differ = true,
-                Frame::Head { .. } => return Err(corrupt("it has two heads")),
-            }
-        };
-        let now = time.moment(time.now_exact(), true);
-        // If the wall clock has stepped back, no time has passed, and aligned limits wait for it.
-        let (passed, wall) = (now.wall.saturating_sub(unix_end), now.wall.max(unix_end));
-        let then = Now {
-            mono: end.saturating_add(passed),
-            wall,
-        };
-        let age = (i128::from(then.mono) - i128::from(start)).unsigned_abs();
-        if then.mono.max(now.mono) >= LAST_TIME / 2 || age >= (LAST_TIME / 2).into() {
-            return Err(corrupt("its times are out of range"));
-        }
-        let here = |time: u64| now.mono.saturating_add(time.saturating_sub(then.mono));
-        let mut snapshot = Self {
-            remainder: remainder.map(|saved| Remainder {
-                until: here(saved.until),
-                blocked_until: here(saved.blocked_until),
-                ..saved
-            }),
-            now: Now { wall, ..now },
-            start: start + (now.mono as i64 - then.mono as i64),
-            timings_differ,
-            rules: Vec::new(),
-            buckets: Vec::with_capacity(shards.iter().map(|shard| shard.buckets.len()).sum()),
-        };
-        let mut known = HashMap::new();
-        for shard in shards {
-            snapshot.add(shard, then, &mut known, &key)?;
-        }
-        Ok(snapshot)
-    }
-
-    /// Adds a frame's buckets as they are at `then`, the present on the saved limiter's clock.
-    fn add(
-        &mut self,
-        shard: Buckets,
-        then: Now,
-        known: &mut HashMap<QuotaRecord, usize>,
-        decode_key: impl Fn(&[u8]) -> Option<K>,
-    ) -> Result<(), Error> {
-        let saved_at = Now {
-            mono: shard.time,
-            wall: shard.unix_time,
-        };
-        let mut quotas = Vec::with_capacity(shard.quotas.len());
-        for record in shard.quotas {
-            let unreadable =
-                |error| invalid(format_args!("a quota in it cannot be used here: {error}"));
-            let quota: Quota = record.text.parse().map_err(unreadable)?;
-            let scope = match record.given_by {
-                GivenBy::Limiter => Scope::Limiter,
-                GivenBy::SetKeyQuota => Scope::Key,
-                GivenBy::Call => Scope::Call,
-            };
-            if record.start.unsigned_abs().max(saved_at.mono) >= LAST_TIME {
-                return Err(corrupt("its times are out of range"));
-            }
-            let old = Rule::new(&quota, scope, saved_at, record.start).map_err(unreadable)?;
-            let number = *known.entry(record).or_insert(self.rules.len());
-            if number == self.rules.len() {
-                self.rules
-                    .push(Arc::new(Rule::new(&quota, scope, self.now, self.start)?));
-            }
-            quotas.push((old, number));
-        }
-        let mut keys = &shard.keys[..];
-        for record in shard.buckets {
-            let (old, rule) = quotas
-                .get(record.quota as usize)
-                .ok_or_else(|| corrupt("a bucket has no quota"))?;
-            let key = match record.owner {
-                Owner::Key { bytes, .. } => {
-                    let key = keys.split_off(..bytes as usize).and_then(&decode_key);
-                    Some(key.ok_or_else(|| {
-                        invalid("its keys are of another type than this limiter's")
-                    })?)
-                }
-                Owner::Limiter | Owner::Floor => None,
-            };
-            let read_at = saved_at.at(saved_at.mono.saturating_add(record.delay).min(LAST_TIME));
-            let mut bucket = record.state.bucket(old, read_at)?;
-            let then = Now {
-                mono: then.mono.max(read_at.mono),
-                wall: then.wall.max(read_at.wall),
-            };
-            let is_full = old.scope != Scope::Key && bucket.is_idle(old, then);
-            if !is_full || key.is_some() && bucket.may_have_spent_last_window(old, then) {
-                let (owner, rule, state) =
-                    (record.owner, *rule, StateRecord::of(&mut bucket, old, then));
-                self.buckets.push(Saved {
-                    owner,
-                    key,
-                    rule,
-                    state,
-                    is_full,
-                });
-            }
-        }
-        Ok(())
-    }
-
-    /// A saved bucket as it is under `rule` at `now`.
-    fn bucket(&self, saved: &Saved<K>, rule: &Rule, now: Now) -> Bucket {
-        let own = &*self.rules[saved.rule];
-        let is_same = own.limits().eq(rule.limits());
-        let bucket = saved
-            .state
-            .bucket(if is_same { rule } else { own }, self.now);
-        let mut bucket =
-            bucket.unwrap_or_else(|_| unreachable!("it was made from a bucket under that quota"));
-        if !is_same {
-            Change::new(own, rule).apply(&mut bucket, now);
-        }
-        bucket
-    }
-
-    /// Gives an account the saved bucket, or the poorer of the two if it has spent something.
-    fn merge(&self, saved: &Saved<K>, account: &mut OpenAccount<'_>) {
-        let (rule, now) = (
-            account.rule,
-            self.now.at(account.now.mono.max(self.now.mono)),
-        );
-        let mut bucket = self.bucket(saved, rule, now);
+impl Saved<'_> {
+    /// Gives an account the poorer of its bucket and the saved one, which may be under another
+    /// quota. It gives the counts to keep in place of `kept`.
+    fn merge_into(&self, account: &mut OpenAccount<'_>, kept: &[Kept], read: Now) -> KeptCounts {
+        let (rule, now) = (account.rule, read.at(account.now.mono.max(read.mono)));
+        let mut bucket = self.held.bucket.clone();
+        let saved =
+            Change::new(self.rule, rule, now.mono, false).apply(&mut bucket, &self.held.kept, now);
         match account.bucket.is_idle(rule, account.now) {
             true => *account.bucket = bucket,
             false => account.bucket.lower_to(&mut bucket, rule, now),
         }
         account.adjusted();
+        let mut all = KeptCounts::from(kept);
+        (saved.into_iter()).for_each(|count| kept::add(&mut all, count, now));
+        all
     }
 }
 
@@ -230,15 +47,20 @@ impl Limiter {
     /// Takes over the state that [`save`](Self::save) wrote, as if that limiter had never stopped.
     /// See [`KeyedLimiter::restore`].
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
-        let bucket = Handle(self);
-        let snapshot = Snapshot::<()>::read(input, false, bucket.timeline(), |_| None)?;
+        let snapshot = Snapshot::read(input, self.bucket.timeline(), None)?;
         self.bucket.set_quota(&self.quota(), Some(snapshot.start))?;
-        for saved in &snapshot.buckets {
-            bucket.run(OnHeap::<_, false>(|account: &mut OpenAccount<'_>| {
-                snapshot.merge(saved, account)
-            }));
-        }
-        Ok(())
+        let restore = |saved: Saved<'_>| {
+            let (wakeups, mut kept) = (&mut Wakeups::default(), self.bucket.single.kept());
+            let merge =
+                |account: &mut OpenAccount<'_>| saved.merge_into(account, &kept, snapshot.now);
+            let merge = &mut OnHeap::<_, false>(merge);
+            *kept = (self
+                .bucket
+                .single
+                .run_deferring(merge, Miss::NotTried, wakeups))
+            .into_vec();
+        };
+        snapshot.each(Part::Protected, |rule| snapshot.compile(rule), restore)
     }
 }
 
@@ -266,86 +88,135 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
-        let keys = &self.keys;
-        let snapshot = Snapshot::read(input, true, keys.time(), decode::<K>)?;
-        keys.table
-            .set_rule(keys.compile(&self.quota(), Scope::Limiter, Some(snapshot.start))?);
-        keys.plans.clear();
-        let timings = &keys.table.contents.timings;
-        (snapshot.rules.iter()).for_each(|rule| timings.meet(&rule.quota()));
-        if snapshot.timings_differ {
-            timings.set_differ();
-        }
-
+        let (keys, is_key) = (&self.keys, |bytes: &[u8]| decode::<K>(bytes).is_some());
+        let snapshot = Snapshot::read(input, keys.time(), Some(is_key))?;
+        keys.set_quota(&self.quota(), Some(snapshot.start))?;
+        keys.table.contents.plans.clear();
+        let common = keys.table.rule();
+        let compile = |saved: &Rule| match saved.scope {
+            Scope::Limiter if saved.limits().eq(common.limits()) => Ok(common.clone()),
+            Scope::Limiter => snapshot.compile(saved),
+            scope => keys.rule_for(&saved.quota(), scope),
+        };
         // Keys that the cap could not drop come first, so that it cannot drop them here either.
-        for latecomers in [false, true] {
-            for saved in &snapshot.buckets {
-                let (Owner::Key { is_latecomer, .. }, Some(key)) = (saved.owner, &saved.key) else {
-                    continue;
-                };
-                if is_latecomer == latecomers && (!saved.is_full || timings.differ()) {
-                    let rule = (&*snapshot.rules[saved.rule], saved.is_full);
-                    self.restore_key(key, rule, |account| snapshot.merge(saved, account))?;
-                }
-            }
+        let had_floor = snapshot.has(Part::Floors);
+        for part in [Part::Protected, Part::Droppable] {
+            let is_from_floor = had_floor && part == Part::Droppable;
+            let restore = |saved: Saved<'_>| keys.restore_key(&saved, snapshot.now, is_from_floor);
+            snapshot.each(part, compile, restore)?;
         }
+        keys.restore_floors(&snapshot, &common)
+    }
+}
 
-        // Keys hash otherwise here, so every shard gets the lowest of all the floors.
-        let (mut lowest, common) = (Floor::default(), keys.table.rule());
-        for saved in snapshot
-            .buckets
-            .iter()
-            .filter(|saved| matches!(saved.owner, Owner::Floor))
-        {
-            let own = &snapshot.rules[saved.rule];
-            let rule = if own.scope == Scope::Limiter {
-                &common
-            } else {
-                own
+impl<K: Key + DeserializeOwned> Keys<K> {
+    fn restore_key(&self, saved: &Saved<'_>, read: Now, is_from_floor: bool) {
+        let Some(key) = decode::<K>(saved.key) else {
+            return;
+        };
+        let own_rule = Some(saved.rule).filter(|rule| rule.scope != Scope::Limiter);
+        self.locked(&mut self.table.probe(&key), |shard, probe, wakeups| {
+            let mut shard = with_room(shard, own_rule, wakeups)?;
+            let Some(mut entry) = shard.find(probe) else {
+                return self.add_saved((shard, probe), saved, read, is_from_floor);
             };
-            lowest.lower_to(
-                &mut snapshot.bucket(saved, rule, snapshot.now),
-                rule,
-                snapshot.now,
-            );
+            // A key that is in use keeps its plan, or the quota that this process has given it.
+            if saved.rule.scope == Scope::Key && entry.rule().scope != Scope::Key {
+                entry = self.change_rule(&mut shard, probe, entry, own_rule, wakeups)?;
+            }
+            let (index, slot) = (entry.index(), (entry.slot(), &**entry.rule()));
+            let kept = shard.kept(index);
+            let merge = |account: &mut OpenAccount<'_>| saved.merge_into(account, kept, read);
+            let merge = (&mut OnHeap::<_, false>(merge), Miss::NotTried);
+            let (kept, _) = driver::run(slot, self.time(), merge, wakeups).ok_or(Retry::Now)?;
+            shard.set_kept([index; 2], &kept);
+            Ok(())
+        });
+    }
+
+    /// Adds a key that is not in the shard, which has room for it.
+    fn add_saved(
+        &self,
+        (mut shard, probe): (Locked<'_, K, Buckets>, &mut Probe<'_, K, K>),
+        saved: &Saved<'_>,
+        now: Now,
+        is_from_floor: bool,
+    ) -> Result<(), Retry> {
+        let own_rule = Some(saved.rule).filter(|rule| rule.scope != Scope::Limiter);
+        let (rule, Held { bucket, kept }) = (own_rule.unwrap_or(shard.rule()), &saved.held);
+        probe.prepare();
+        let (reservation, mut bucket) = (self.reserve(rule)?, bucket.clone());
+        let change =
+            |bucket| Change::new(saved.rule, rule, now.mono, false).apply(bucket, kept, now);
+        let changed = (!Arc::ptr_eq(saved.rule, rule)).then(|| change(&mut bucket));
+        let floor = (!shard.floor().is_empty())
+            .then(|| shard.floor().start(rule, now))
+            .flatten();
+        let is_from_floor = is_from_floor || floor.is_some();
+        if let Some(mut floor) = floor {
+            bucket.lower_to(&mut floor, rule, now);
         }
-        if let Some(remainder) = snapshot.remainder {
-            lowest.lower_remainder(remainder);
-        }
-        if !lowest.is_empty() {
-            keys.table.each_floor(|floor| {
-                let now = snapshot
-                    .now
-                    .at(keys.time().now_exact().max(snapshot.now.mono));
-                lowest
-                    .buckets()
-                    .for_each(|(rule, bucket)| floor.lower_to(bucket, rule, now));
-                lowest.remainder().inspect(|&it| floor.lower_remainder(it));
-            });
-        }
+        let arrival = Arrival {
+            own_rule: own_rule.cloned(),
+            reservation,
+            is_from_floor,
+        };
+        let index = shard.insert(probe, arrival, |slot| {
+            Account::word_for(bucket, rule, now, slot.rest)
+        });
+        shard.set_kept([index; 2], changed.as_ref().unwrap_or(kept));
         Ok(())
     }
 
-    fn restore_key(
-        &self,
-        key: &K,
-        (rule, is_full): (&Rule, bool),
-        merge: impl FnMut(&mut OpenAccount<'_>),
-    ) -> Result<(), Error> {
-        if is_full && self.keys.table.find(key, &epoch::pin()).is_some() {
-            return Ok(());
+    /// Keys hash otherwise here, so every shard gets the lowest of all the floors.
+    fn restore_floors(&self, snapshot: &Snapshot, common: &Rule) -> Result<(), Error> {
+        let (mut lowest, now) = (Floor::default(), snapshot.now);
+        let mut saved_rule = None;
+        let lower = |Saved {
+                         owner,
+                         rule,
+                         mut held,
+                         ..
+                     }: Saved<'_>| {
+            saved_rule = (rule.scope == Scope::Limiter)
+                .then(|| rule.clone())
+                .or(saved_rule.take());
+            for (meter, mut state) in rule.meters().iter().zip(held.bucket.states.drain(..)) {
+                let Owner::LimitFloor {
+                    lasts,
+                    other_windows: spent,
+                } = owner
+                else {
+                    lowest.lower_to(meter, &mut state, now);
+                    continue;
+                };
+                let (meter, until) = (meter.clone(), now.mono.saturating_add(lasts));
+                let other_windows = Plateau { spent, until };
+                lowest.merge(
+                    &mut LimitFloor {
+                        meter,
+                        state,
+                        other_windows,
+                        until,
+                    },
+                    now,
+                );
+            }
+            (held.kept.iter())
+                .for_each(|kept| lowest.lower_to(kept.meter(), &mut kept.state(), now));
+        };
+        snapshot.each(Part::Floors, |rule| snapshot.compile(rule), lower)?;
+        if let Some(saved) = &saved_rule {
+            lowest.convert(&mut Change::new(saved, common, now.mono, false), now);
         }
-        // Only a decision gives a key a plan, or stores one that is full.
-        if is_full || rule.scope == Scope::Call {
-            let plan = (rule.scope == Scope::Call).then(|| rule.quota());
-            self.keys.run(key, plan.as_ref(), OnHeap::<_, true>(merge));
-            return Ok(());
+        if lowest.settle(now.mono) || snapshot.least_floor.spent(now.mono) > 0 {
+            self.table.each_floor(|floor| {
+                let now = now.at(self.time().now_exact().max(now.mono));
+                (lowest.parts().0.iter_mut()).for_each(|limit| floor.merge(limit, now));
+                floor.raise_all(lowest.parts().1, now);
+                floor.raise_all(snapshot.least_floor, now);
+            });
         }
-        // A quota that this process has given the key is newer than the saved one.
-        if rule.scope == Scope::Key && !self.standing(key).has_own_quota() {
-            self.set_key_quota(key, rule.quota())?;
-        }
-        self.keys.run(key, None, OnHeap::<_, false>(merge));
         Ok(())
     }
 }

@@ -4,39 +4,54 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use super::frames::{Frames, cannot_write, encode};
-use super::records::{BucketRecord, Buckets, Frame, GivenBy, Owner, QuotaRecord, StateRecord};
+use super::frames::{Frames, cannot_write, decode, encode};
+use super::records::{
+    BucketRecord, Buckets, Frame, GivenBy, Owner, QuotaRecord, StateRecord, UsageRecord,
+};
 use crate::clock::Timeline;
 use crate::local::access::Access;
 use crate::local::account::{OpenAccount, Wakeups};
 use crate::local::driver::{self, Miss, Operation};
-use crate::local::keyed::{self, KeyedLimiter, Remainder};
-use crate::local::limiter::{Handle, Limiter};
-use crate::local::operations::OnHeap;
-use crate::model::error::Error;
+use crate::local::keyed::{self, KeyedLimiter, Plateau};
+use crate::local::limiter::Limiter;
+use crate::model::error::{Error, ErrorKind};
+use crate::model::kept::{self, Kept, KeptCounts};
 use crate::model::limits::Limits;
 use crate::model::packed::Work;
 use crate::model::rule::{Rule, Scope};
-use crate::table::{Key, Locked};
+use crate::model::time::Now;
+use crate::sync::Arc;
+use crate::table::{Key, Locked, is_well_known};
 
-/// A bucket's record, and the time at which it was read.
-struct Record;
+/// A bucket's record, and the quota that it is under if that is asked for.
+struct Record<'a>(Option<&'a mut Option<QuotaRecord>>);
 
-impl Work for Record {
-    type Output = (StateRecord, u64);
-
-    fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output> {
-        Some((StateRecord::of_limits(limits), limits.now().mono))
+impl Record<'_> {
+    fn of(&mut self, limits: &mut impl Limits, blocked_for: u64) -> (StateRecord, Now) {
+        if let Some(quota) = &mut self.0 {
+            **quota = Some(QuotaRecord::of(limits.rule()));
+        }
+        (StateRecord::of(limits, blocked_for), limits.now())
     }
 }
 
-impl Operation for Record {
+impl Work for Record<'_> {
+    type Output = (StateRecord, Now);
+
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output> {
+        Some(self.of(limits, 0))
+    }
+}
+
+impl Operation for Record<'_> {
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output {
-        (
-            StateRecord::of(account.bucket, account.rule, account.now),
-            account.now.mono,
+        let blocked_for = account.bucket.blocked_for(account.now);
+        self.of(
+            &mut account.bucket.limits(account.rule, account.now),
+            blocked_for,
         )
     }
 }
@@ -65,12 +80,24 @@ impl Buckets {
         }
     }
 
-    fn push(&mut self, owner: Owner, quota: usize, (state, time): (StateRecord, u64)) {
+    fn add_quota(&mut self, rule: &Rule) -> usize {
+        self.quotas.push(QuotaRecord::of(rule));
+        self.quotas.len() - 1
+    }
+
+    fn push(
+        &mut self,
+        owner: Owner,
+        quota: usize,
+        (state, read): (StateRecord, Now),
+        kept: &[Kept],
+        time: &Timeline,
+    ) {
         self.buckets.push(BucketRecord {
             owner,
             quota: quota as u32,
-            delay: time.saturating_sub(self.time),
-            state,
+            delay: read.mono.saturating_sub(self.time),
+            state: state.with_kept(kept, time.moment(read.mono, !kept.is_empty())),
         });
     }
 }
@@ -117,20 +144,20 @@ fn replace_file(
 impl Limiter {
     /// Writes the bucket's state, for [`restore`](Self::restore). Waiters are not part of it.
     pub fn save(&self, output: impl Write) -> Result<(), Error> {
-        let bucket = Handle(self);
-        let (mut frames, mut buckets) = (
-            Frames::create(output)?,
-            Buckets::starting_now(bucket.timeline()),
-        );
-        let (quota, state) = bucket.run(OnHeap::<_, false>(|account: &mut OpenAccount<'_>| {
-            (QuotaRecord::of(account.rule), Record.on_heap(account))
-        }));
-        let start = quota.start;
-        buckets.quotas.push(quota);
-        buckets.push(Owner::Limiter, 0, state);
+        let (time, mut quota) = (self.bucket.timeline(), None);
+        let (mut frames, mut buckets) = (Frames::create(output)?, Buckets::starting_now(time));
+        // The counts are read on both sides, since a change of quota may come in between.
+        let kept_before = self.bucket.single.kept().clone();
+        let read = self.bucket.run(Record(Some(&mut quota)));
+        let mut kept = KeptCounts::from(&self.bucket.single.kept()[..]);
+        let now = time.moment(read.1.mono, true);
+        (kept_before.into_iter()).for_each(|count| kept::add(&mut kept, count, now));
+        buckets.quotas.extend(quota);
+        buckets.push(Owner::Limiter, 0, read, &kept, time);
+        let start = buckets.quotas[0].start;
         frames.write(&Frame::Head { is_keyed: false })?;
         frames.write(&Frame::Buckets(buckets))?;
-        end(frames, bucket.timeline(), start)
+        end(frames, time, start)
     }
 
     /// [Saves](Self::save) to a file that only its owner can read. The file is replaced in one step,
@@ -140,47 +167,37 @@ impl Limiter {
     }
 }
 
-impl<K: Key + Serialize> KeyedLimiter<K> {
+impl<K: Key + Serialize + DeserializeOwned> KeyedLimiter<K> {
     /// Writes every key and its state, for [`restore`](Self::restore), while decisions go on.
     ///
     /// Each key is saved as it is at some moment during the call. The keys are written as they are,
     /// so if they are secrets, so is the snapshot.
+    ///
+    /// It fails if a key would not come back as itself. The encoding does not describe its fields,
+    /// so serde's `untagged`, `tag`, `flatten` and `skip_serializing_if` cannot be used on a key.
     pub fn save(&self, output: impl Write) -> Result<(), Error> {
-        let mut frames = Frames::create(output)?;
+        let (mut frames, time) = (Frames::create(output)?, self.keys.time());
         frames.write(&Frame::Head { is_keyed: true })?;
-        let mut worst: Option<Remainder> = None;
-        let copy = |mut shard: Locked<'_, K, keyed::Buckets>, from, wakeups: &mut Wakeups| {
-            worst = (worst.into_iter().chain(shard.floor().remainder())).reduce(Remainder::and);
-            copy_shard(shard, from, self.keys.time(), wakeups)
+        let copy = &mut ShardCopy {
+            buckets: Buckets::default(),
+            keys: Vec::new(),
+            others: Plateau::default(),
         };
-        self.keys.table.each_shard(copy, |(mut buckets, keys)| {
-            for (record, key) in buckets.buckets.iter_mut().zip(keys) {
-                let before = buckets.keys.len();
-                encode(&key, &mut buckets.keys)?;
-                if let Owner::Key { bytes, .. } = &mut record.owner {
-                    *bytes = (buckets.keys.len() - before) as u32;
-                }
-            }
-            frames.write(&Frame::Buckets(buckets))
-        })?;
-        if let Some(Remainder {
-            spent,
-            debt,
-            until,
-            blocked_until,
-        }) = worst
-        {
+        self.keys.table.each_shard(
+            copy,
+            |shard, from, copy, wakeups| copy.fill(shard, from, time, wakeups),
+            |copy| frames.write(&copy.take_frame()?),
+        )?;
+        let Plateau { spent, until } = copy.others;
+        if spent > 0 {
             frames.write(&Frame::Remainder {
                 spent,
-                debt,
+                debt: 0,
                 until,
-                blocked_until,
+                blocked_until: 0,
             })?;
         }
-        if self.keys.table.contents.timings.differ() {
-            frames.write(&Frame::TimingsDiffer)?;
-        }
-        end(frames, self.keys.time(), self.keys.table.rule().start)
+        end(frames, time, self.keys.table.rule().start)
     }
 
     /// [Saves](Self::save) to a file that only its owner can read. The file is replaced in one step,
@@ -190,47 +207,86 @@ impl<K: Key + Serialize> KeyedLimiter<K> {
     }
 }
 
-/// The records of a shard's keys from the hash `from` on, and then of its floor; and those keys.
-fn copy_shard<K: Key>(
-    mut shard: Locked<'_, K, keyed::Buckets>,
-    from: u64,
-    time: &Timeline,
-    wakeups: &mut Wakeups,
-) -> (Buckets, Vec<K>) {
-    let (mut buckets, mut keys) = (Buckets::starting_now(time), Vec::new());
-    let mut numbers = ahash::AHashMap::new();
-    let mut number = |rule: &Rule, buckets: &mut Buckets| {
-        *numbers.entry(std::ptr::from_ref(rule)).or_insert_with(|| {
-            buckets.quotas.push(QuotaRecord::of(rule));
-            buckets.quotas.len() - 1
-        })
-    };
-    for (index, key, entry) in shard.entries(from) {
-        let slot = (entry.slot(), &**entry.rule());
-        if let Some((state, _)) = driver::run(slot, time, (&mut Record, Miss::NotTried), wakeups) {
-            let (quota, is_latecomer) = (
-                number(entry.rule(), &mut buckets),
-                shard.is_latecomer(index),
-            );
-            buckets.push(
-                Owner::Key {
+/// What is copied of one shard under its lock.
+struct ShardCopy<K> {
+    /// The records of the keys, and then of the floors.
+    buckets: Buckets,
+    keys: Vec<K>,
+    /// The floor for the limits that have none of their own, in all the shards so far.
+    others: Plateau,
+}
+
+impl<K: Key + Serialize + DeserializeOwned> ShardCopy<K> {
+    /// Copies the shard's keys from the hash `from` on.
+    fn fill(
+        &mut self,
+        mut shard: Locked<'_, K, keyed::Buckets>,
+        from: u64,
+        time: &Timeline,
+        wakeups: &mut Wakeups,
+    ) {
+        let (buckets, mut numbers) = (&mut self.buckets, ahash::AHashMap::new());
+        *buckets = Buckets::starting_now(time);
+        for (index, entry) in shard.entries(from) {
+            let (rule, record) = (entry.rule(), (&mut Record(None), Miss::NotTried));
+            if let Some((read, _)) = driver::run((entry.slot(), rule), time, record, wakeups) {
+                let quota =
+                    *(numbers.entry(Arc::as_ptr(rule))).or_insert_with(|| buckets.add_quota(rule));
+                let owner = Owner::Key {
                     bytes: 0,
-                    is_latecomer,
-                },
-                quota,
-                state,
+                    is_droppable: shard.is_droppable(index),
+                };
+                buckets.push(owner, quota, read, shard.kept(index), time);
+                self.keys.push(shard.key(entry));
+            }
+        }
+        let (now, common) = (time.moment(time.now_exact(), true), shard.rule());
+        // This says which quota the floors have to be changed from, if the limiter gets another.
+        if let Some(mut bucket) = shard.floor().start(common, now) {
+            let (quota, state) = (
+                buckets.add_quota(common),
+                StateRecord::of(&mut bucket.limits(common, now), 0),
             );
-            keys.push(key);
+            buckets.push(Owner::BucketFloor, quota, (state, now), &[], time);
+        }
+        let (floors, others) = shard.floor().parts();
+        self.others.raise(others, now.mono);
+        for floor in floors.iter_mut().filter(|floor| now.mono < floor.until) {
+            let owner = Owner::LimitFloor {
+                lasts: floor.until - now.mono,
+                other_windows: floor.other_windows.spent(now.mono),
+            };
+            let (text, start) = (floor.meter.limit.to_string(), common.start);
+            buckets.quotas.push(QuotaRecord {
+                text,
+                given_by: GivenBy::Call,
+                start,
+            });
+            let mut state = StateRecord::default();
+            state
+                .limits
+                .push(UsageRecord::of(floor.meter.usage(&mut floor.state, now)));
+            buckets.push(owner, buckets.quotas.len() - 1, (state, now), &[], time);
         }
     }
-    let now = time.moment(time.now_exact(), true);
-    for (rule, floor) in shard.floor().buckets() {
-        let quota = number(rule, &mut buckets);
-        buckets.push(
-            Owner::Floor,
-            quota,
-            (StateRecord::of(floor, rule, now), now.mono),
-        );
+
+    /// Encodes the keys, which runs the user's code.
+    fn take_frame(&mut self) -> Result<Frame, Error> {
+        let mut buckets = std::mem::take(&mut self.buckets);
+        for (record, key) in buckets.buckets.iter_mut().zip(self.keys.drain(..)) {
+            let before = buckets.keys.len();
+            encode(&key, &mut buckets.keys)?;
+            if !is_well_known::<K>()
+                && decode::<K>(&buckets.keys[before..]).is_none_or(|back| back != key)
+            {
+                let message = "cannot save a key that would not come back as itself: its type must \
+                    not use serde's `untagged`, `tag`, `flatten` or `skip_serializing_if`";
+                return Err(Error::new(ErrorKind::Snapshot, message));
+            }
+            if let Owner::Key { bytes, .. } = &mut record.owner {
+                *bytes = (buckets.keys.len() - before) as u32;
+            }
+        }
+        Ok(Frame::Buckets(buckets))
     }
-    (buckets, keys)
 }

@@ -1,29 +1,27 @@
 //! Between a bucket and its record, which depends on no clock and on no encoding in words.
 
-use std::time::Duration;
+use std::collections::HashMap;
 
-use super::frames::corrupt;
 use super::records::{EarlierRecord, RoleRecord, StateRecord, UsageRecord};
-use crate::model::algorithm::{Balance, Dates, TOKEN, Usage};
-use crate::model::bucket::Bucket;
-use crate::model::earlier::{Earlier, Role, token_bucket};
-use crate::model::error::Error;
+use crate::model::algorithm::{Dates, TOKEN, Usage};
+use crate::model::bucket::{Bucket, States};
+use crate::model::kept::{self, Keeper, Kept, KeptCounts};
 use crate::model::limits::Limits;
 use crate::model::meter::{Meter, State};
 use crate::model::quota::{Kind, Limit, Quota};
-use crate::model::rule::Rule;
+use crate::model::rule::{Rule, Scope};
 use crate::model::time::Now;
+use crate::sync::Arc;
 
 /// No state holds more tokens than this, debt included.
 const MAX_TOKENS: u64 = 1 << 61;
 /// Nor has it spent more than this, in [`TOKEN`]s.
 pub(super) const MAX_SPENT: u128 = 4 * MAX_TOKENS as u128 * TOKEN;
-/// No bucket keeps more earlier limits than this.
+/// No release has kept more than this of earlier quotas for one bucket.
 const MAX_EARLIER: usize = 4_096;
 
 impl UsageRecord {
-    fn of(balance: &dyn Balance) -> Self {
-        let usage = balance.usage();
+    pub(super) fn of(usage: Usage) -> Self {
         match usage.dates {
             Dates::Unknown => Self::Spent(usage.spent),
             Dates::Windows {
@@ -63,8 +61,9 @@ impl UsageRecord {
         }
     }
 
-    /// The state that it stands for at `now`, under a meter that it [suits](Self::suits).
-    fn state(&self, meter: &Meter, now: Now) -> State {
+    /// The state that it stands for at `now`. `None` if it does not [suit](Self::suits) the meter.
+    fn state(&self, meter: &Meter, now: Now) -> Option<State> {
+        self.suits(&meter.limit).then_some(())?;
         let (mut state, burst) = (meter.full(now), meter.limit.burst());
         meter.open(&mut state, now, true, |balance| match *self {
             Self::Spent(spent) => balance.spend_up_to(spent),
@@ -94,130 +93,109 @@ impl UsageRecord {
                 });
             }
         });
-        state
+        Some(state)
     }
 }
 
-impl EarlierRecord {
-    fn of(earlier: &mut Earlier, now: Now) -> Self {
-        let (limit, is_smooth) = (earlier.meter.limit, earlier.meter.is_smooth());
-        let has_missed = earlier.has_missed;
-        let text = || (!is_smooth).then(|| limit.to_string());
+/// What a record says that a bucket held.
+pub(super) struct Held {
+    pub(super) bucket: Bucket,
+    pub(super) kept: KeptCounts,
+}
+
+/// The limits of kept counts, by their text, each compiled once for one limiter's clock.
+pub(super) struct Keepers {
+    by_text: HashMap<String, Keeper>,
+    now: Now,
+    start: i64,
+}
+
+impl Keepers {
+    /// The limits are compiled at `now`, with unaligned windows that count from `start`.
+    pub(super) fn new(now: Now, start: i64) -> Self {
+        let by_text = HashMap::new();
         Self {
-            role: match earlier.role {
-                Role::Ceiling => RoleRecord::Ceiling,
-                Role::SetAside(limit) if has_missed => {
-                    RoleRecord::SetAsideAndMissed(limit.to_string())
-                }
-                Role::SetAside(limit) => RoleRecord::SetAside(limit.to_string()),
-                Role::Carried => RoleRecord::Carried(text()),
-                Role::Source => RoleRecord::Source(text(), has_missed),
-            },
-            bucket: is_smooth.then(|| (limit.count(), limit.period_nanos(), limit.burst())),
-            usage: earlier.open(now, |balance| UsageRecord::of(balance)),
-            successor: earlier.successor.map(|index| index as u8),
-            kept_for: earlier.until.saturating_sub(now.mono),
+            by_text,
+            now,
+            start,
         }
     }
 
-    fn earlier(&self, rule: &Rule, now: Now) -> Option<Earlier> {
-        let (text, has_missed) = match &self.role {
-            RoleRecord::Ceiling => (None, false),
-            RoleRecord::SetAside(text) => (Some(text), false),
-            RoleRecord::SetAsideAndMissed(text) => (Some(text), true),
-            RoleRecord::Carried(text) => (text.as_ref(), false),
-            RoleRecord::Source(text, missed) => (text.as_ref(), *missed),
-        };
-        let limit = match text.map(|text| text.parse::<Quota>()) {
-            Some(quota) => Some(
-                *quota
-                    .ok()
-                    .filter(|quota| quota.validate().is_ok())?
-                    .limits()
-                    .first()?,
-            ),
-            None => None,
-        };
-        let meter = match self.bucket {
-            Some((count, period, burst)) => {
-                let rate = Quota::new(count, Duration::from_nanos(period));
-                // A ceiling holds up to twice what a limit can.
-                let is_valid = rate.validate().is_ok() && burst / 2 <= rate.limits()[0].max_debt();
-                is_valid.then(|| token_bucket(burst, rate.limits()))?
-            }
-            None => Meter::new(limit?, now, rule.start),
-        };
-        let successor = self.successor.map(usize::from);
-        let present = successor.and_then(|index| rule.meters().get(index));
-        let role = match self.role {
-            RoleRecord::SetAside(_) | RoleRecord::SetAsideAndMissed(_) => Role::SetAside(limit?),
-            RoleRecord::Ceiling => Role::Ceiling,
-            RoleRecord::Carried(..) => Role::Carried,
-            RoleRecord::Source(..) => Role::Source,
-        };
-        let is_valid =
-            present.is_some() || successor.is_none() && matches!(role, Role::SetAside(_));
-        (is_valid && self.usage.suits(&meter.limit)).then(|| Earlier {
-            role,
-            state: self.usage.state(&meter, now),
-            meter,
-            successor,
-            until: now.mono.saturating_add(self.kept_for),
-            has_missed,
-        })
+    fn get(&mut self, text: &str) -> Option<&mut Keeper> {
+        if !self.by_text.contains_key(text) {
+            let quota = text
+                .parse::<Quota>()
+                .ok()
+                .filter(|it| it.limits().len() == 1)?;
+            let rule = Rule::new(&quota, Scope::Call, self.now, self.start).ok()?;
+            (self.by_text).insert(text.into(), Keeper::new(Arc::new(rule), true));
+        }
+        self.by_text.get_mut(text)
     }
 }
 
 impl StateRecord {
-    pub(super) fn of_limits(limits: &mut impl Limits) -> Self {
-        let mut record = Self::default();
+    pub(super) fn of(limits: &mut impl Limits, blocked_for: u64) -> Self {
+        let mut record = Self {
+            blocked_for,
+            ..Self::default()
+        };
         limits.each(false, |_, _, balance| {
-            record.limits.push(UsageRecord::of(balance))
+            record.limits.push(UsageRecord::of(balance.usage()))
         });
         record
     }
 
-    pub(super) fn of(bucket: &mut Bucket, rule: &Rule, now: Now) -> Self {
-        Self {
-            blocked_for: bucket.blocked_for(now),
-            earlier: bucket
-                .earlier_mut()
-                .iter_mut()
-                .map(|earlier| EarlierRecord::of(earlier, now))
-                .collect(),
-            ..Self::of_limits(&mut bucket.limits(rule, now))
-        }
+    pub(super) fn with_kept(mut self, kept: &[Kept], now: Now) -> Self {
+        let record = |kept: &Kept| EarlierRecord {
+            role: RoleRecord::SetAside(kept.meter().limit.to_string()),
+            bucket: None,
+            usage: UsageRecord::of(kept.meter().usage(&mut kept.state(), now)),
+            successor: None,
+            kept_for: kept.until() - now.mono,
+        };
+        let kept = kept.iter().filter(|kept| now.mono < kept.until());
+        self.earlier.extend(kept.map(record));
+        self
     }
 
-    /// The bucket that it stands for at `now`, or an error if none under `rule` could have left it.
-    pub(super) fn bucket(&self, rule: &Rule, now: Now) -> Result<Bucket, Error> {
-        let impossible = || {
-            corrupt(format_args!(
-                "a bucket does not suit its quota, `{}`",
-                rule.quota()
-            ))
+    /// What it stands for at `now`. `None` if no bucket under `rule` could have left it.
+    pub(super) fn held(&self, rule: &Rule, keepers: &mut Keepers, now: Now) -> Option<Held> {
+        if self.limits.len() != rule.meters().len() || self.earlier.len() > MAX_EARLIER {
+            return None;
+        }
+        let mut held = Held {
+            bucket: Bucket::new(States::new()),
+            kept: KeptCounts::new(),
         };
-        let limits = || self.limits.iter().zip(rule.meters());
-        if self.limits.len() != rule.meters().len()
-            || self.earlier.len() > MAX_EARLIER
-            || !limits().all(|(usage, meter)| usage.suits(&meter.limit))
-        {
-            return Err(impossible());
+        for (usage, meter) in self.limits.iter().zip(rule.meters()) {
+            held.bucket.states.push(usage.state(meter, now)?);
         }
-        let mut bucket = Bucket::new(
-            limits()
-                .map(|(usage, meter)| usage.state(meter, now))
-                .collect(),
-        );
         if self.blocked_for > 0 {
-            bucket.blocked_until = now.mono.saturating_add(self.blocked_for);
+            held.bucket.blocked_until = now.mono.saturating_add(self.blocked_for);
         }
-        let earlier: Option<_> = self
-            .earlier
-            .iter()
-            .map(|record| record.earlier(rule, now))
-            .collect();
-        bucket.set_earlier(earlier.ok_or_else(impossible)?);
-        Ok(bucket)
+        for earlier in &self.earlier {
+            match &earlier.role {
+                RoleRecord::SetAside(text) | RoleRecord::SetAsideAndMissed(text) => {
+                    let keeper = keepers.get(text)?;
+                    let meter = &keeper.rule.meters()[0];
+                    let mut state = earlier.usage.state(meter, now)?;
+                    // 0.2 could keep a token bucket for longer than it said.
+                    let to_full = earlier.bucket.map_or(0, |_| meter.full_at(&mut state, now));
+                    let until = now.mono.saturating_add(earlier.kept_for).max(to_full);
+                    kept::add(&mut held.kept, keeper.keep(0, state, now, until), now);
+                }
+                RoleRecord::Carried(_) => {
+                    let index = usize::from(earlier.successor?);
+                    let meter = rule.meters().get(index)?;
+                    let usage = meter.usage(&mut earlier.usage.state(meter, now)?, now);
+                    meter.open(&mut held.bucket.states[index], now, true, |it| {
+                        it.lower_to(&usage)
+                    });
+                }
+                RoleRecord::Ceiling | RoleRecord::Source(..) => {}
+            }
+        }
+        Some(held)
     }
 }

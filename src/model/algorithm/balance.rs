@@ -83,8 +83,6 @@ pub(crate) struct Grant {
     pub(crate) deficit: u64,
     /// When the limit was then due to be full, or `u64::MAX` if that is not known.
     pub(crate) full_at: u64,
-    /// Whether it was made under another limit, so that this one may have dated it earlier.
-    pub(crate) is_carried: bool,
 }
 
 /// What a limit has spent, in a form that depends on no clock and no encoding.
@@ -115,32 +113,13 @@ pub(crate) enum Dates {
 /// Calls, oldest first, as their age and their tokens.
 pub(crate) type Calls = SmallVec<[(u64, u64); 2]>;
 
-/// The newest of `calls`, as many as make up `spent`.
-pub(crate) fn newest(calls: &[(u64, u64)], spent: u128) -> Calls {
-    let mut left = whole(spent);
-    let part = |&(age, tokens): &(u64, u64)| {
-        let tokens = tokens.min(left);
-        left -= tokens;
-        (tokens > 0).then_some((age, tokens))
-    };
-    let mut calls: Calls = calls.iter().rev().filter_map(part).collect();
-    calls.reverse();
-    calls
-}
-
 impl Usage {
     pub(crate) fn debt(&self) -> u128 {
         self.spent.saturating_sub(u128::from(self.burst) * TOKEN)
     }
 
-    /// The usage that leaves the same balance in a smaller `burst`, as far as that holds it.
-    pub(crate) fn with_balance_in(mut self, burst: u64) -> Self {
-        let smaller_by = self.burst.saturating_sub(burst);
-        self.spent = self.spent.saturating_sub(u128::from(smaller_by) * TOKEN);
-        self.burst -= smaller_by;
-        if let Dates::Entries(entries) = &mut self.dates {
-            *entries = newest(entries, self.spent.min(u128::from(self.burst) * TOKEN));
-        }
+    pub(crate) fn without_debt(mut self) -> Self {
+        self.spent -= self.debt();
         self
     }
 

@@ -123,9 +123,9 @@ impl<E: Entries> Balance for OpenLog<'_, E> {
         // The grant's tokens are among those after the first `before`, up to `last`.
         let (before, last) = match through(expires - 1) {
             _ if expires <= self.now => return,
-            _ if grant.is_carried && through(expires) > 0 => (0, through(expires)),
+
             before if before == held => return,
-            // A grant with a stale date went into the entry after it.
+            // A grant with a stale date, or from before a change of quota, is in a later entry.
             before => (before, through(self.entries.expiry(before + 1))),
         };
         let freed = tokens.min(last - before);
@@ -181,7 +181,7 @@ impl<E: Entries> Balance for OpenLog<'_, E> {
             later -= tokens;
             self.entries.held_after(expires - 1) >= from_then
         });
-        if is_as_poor && usage.debt() == 0 {
+        if is_as_poor && whole(usage.debt()) <= self.entries.debt() {
             return;
         }
         let (step, end) = (

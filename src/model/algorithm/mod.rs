@@ -14,7 +14,9 @@ mod sliding;
 mod token_bucket;
 mod windows;
 
-pub(crate) use balance::{Balance, Calls, Dates, Grant, TOKEN, Usage, newest};
+#[cfg(feature = "snapshot")]
+pub(crate) use balance::Dates;
+pub(crate) use balance::{Balance, Grant, TOKEN, Usage};
 pub(crate) use entries::{LongLog, ShortLog};
 pub(crate) use log::Log;
 pub(crate) use refill::{Smooth, Steps};

@@ -10,7 +10,7 @@
 //! tokens are signed, stored with a bias of `2^(k-1)`.
 
 use super::balance::{Balance, Dates, Grant, TOKEN, Usage, WORD_BITS};
-use super::refill::{Refill, Steps};
+use super::refill::Refill;
 use crate::model::decision::Span;
 use crate::model::hint::less_likely;
 
@@ -105,14 +105,6 @@ impl<R: Refill> TokenBucket<R> {
     fn decode(&self, word: u64) -> i64 {
         let tokens = word & self.token_mask;
         tokens as i64 - self.bias - ((word - tokens) >> 2) as i64
-    }
-}
-
-impl TokenBucket<Steps> {
-    /// Whether it was full even before its last step. One that was stored since does not seem so.
-    pub(crate) fn was_full_before_step(&self, base: Base, now: u64) -> bool {
-        let gained = self.refill.gained(now).0 as i128 - i128::from(self.refill.count);
-        i128::from_ne_bytes(base.0) + gained >= self.capacity.into()
     }
 }
 

@@ -63,12 +63,6 @@ impl Windows {
         }
     }
 
-    /// The time since the window of `now` began.
-    pub(crate) fn age(&self, now: u64) -> u64 {
-        let Position { number, left } = self.locate(now);
-        (self.length(number, 1) as u64).saturating_sub(left)
-    }
-
     /// The length of `count` windows, from the start of the one numbered `first`.
     #[inline(always)]
     pub(super) fn length(&self, first: u64, count: u64) -> u128 {

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::calendar::Zone;
 use super::limit::{Kind, Limit};
-use super::{pairing, period};
+use super::period;
 use crate::model::error::Error;
 
 /// The most limits that one quota can join.
@@ -211,16 +211,8 @@ impl Quota {
         Ok(())
     }
 
-    /// For each limit of `self`, the index of the limit of `old` whose balance it takes over. There
-    /// is none only if `old` has no limits. Two limits may take over from the same one.
-    pub(crate) fn predecessors(&self, old: &Self) -> SmallVec<[Option<usize>; MAX_LIMITS]> {
-        let mut sources = SmallVec::from_elem(None, self.limits.len());
-        pairing::pair(&self.limits, &old.limits, &mut sources);
-        sources
-    }
-
     /// Whether what is spent comes back at the same times under `other`, rates apart.
-    #[cfg(feature = "std")]
+    #[cfg(feature = "redis")]
     pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
         let covers = |a: &Self, b: &Self| {
             (b.limits.iter()).all(|b| a.limits.iter().any(|a| a.has_timing_of(b)))

@@ -188,11 +188,11 @@ impl Limit {
     /// queue, their block and the name `leaky`.
     #[inline]
     pub(crate) fn same_state(&self, other: &Self) -> bool {
-        let parts = |l: &Self| (l.count, l.period, l.burst, l.family(), l.aligned);
-        parts(self) == parts(other) && self.schedule() == other.schedule()
+        (self.count, self.burst) == (other.count, other.burst) && self.is_like(other)
     }
 
     /// Whether what is spent comes back at the same times under `other`, rates apart.
+    #[cfg(feature = "redis")]
     pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
         // All token buckets are alike, and `0/s` runs as one.
         let timing = |it: &Self| {
@@ -202,9 +202,24 @@ impl Limit {
         timing(self) == timing(other)
     }
 
-    pub(crate) fn is_faster_than(&self, other: &Self) -> bool {
-        u128::from(self.count()) * u128::from(other.period_nanos())
-            > u128::from(other.count()) * u128::from(self.period_nanos())
+    /// Whether the two have the same kind and period, and windows that start together.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.has_kind_and_period_of(other) && self.schedule() == other.schedule()
+    }
+
+    /// Whether the two are [like](Self::is_like) but for a time zone or a billing day.
+    pub(crate) fn has_kind_and_period_of(&self, other: &Self) -> bool {
+        let parts = |it: &Self| (it.family(), it.period, it.aligned);
+        parts(self) == parts(other)
+    }
+
+    /// The time in which its rate gives its burst.
+    pub(crate) fn refill_nanos(&self) -> u64 {
+        match self.count {
+            0 => 0,
+            count if count == self.burst => self.period,
+            count => wide(self.burst, self.period).div_ceil(count.into()) as u64,
+        }
     }
 
     pub(super) fn set_kind(&mut self, kind: Kind) {

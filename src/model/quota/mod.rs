@@ -4,7 +4,7 @@ mod calendar;
 mod joined;
 mod limit;
 mod number;
-mod pairing;
+
 mod parse;
 mod period;
 mod scanner;
@@ -14,8 +14,6 @@ mod units;
 
 #[allow(unused_imports)]
 pub(crate) use calendar::Calendar;
-#[allow(unused_imports)]
 pub(crate) use joined::MAX_LIMITS;
 pub use joined::Quota;
 pub use limit::{Kind, Limit};
-pub(crate) use pairing::nearest;

@@ -1,0 +1,295 @@
+//! Reading a snapshot. All of it is read and checked before any of it is used.
+//!
+//! It is held as the bytes that it came as, and one frame is decoded at a time. Each bucket is played
+//! forward on the clock of the limiter that was saved, by the time that the wall clock says has
+//! passed. It is then put on this limiter's clock, whose windows are moved to where the saved ones
+//! would be.
+
+use std::io::Read;
+
+use super::frames::{Frames, corrupt, decode, invalid};
+use super::records::{BucketRecord, Buckets, Frame, GivenBy, Owner, QuotaRecord, StateRecord};
+use super::usage::{Held, Keepers, MAX_SPENT};
+use crate::clock::Timeline;
+use crate::local::keyed::Plateau;
+use crate::model::error::Error;
+use crate::model::quota::Quota;
+use crate::model::rule::{Rule, Scope};
+use crate::model::time::Now;
+use crate::sync::Arc;
+
+/// Times past half of this, 73 years, are taken for corruption. It keeps their sums in range.
+const LAST_TIME: u64 = 1 << 62;
+
+pub(super) struct Snapshot {
+    /// The present, on this limiter's clock.
+    pub(super) now: Now,
+    /// The present, on the clock of the limiter that was saved.
+    then: Now,
+    /// The time from which this limiter's unaligned windows have to count.
+    pub(super) start: i64,
+    /// What every floor stands for at least.
+    pub(super) least_floor: Plateau,
+    shards: Vec<Shard>,
+}
+
+/// A frame of buckets.
+struct Shard {
+    payload: Box<[u8]>,
+    /// Whether it has any bucket of each [`Part`].
+    has: [bool; 3],
+}
+
+/// Which of the saved buckets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    /// A `Limiter`'s, and those of the keys that the cap could not drop.
+    Protected,
+    Droppable,
+    Floors,
+}
+
+/// A bucket as it is now, on this limiter's clock.
+pub(super) struct Saved<'a> {
+    /// With times from now on.
+    pub(super) owner: Owner,
+    /// The encoding of its key, if it has one.
+    pub(super) key: &'a [u8],
+    pub(super) rule: &'a Arc<Rule>,
+    pub(super) held: Held,
+}
+
+/// One frame, decoded.
+struct Decoded {
+    frame: Buckets,
+    saved_at: Now,
+    /// Its quotas, on the clock of the limiter that was saved.
+    rules: Vec<Rule>,
+    keepers: Keepers,
+}
+
+fn part_of(owner: Owner) -> Part {
+    match owner {
+        Owner::Key {
+            is_droppable: true, ..
+        } => Part::Droppable,
+        Owner::Key { .. } | Owner::Limiter => Part::Protected,
+        Owner::BucketFloor | Owner::LimitFloor { .. } => Part::Floors,
+    }
+}
+
+fn frame(payload: &[u8]) -> Result<Frame, Error> {
+    decode(payload).ok_or_else(|| corrupt("a frame cannot be decoded"))
+}
+
+impl QuotaRecord {
+    fn compile(&self, saved_at: Now) -> Result<Rule, Error> {
+        let unusable = |error| invalid(format_args!("a quota in it cannot be used here: {error}"));
+        let quota: Quota = self.text.parse().map_err(unusable)?;
+        let scope = match self.given_by {
+            GivenBy::Limiter => Scope::Limiter,
+            GivenBy::SetKeyQuota => Scope::Key,
+            GivenBy::Call => Scope::Call,
+        };
+        if self.start.unsigned_abs().max(saved_at.mono) >= LAST_TIME {
+            return Err(corrupt("its times are out of range"));
+        }
+        Rule::new(&quota, scope, saved_at, self.start).map_err(unusable)
+    }
+}
+
+impl Decoded {
+    fn new(frame: Buckets) -> Result<Self, Error> {
+        let saved_at = Now {
+            mono: frame.time,
+            wall: frame.unix_time,
+        };
+        let rules = frame.quotas.iter().map(|record| record.compile(saved_at));
+        let rules: Vec<_> = rules.collect::<Result<_, _>>()?;
+        let keepers = Keepers::new(saved_at, rules.first().map_or(0, |rule| rule.start));
+        Ok(Self {
+            frame,
+            saved_at,
+            rules,
+            keepers,
+        })
+    }
+
+    /// Calls `visit` with each record of the `parts`, its key, its rule, and what it held when.
+    fn each(
+        &mut self,
+        parts: &[Part],
+        mut visit: impl FnMut(&BucketRecord, &[u8], &Rule, (Held, Now)) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (mut keys, saved_at) = (&self.frame.keys[..], self.saved_at);
+        for record in &self.frame.buckets {
+            let key = match record.owner {
+                Owner::Key { bytes, .. } => keys.split_off(..bytes as usize),
+                Owner::LimitFloor { other_windows, .. } if other_windows > MAX_SPENT => None,
+                _ => Some(&[][..]),
+            };
+            let key = key.ok_or_else(|| corrupt("a bucket's owner is out of range"))?;
+            if !parts.contains(&part_of(record.owner)) {
+                continue;
+            }
+            let rule = self.rules.get(record.quota as usize);
+            let rule = rule.ok_or_else(|| corrupt("a bucket has no quota"))?;
+            let read_at = saved_at.at(saved_at.mono.saturating_add(record.delay).min(LAST_TIME));
+            let held = record
+                .state
+                .held(rule, &mut self.keepers, read_at)
+                .ok_or_else(|| {
+                    corrupt(format_args!(
+                        "a bucket does not suit its quota, `{}`",
+                        rule.quota()
+                    ))
+                })?;
+            visit(record, key, rule, (held, read_at))?;
+        }
+        Ok(())
+    }
+}
+
+impl Shard {
+    fn checked(
+        payload: &[u8],
+        frame: Buckets,
+        is_key: impl Fn(&[u8]) -> bool,
+    ) -> Result<Self, Error> {
+        let (all, mut has) = ([Part::Protected, Part::Droppable, Part::Floors], [false; 3]);
+        Decoded::new(frame)?.each(&all, |record, key, _, _| {
+            has[part_of(record.owner) as usize] = true;
+            match record.owner {
+                Owner::Key { .. } if !is_key(key) => {
+                    Err(invalid("its keys are of another type than this limiter's"))
+                }
+                _ => Ok(()),
+            }
+        })?;
+        Ok(Self {
+            payload: payload.into(),
+            has,
+        })
+    }
+}
+
+impl Snapshot {
+    /// `is_key` says whether some bytes are a key of this limiter's, if it has keys.
+    pub(super) fn read(
+        input: impl Read,
+        time: &Timeline,
+        is_key: Option<fn(&[u8]) -> bool>,
+    ) -> Result<Self, Error> {
+        let mut frames = Frames::open(input)?;
+        match frame(frames.read()?)? {
+            Frame::Head { is_keyed } if is_keyed == is_key.is_some() => {}
+            Frame::Head { is_keyed: true } => return Err(invalid("it is of a `KeyedLimiter`")),
+            Frame::Head { .. } => return Err(invalid("it is of a `Limiter`, which has no keys")),
+            _ => return Err(corrupt("it has no head")),
+        }
+        let (mut shards, mut least_floor) = (Vec::new(), Plateau::default());
+        let (end, unix_end, start) = loop {
+            let payload = frames.read()?;
+            match frame(payload)? {
+                Frame::Buckets(buckets) => {
+                    let is_key = |key: &[u8]| is_key.is_some_and(|is_key| is_key(key));
+                    shards.push(Shard::checked(payload, buckets, is_key)?);
+                }
+                Frame::End {
+                    time,
+                    unix_time,
+                    start,
+                } => break (time, unix_time, start),
+                Frame::Remainder { spent, until, .. } if spent <= MAX_SPENT => {
+                    least_floor = Plateau { spent, until };
+                }
+                Frame::Remainder { .. } => return Err(corrupt("a floor is out of range")),
+                Frame::TimingsDiffer => {}
+                Frame::Head { .. } => return Err(corrupt("it has two heads")),
+            }
+        };
+        let now = time.moment(time.now_exact(), true);
+        // If the wall clock has stepped back, no time has passed, and aligned limits wait for it.
+        let (passed, wall) = (now.wall.saturating_sub(unix_end), now.wall.max(unix_end));
+        let then = Now {
+            mono: end.saturating_add(passed),
+            wall,
+        };
+        let age = (i128::from(then.mono) - i128::from(start)).unsigned_abs();
+        if then.mono.max(now.mono) >= LAST_TIME / 2 || age >= (LAST_TIME / 2).into() {
+            return Err(corrupt("its times are out of range"));
+        }
+        least_floor.until = (now.mono).saturating_add(least_floor.until.saturating_sub(then.mono));
+        Ok(Self {
+            now: Now { wall, ..now },
+            then,
+            start: start + (now.mono as i64 - then.mono as i64),
+            least_floor,
+            shards,
+        })
+    }
+
+    /// Calls `visit` with each bucket of `part` that holds anything. `compile` gives a saved rule's
+    /// twin on this limiter's clock.
+    pub(super) fn each(
+        &self,
+        part: Part,
+        compile: impl Fn(&Rule) -> Result<Arc<Rule>, Error>,
+        mut visit: impl FnMut(Saved<'_>),
+    ) -> Result<(), Error> {
+        let mut keepers = Keepers::new(self.now, self.start);
+        for shard in self.shards.iter().filter(|shard| shard.has[part as usize]) {
+            let Frame::Buckets(buckets) = frame(&shard.payload)? else {
+                continue;
+            };
+            let mut decoded = Decoded::new(buckets)?;
+            let rules: Vec<_> = decoded
+                .rules
+                .iter()
+                .map(&compile)
+                .collect::<Result<_, _>>()?;
+            decoded.each(
+                &[part],
+                |record, key, old, (Held { mut bucket, kept }, read_at)| {
+                    let then = Now {
+                        mono: self.then.mono.max(read_at.mono),
+                        wall: self.then.wall.max(read_at.wall),
+                    };
+                    let (blocked_for, rule) =
+                        (bucket.blocked_for(then), &rules[record.quota as usize]);
+                    let state = StateRecord::of(&mut bucket.limits(old, then), blocked_for);
+                    let held = state
+                        .with_kept(&kept, then)
+                        .held(rule, &mut keepers, self.now);
+                    let mut held = held.expect("it was made from a bucket under that quota");
+                    let mut owner = record.owner;
+                    if let Owner::LimitFloor { lasts, .. } = &mut owner {
+                        *lasts = lasts.saturating_sub(then.mono - read_at.mono);
+                    } else if rule.scope != Scope::Key
+                        && held.kept.is_empty()
+                        && held.bucket.is_idle(rule, self.now)
+                    {
+                        return Ok(());
+                    }
+                    visit(Saved {
+                        owner,
+                        key,
+                        rule,
+                        held,
+                    });
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn has(&self, part: Part) -> bool {
+        self.shards.iter().any(|shard| shard.has[part as usize])
+    }
+
+    /// A saved rule, compiled for this limiter's clock.
+    pub(super) fn compile(&self, saved: &Rule) -> Result<Arc<Rule>, Error> {
+        Rule::new(&saved.quota(), saved.scope, self.now, self.start).map(Arc::new)
+    }
+}
