@@ -62,6 +62,7 @@
 //! | `tower` | both `axum` and `tonic` |
 //! | `actix` | `http`, and the gate as actix-web middleware |
 //! | `redis` | `RedisLimiter`, for Redis or Valkey |
+//! | `redis-tls` | `redis`, and `rediss://` URLs through rustls |
 //!
 //! The manual is in the repository's `docs` folder. `docs/recipes.md` has a program for each common job.
 

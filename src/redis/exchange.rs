@@ -6,7 +6,7 @@ use redis::{RedisError, RedisResult, ServerErrorKind, Value};
 use tokio::time::timeout;
 
 use super::names::Names;
-use super::net::{Command, Dialled, Link, may_share};
+use super::net::{Command, Dialled, Link, is_cross_slot, may_share};
 use super::request::{Answer, Request, Verdict};
 use super::script::{Batch, By};
 use crate::model::error::{Error, ErrorKind};
@@ -109,7 +109,7 @@ impl Exchange {
             };
             match sent {
                 Ok(Ok(reply)) => return batch.answers(&reply).map(Some).ok_or_else(malformed),
-                Ok(Err(error)) if has_several_keys && is(&error, ServerErrorKind::CrossSlot) => {
+                Ok(Err(error)) if has_several_keys && is_cross_slot(&error) => {
                     dialled.set_split();
                     return Ok(None);
                 }

@@ -6,7 +6,7 @@ use redis::{Cmd, FromRedisValue, cmd, from_redis_value};
 
 use super::client::{Client, Target};
 use super::limiter::RedisLimiter;
-use super::net::{Command, shard_keys};
+use super::net::{Command, Link, Shard, Shards};
 use crate::model::error::{Error, ErrorKind};
 use crate::model::standing::Standing;
 
@@ -19,8 +19,11 @@ const SCAN: &str = "return redis.call('SCAN', unpack(ARGV))";
 pub(super) struct Scan<'a> {
     client: &'a Client,
     pattern: String,
-    /// For each server that is still to be scanned, a key that leads to it if one is needed.
-    servers: Vec<Option<Box<[u8]>>>,
+    /// The servers that this pass has yet to scan.
+    shards: Vec<Shard>,
+    /// Whether a second pass is to come. In a cluster, a key may move from a node that has not been
+    /// scanned to one that has.
+    repeats: bool,
     cursor: u64,
     seen: AHashSet<Box<[u8]>>,
 }
@@ -28,16 +31,21 @@ pub(super) struct Scan<'a> {
 impl Client {
     /// Starts to list the keys that begin with `beginning`.
     pub(super) async fn scan(&self, beginning: &str) -> Result<Scan<'_>, Error> {
-        let link = self.batcher.endpoint.link();
-        let finding = shard_keys(&link, self.names());
-        let keys = self.batcher.exchange.in_time(&link, b"", finding).await?;
+        let Shards { shards, is_cluster } = self.shards(0).await?;
         Ok(Scan {
             client: self,
             pattern: self.names().pattern(beginning),
-            servers: keys.map_or(vec![None], |keys| keys.into_iter().map(Some).collect()),
+            shards,
+            repeats: is_cluster,
             cursor: 0,
             seen: AHashSet::new(),
         })
+    }
+
+    async fn shards(&self, pass: usize) -> Result<Shards, Error> {
+        let link = self.batcher.endpoint.link();
+        let finding = Shards::find(&link, self.names(), pass);
+        self.batcher.exchange.in_time(&link, b"", finding).await
     }
 
     /// Sends a command other than the script to the server that has the key called `name`.
@@ -46,24 +54,35 @@ impl Client {
         command: &Cmd,
         name: &[u8],
     ) -> Result<T, Error> {
-        let link = self.batcher.endpoint.link();
+        self.send_on(&self.batcher.endpoint.link(), command, name).await
+    }
+
+    async fn send_on<T: FromRedisValue>(
+        &self,
+        link: &Link,
+        command: &Cmd,
+        name: &[u8],
+    ) -> Result<T, Error> {
         let sending = async {
             Ok(from_redis_value(
                 link.send(Command::new(command, name)).await?,
             )?)
         };
-        self.batcher.exchange.in_time(&link, name, sending).await
+        self.batcher.exchange.in_time(link, name, sending).await
     }
 }
 
 impl Scan<'_> {
     /// The next keys, which may be none; or `None` at the end.
     pub(super) async fn next(&mut self) -> Result<Option<Vec<Box<[u8]>>>, Error> {
-        let Some(server) = self.servers.last() else {
+        if self.shards.is_empty() && std::mem::take(&mut self.repeats) {
+            self.shards = self.client.shards(1).await?.shards;
+        }
+        let Some(Shard { link, key }) = self.shards.last() else {
             return Ok(None);
         };
-        let mut command = cmd(if server.is_some() { "EVAL" } else { "SCAN" });
-        if let Some(key) = server {
+        let mut command = cmd(if key.is_some() { "EVAL" } else { "SCAN" });
+        if let Some(key) = key {
             command.arg(SCAN).arg(1).arg(&**key);
         }
         command
@@ -74,11 +93,11 @@ impl Scan<'_> {
             .arg(STEP);
         let sending = self
             .client
-            .send(&command, server.as_deref().unwrap_or_default());
+            .send_on(link, &command, key.as_deref().unwrap_or_default());
         let (cursor, names): (u64, Vec<Vec<u8>>) = sending.await?;
         self.cursor = cursor;
         if cursor == 0 {
-            self.servers.pop();
+            self.shards.pop();
         }
         let keys = names
             .iter()
@@ -95,6 +114,9 @@ impl RedisLimiter {
     /// It scans every server, so its time follows the number of all keys there, and it keeps the
     /// keys that it has seen in memory. A key that is there throughout is visited once. Keys under
     /// the prefix that hold foreign data are passed over.
+    ///
+    /// A cluster is scanned twice, which finds the keys that a resharding moves meanwhile. It can
+    /// miss a key that moves twice, or that has moved to a node which owns no slot yet.
     ///
     /// ```no_run
     /// # async fn run(clients: penstock::RedisLimiter) -> Result<(), penstock::Error> {

@@ -2,92 +2,40 @@
 //!
 //! A command is sent again after a redirection, when nothing ran. It is not sent again after a
 //! broken connection, as general cluster clients do: a refund given twice would mint tokens.
+//!
+//! A proxy may pass `CLUSTER SLOTS` on, though the nodes behind it are out of reach. So all goes to
+//! the server of the URL until that redirects a command, or another node has answered for it.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ahash::AHashMap;
 use futures_util::future::select_ok;
-use redis::aio::MultiplexedConnection;
-use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, RedisFuture, RedisResult,
-    ServerErrorKind, Value, cmd,
-};
+use redis::{ConnectionInfo, ErrorKind, RedisFuture, RedisResult, ServerErrorKind, Value, cmd};
 use tokio::time::{Instant, timeout};
 
 use super::link::{Command, Connection, Dialled, Link, REDIAL_PAUSE, calls_for_another_server};
-use crate::sync::{Arc, Mutex};
+use super::node::{Address, connect_to_node, uses_tls};
+use super::slots::{Node, ranges, slot_of};
+use crate::sync::{Arc, AtomicBool, Mutex, Relaxed};
 
 const MAX_REDIRECTIONS: usize = 5;
 /// How many members, beside the server of the URL, are asked at once for the slots.
 const ASKED_AT_ONCE: usize = 3;
 const ASKING_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Address = (String, u16);
-/// The nodes that were last heard of. Every runtime's connection shares the list.
-pub(super) type Members = Arc<Mutex<Vec<Address>>>;
-
-/// The slot of a key whose hash tag is empty or missing: its CRC-16 (XMODEM), modulo 16,384.
-pub(super) fn slot_of(key: &[u8]) -> u16 {
-    let step = |crc: u16, &byte: &u8| {
-        let mut mixed = (crc >> 8) ^ u16::from(byte);
-        mixed ^= mixed >> 4;
-        (crc << 8) ^ (mixed << 12) ^ (mixed << 5) ^ mixed
-    };
-    key.iter().fold(0, step) % 16_384
+/// What every runtime's connection knows of a cluster's nodes.
+#[derive(Default)]
+pub(super) struct Members {
+    /// Those that were last heard of.
+    addresses: Mutex<Vec<Address>>,
+    /// Whether commands go straight to them. It guards no other data.
+    are_used: AtomicBool,
 }
 
-pub(super) async fn connect(server: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
-    // The limiter keeps the deadlines.
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(None)
-        .set_response_timeout(None);
-    let client = Client::open(server)?;
-    client
-        .get_multiplexed_async_connection_with_config(&config)
-        .await
-}
-
-/// A node, as `CLUSTER SLOTS` lists it.
-pub(super) struct Node {
-    /// As redirections give it. The host is empty if it is that of the node which answered.
-    pub(super) address: Address,
-    hostname: Option<String>,
-}
-
-/// Each range of slots in a reply to `CLUSTER SLOTS`, with its primary and then its replicas.
-pub(super) fn ranges(reply: &Value) -> Vec<(RangeInclusive<u16>, Vec<Node>)> {
-    let text = |value: &Value| redis::from_redis_value_ref::<String>(value).ok();
-    let number = |value: &Value| redis::from_redis_value_ref::<u16>(value).ok();
-    let node = |node: &Value| {
-        let fields = node.as_sequence()?;
-        let host = text(fields.first()?).unwrap_or_default();
-        let mut details = fields
-            .get(3)
-            .and_then(Value::as_map_iter)
-            .into_iter()
-            .flatten();
-        let hostname = details.find(|(name, _)| text(name).is_some_and(|name| name == "hostname"));
-        Some(Node {
-            address: (host, number(fields.get(1)?)?),
-            hostname: hostname
-                .and_then(|(_, name)| text(name))
-                .filter(|name| !name.is_empty()),
-        })
-    };
-    let range = |range: &Value| {
-        let [first, last, nodes @ ..] = range.as_sequence()? else {
-            return None;
-        };
-        let nodes: Vec<_> = nodes.iter().map(node).collect::<Option<_>>()?;
-        (!nodes.is_empty()).then_some((number(first)?..=number(last)?, nodes))
-    };
-    reply
-        .as_sequence()
-        .into_iter()
-        .flatten()
-        .filter_map(range)
-        .collect()
+impl Members {
+    pub(super) fn are_known(&self) -> bool {
+        !self.addresses.lock().is_empty()
+    }
 }
 
 pub(super) struct Cluster(Arc<Shared>);
@@ -95,7 +43,7 @@ pub(super) struct Cluster(Arc<Shared>);
 struct Shared {
     /// The server of the URL, whose settings every node gets.
     server: ConnectionInfo,
-    members: Members,
+    members: Arc<Members>,
     state: Mutex<State>,
 }
 
@@ -111,18 +59,18 @@ struct State {
 
 impl Cluster {
     /// `slots` is what `server` answered to `CLUSTER SLOTS`.
-    pub(super) fn new(server: ConnectionInfo, members: Members, slots: &Value) -> Self {
+    pub(super) fn new(server: ConnectionInfo, members: Arc<Members>, slots: &Value) -> Self {
         let state = Mutex::default();
         let shared = Shared {
             server,
             members,
             state,
         };
-        shared.learn(&shared.first_node(), slots);
+        shared.learn(&Address::of(&shared.server), slots);
         Self(Arc::new(shared))
     }
 
-    pub(super) async fn rejoin(server: ConnectionInfo, members: Members) -> RedisResult<Self> {
+    pub(super) async fn rejoin(server: ConnectionInfo, members: Arc<Members>) -> RedisResult<Self> {
         let cluster = Self::new(server, members, &Value::Nil);
         cluster.0.refresh().await?;
         Ok(cluster)
@@ -144,7 +92,14 @@ impl Cluster {
     async fn route(&self, mut command: Command<'_>) -> RedisResult<Value> {
         let (mut address, mut redirections) = (self.0.primary_of(command.key), 0);
         loop {
-            let error = match self.0.link(&address).send(command).await {
+            let link = self.0.link(&address);
+            if let Err(error) = link.current().await {
+                self.refresh_soon();
+                // This kind tells the caller that nothing was sent.
+                let kind = ErrorKind::ClusterConnectionNotFound;
+                return Err((kind, "no connection to a node", error.to_string()).into());
+            }
+            let error = match link.send(command).await {
                 Ok(reply) => return Ok(reply),
                 Err(error) => error,
             };
@@ -156,11 +111,12 @@ impl Cluster {
             let target = error
                 .redirect_node()
                 .and_then(|(node, _)| node.rsplit_once(':'));
-            let target = target.and_then(|(host, port)| Some((host.into(), port.parse().ok()?)));
+            let target = target.and_then(|(host, port)| Some(Address { host: host.into(), port: port.parse().ok()? }));
             match target.filter(|_| redirections < MAX_REDIRECTIONS) {
                 Some(target) => address = self.0.state.lock().resolve(target, &address),
                 None => return Err(error),
             }
+            self.0.members.are_used.store(true, Relaxed);
             (command.asking, redirections) = (is(ServerErrorKind::Ask), redirections + 1);
         }
     }
@@ -179,6 +135,15 @@ impl Connection for Cluster {
         self.0.link(&self.0.primary_of(key)).doubt(key);
         self.refresh_soon();
     }
+
+    fn node_of(&self, key: &[u8]) -> Option<Arc<Link>> {
+        let are_used = self.0.members.are_used.load(Relaxed);
+        are_used.then(|| self.0.link(&self.0.primary_of(key)))
+    }
+
+    fn learn(&self, slots: &Value) {
+        self.0.learn(&self.0.primary_of(b""), slots);
+    }
 }
 
 impl State {
@@ -186,28 +151,21 @@ impl State {
     fn resolve(&self, node: Address, source: &Address) -> Address {
         let host = match self.hostnames.get(&node) {
             Some(hostname) => hostname,
-            None if matches!(&*node.0, "" | "?" | "0.0.0.0" | "::") => &source.0,
-            None => node.0.trim_matches(['[', ']']),
+            None if matches!(&*node.host, "" | "?" | "0.0.0.0" | "::") => &source.host,
+            None => node.host.trim_matches(['[', ']']),
         };
-        (host.to_owned(), node.1)
+        Address { host: host.to_owned(), port: node.port }
     }
 }
 
 impl Shared {
-    fn first_node(&self) -> Address {
-        match self.server.addr() {
-            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
-                (host.clone(), *port)
-            }
-            _ => Address::default(),
-        }
-    }
-
     fn primary_of(&self, key: &[u8]) -> Address {
         let (slot, state) = (slot_of(key), self.state.lock());
         let index = state.primaries.partition_point(|range| range.0 < slot);
-        let primary = state.primaries.get(index).map(|range| range.1.clone());
-        primary.unwrap_or_else(|| self.first_node())
+        match state.primaries.get(index) {
+            Some((_, primary)) if self.members.are_used.load(Relaxed) => primary.clone(),
+            _ => Address::of(&self.server),
+        }
     }
 
     fn link(&self, address: &Address) -> Arc<Link> {
@@ -215,17 +173,9 @@ impl Shared {
         if let Some(link) = state.links.get(address) {
             return link.clone();
         }
-        let mut target = self.server.addr().clone();
-        match &mut target {
-            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
-                (*host, *port) = address.clone();
-            }
-            _ if *address == self.first_node() => {}
-            _ => target = ConnectionAddr::Tcp(address.0.clone(), address.1),
-        }
-        let node = self.server.clone().set_addr(target);
+        let (server, node) = (self.server.clone(), address.clone());
         let link = Arc::new(Link::new(Arc::new(move || {
-            let connecting = connect(node.clone());
+            let connecting = connect_to_node(server.clone(), node.clone());
             Box::pin(async { connecting.await.map(Dialled::new) })
         })));
         state.links.insert(address.clone(), link.clone());
@@ -234,9 +184,9 @@ impl Shared {
 
     /// Asks a few nodes for the slots, others each time, and believes the first to answer.
     async fn refresh(&self) -> RedisResult<()> {
-        let mut asked = vec![self.first_node()];
+        let mut asked = vec![Address::of(&self.server)];
         {
-            let mut members = self.members.lock();
+            let mut members = self.members.addresses.lock();
             let some = members.len().min(ASKED_AT_ONCE);
             members.rotate_left(some);
             asked.extend_from_slice(&members[..some]);
@@ -247,7 +197,12 @@ impl Shared {
             Box::pin(async move {
                 let link = self.link(address);
                 match timeout(ASKING_TIMEOUT, link.send(question)).await {
-                    Ok(slots) => slots.map(|slots| self.learn(address, &slots)),
+                    Ok(slots) => slots.map(|slots| {
+                        self.learn(address, &slots);
+                        if *address != Address::of(&self.server) {
+                            self.members.are_used.store(true, Relaxed);
+                        }
+                    }),
                     Err(late) => {
                         link.doubt(b"");
                         Err(std::io::Error::from(late).into())
@@ -263,9 +218,9 @@ impl Shared {
         if ranges.is_empty() {
             return;
         }
-        let nodes = || ranges.iter().flat_map(|range| &range.1);
+        let nodes = || ranges.iter().flat_map(|range| &range.nodes);
         let mut state = self.state.lock();
-        if matches!(self.server.addr(), ConnectionAddr::TcpTls { .. }) {
+        if uses_tls(&self.server) {
             let named = |node: &Node| Some((node.address.clone(), node.hostname.clone()?));
             state.hostnames = nodes().filter_map(named).collect();
         }
@@ -275,25 +230,17 @@ impl Shared {
         known.dedup();
         let primaries = ranges
             .iter()
-            .map(|(slots, nodes)| (*slots.end(), reach(&nodes[0])));
+            .map(|range| (*range.slots.end(), reach(&range.nodes[0])));
         state.primaries = primaries.collect();
         state.primaries.sort();
-        state
-            .links
-            .retain(|address, _| known.binary_search(address).is_ok());
+        let of_url = Address::of(&self.server);
+        let is_needed = |address: &Address| *address == of_url || known.binary_search(address).is_ok();
+        state.links.retain(|address, _| is_needed(address));
 
         // Those known before keep their order, so that `refresh` goes on to others.
-        let mut members = self.members.lock();
+        let mut members = self.members.addresses.lock();
         members.retain(|address| known.binary_search(address).is_ok());
         known.retain(|address| !members.contains(address));
         members.append(&mut known);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_checksum_is_xmodem() {
-        assert_eq!(super::slot_of(b"123456789"), 0x31c3);
     }
 }

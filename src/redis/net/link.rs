@@ -1,9 +1,11 @@
 //! A connection to Redis, made when first needed and replaced when it fails.
 
 use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use redis::aio::ConnectionLike;
 use redis::{Cmd, RedisError, RedisFuture, RedisResult, ServerErrorKind, Value};
 use tokio::sync::{OnceCell, watch};
@@ -14,6 +16,8 @@ use crate::sync::{Arc, AtomicU64, Relaxed};
 /// The least time from one attempt to connect to the next.
 pub(super) const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+const PANICKED: &str = "connecting panicked, as rustls does without a crypto provider; \
+                        for TLS, turn on the feature `redis-tls` of penstock";
 
 /// A command, and the key by which a cluster routes it.
 #[derive(Clone, Copy)]
@@ -42,6 +46,14 @@ pub(super) trait Connection: Send + Sync {
 
     /// Tells one that heals that a command for `key` got no answer.
     fn doubt(&self, _key: &[u8]) {}
+
+    /// The connection to the node that has the slot of `key`, if this sends straight to nodes.
+    fn node_of(&self, _key: &[u8]) -> Option<Arc<Link>> {
+        None
+    }
+
+    /// Tells one that heals what `CLUSTER SLOTS` has answered through it, for an empty key.
+    fn learn(&self, _slots: &Value) {}
 }
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> Connection for C {
@@ -201,10 +213,13 @@ impl Link {
         });
         if due {
             let attempt = Attempt(self.state.clone());
-            let dialling = timeout(DIAL_TIMEOUT, (self.dial)());
+            let dialling = timeout(DIAL_TIMEOUT, AssertUnwindSafe((self.dial)()).catch_unwind());
             tokio::spawn(async move {
-                let result = dialling.await;
-                let result = result.unwrap_or_else(|late| Err(std::io::Error::from(late).into()));
+                let result = match dialling.await {
+                    Ok(Ok(result)) => result,
+                    Ok(Err(_)) => Err(std::io::Error::other(PANICKED).into()),
+                    Err(late) => Err(std::io::Error::from(late).into()),
+                };
                 attempt.0.send_modify(|state| match result {
                     Ok(dialled) => (state.current, state.failure) = (Some(dialled.into()), None),
                     Err(error) => state.failure = Some(error),
@@ -223,4 +238,11 @@ pub(super) fn calls_for_another_server(error: &RedisError) -> bool {
         .is_some_and(|text| text.contains("-READONLY"));
     let demoted = wrapped || error.kind() == ServerErrorKind::ReadOnly.into();
     demoted || error.is_io_error() || error.is_unrecoverable_error()
+}
+
+/// Whether the server refused a script because its keys are in different slots.
+pub(crate) fn is_cross_slot(error: &RedisError) -> bool {
+    // Some services put a general `ERR` in front.
+    let wrapped = error.detail().is_some_and(|text| text.starts_with("CROSSSLOT"));
+    wrapped || error.kind() == ServerErrorKind::CrossSlot.into()
 }

@@ -3,11 +3,15 @@
 mod cluster;
 mod endpoint;
 mod link;
+mod node;
 mod runtimes;
+mod shards;
+mod slots;
 mod survey;
 mod url;
 
 pub(super) use endpoint::Endpoint;
-pub(super) use link::{Command, Dialled, Link};
+pub(super) use link::{Command, Dialled, Link, is_cross_slot};
 pub(super) use runtimes::PerRuntime;
-pub(super) use survey::{may_share, shard_keys};
+pub(super) use shards::{Shard, Shards};
+pub(super) use survey::may_share;

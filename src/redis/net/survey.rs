@@ -9,11 +9,10 @@ use std::collections::BTreeSet;
 
 use ahash::RandomState;
 use futures_util::future::join_all;
-use redis::{RedisResult, ServerErrorKind, cmd, from_redis_value};
+use redis::{RedisResult, cmd, from_redis_value};
 use tokio::time::timeout;
 
-use super::cluster::{ranges, slot_of};
-use super::link::{Command, DIAL_TIMEOUT, Dialled, Link};
+use super::link::{Command, DIAL_TIMEOUT, Dialled, Link, is_cross_slot};
 use crate::redis::names::Names;
 use crate::sync::Arc;
 
@@ -24,7 +23,7 @@ const MARK: &str = "redis.call('SET', KEYS[2], ARGV[1], 'PX', '60000', 'NX') \
 const UNMARK: &str = "return redis.call('DEL', KEYS[2])";
 
 /// A key that leads to each server, or `None` if the servers refuse keys of different slots.
-type Shards = Option<Vec<Box<[u8]>>>;
+type ShardKeys = Option<Vec<Box<[u8]>>>;
 
 /// Whether scripts on this connection may have several keys.
 pub(crate) async fn may_share(
@@ -38,36 +37,11 @@ pub(crate) async fn may_share(
     Ok(!dialled.is_split())
 }
 
-/// For each server, a key that leads to it. `None` if that cannot be found out, as on a hosted
-/// service that spreads keys behind one address and answers a `SCAN` for all of them.
-pub(crate) async fn shard_keys(link: &Arc<Link>, names: &Names) -> RedisResult<Shards> {
-    let dialled = link.current().await?;
-    if !dialled.connection.heals()
-        && let Some(keys) = surveyed(link, &dialled, names).await?
-    {
-        return Ok(Some(keys.clone()));
-    }
-    let mut question = cmd("CLUSTER");
-    let mut ranges = match link.send(Command::new(question.arg("SLOTS"), b"")).await {
-        Ok(slots) => ranges(&slots),
-        Err(error) if error.code() == Some("ERR") => return Ok(None),
-        Err(error) => return Err(error),
-    };
-    // Each primary's widest range is the easiest to hit.
-    ranges.sort_by_key(|(slots, nodes)| (nodes[0].address.clone(), !slots.len()));
-    ranges.dedup_by_key(|(_, nodes)| nodes[0].address.clone());
-    let keys = ranges.iter().map(|(slots, _)| {
-        let mut keys = (0..1 << 20).map(|number: u32| names.name(&number.to_le_bytes()));
-        keys.find(|key| slots.contains(&slot_of(key)))
-    });
-    Ok(keys.collect())
-}
-
-async fn surveyed<'a>(
+pub(super) async fn surveyed<'a>(
     link: &Arc<Link>,
     dialled: &'a Arc<Dialled>,
     names: &Names,
-) -> RedisResult<&'a Shards> {
+) -> RedisResult<&'a ShardKeys> {
     loop {
         if let Some(shards) = dialled.shards.get() {
             return Ok(shards);
@@ -83,7 +57,7 @@ async fn surveyed<'a>(
     }
 }
 
-async fn survey(link: &Link, dialled: &Arc<Dialled>, names: &Names) -> RedisResult<Shards> {
+async fn survey(link: &Link, dialled: &Arc<Dialled>, names: &Names) -> RedisResult<ShardKeys> {
     let random = RandomState::new();
     let key = |number: usize| {
         let [high, low] = [0, 1].map(|half| random.hash_one((number, half)));
@@ -107,7 +81,7 @@ async fn survey(link: &Link, dialled: &Arc<Dialled>, names: &Names) -> RedisResu
         for answer in join_all((sent..sent + PROBES).map(|number| run(MARK, number))).await {
             match answer {
                 Ok(first) => firsts.insert(from_redis_value::<usize>(first)?),
-                Err(error) if error.kind() == ServerErrorKind::CrossSlot.into() => {
+                Err(error) if is_cross_slot(&error) => {
                     dialled.set_split();
                     return Ok(None);
                 }

@@ -2,7 +2,8 @@
 
 use redis::{ConnectionInfo, RedisResult, cmd};
 
-use super::cluster::{Cluster, Members, connect};
+use super::cluster::{Cluster, Members};
+use super::node::connect;
 use super::link::{Dial, Dialled};
 use crate::sync::Arc;
 
@@ -11,17 +12,17 @@ pub(super) fn dial(server: ConnectionInfo) -> Dial {
     // twemproxy hangs up on `CLIENT SETINFO`.
     let settings = server.redis_settings().clone().set_skip_set_lib_name();
     let server = server.set_tcp_settings(tcp).set_redis_settings(settings);
-    let members = Members::default();
+    let members = Arc::new(Members::default());
     Arc::new(move || Box::pin(discover(server.clone(), members.clone())))
 }
 
-async fn discover(server: ConnectionInfo, members: Members) -> RedisResult<Dialled> {
+async fn discover(server: ConnectionInfo, members: Arc<Members>) -> RedisResult<Dialled> {
     let split = |dialled: Dialled| {
         dialled.set_split();
         Ok(dialled)
     };
     // Once a cluster's members are known, the server of the URL need not stay up.
-    if !members.lock().is_empty() {
+    if members.are_known() {
         return split(Dialled::new(Cluster::rejoin(server, members).await?));
     }
     let mut connection = connect(server.clone()).await?;
