@@ -31,7 +31,13 @@ pub enum WhenDown {
 
 /// A back end's health and its local stand-in. Clones share both.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Standby(Arc<(Health, OnceLock<KeyedLimiter<ClientKey>>)>);
+pub(crate) struct Standby(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    health: Health,
+    local: OnceLock<KeyedLimiter<ClientKey>>,
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Fallback {
@@ -60,20 +66,20 @@ impl Fallback {
 
     /// The back end or its stand-in, whichever gave `answer`.
     pub(super) fn source_of(&self, answer: &Answer) -> &dyn Backend {
-        match self.standby.0.1.get() {
+        match self.standby.0.local.get() {
             Some(local) if answer.is_fallback => local,
             _ => self.backend(),
         }
     }
 
     pub(super) fn health(&self) -> &Health {
-        &self.standby.0.0
+        &self.standby.0.health
     }
 
     /// `usual` is the choice of the gate's own store.
-    pub(super) async fn decide(&self, ask: Ask<'_>, usual: WhenDown) -> Answer {
+    pub(super) async fn decide(&self, advice: Advice, ask: Ask<'_>, usual: WhenDown) -> Answer {
         let asked = Instant::now();
-        let result = match self.health().advice(asked) {
+        let result = match advice {
             Advice::Skip => return self.instead(ask, usual).await,
             Advice::Ask => self.ask(ask).await,
             // A probe that waited in a queue would keep the outage going for as long.
@@ -84,7 +90,7 @@ impl Fallback {
         };
         match result {
             Ok(answer) => answer,
-            Err(failure) => self.recover(ask, (&failure, asked), usual).await,
+            Err(failure) => self.recover(ask, &failure, asked, usual).await,
         }
     }
 
@@ -101,7 +107,8 @@ impl Fallback {
     pub(super) async fn recover(
         &self,
         ask: Ask<'_>,
-        (failure, asked): (&Failure, Instant),
+        failure: &Failure,
+        asked: Instant,
         usual: WhenDown,
     ) -> Answer {
         if failure.kind == FailureKind::Invalid {
@@ -175,7 +182,7 @@ impl Fallback {
 
     /// It is built at the first outage. Each request brings its quota, so any will do to start with.
     fn stand_in(&self, quota: &Quota) -> Result<&dyn Backend, Failure> {
-        let cell = &self.standby.0.1;
+        let cell = &self.standby.0.local;
         if let Some(local) = cell.get() {
             return Ok(local);
         }

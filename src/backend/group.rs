@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::answer::{Answer, Failure, State};
 use super::ask::Ask;
 use super::fallback::WhenDown;
+use super::health::Advice;
 use super::key::ClientKey;
 use super::store::Store;
 use crate::Quota;
@@ -240,7 +241,7 @@ impl Group {
                     answers.into_iter().zip(fallbacks).zip(&charges)
                 {
                     *answer = fallback
-                        .recover(*ask, (&failure, asked), self.when_down)
+                        .recover(*ask, &failure, asked, self.when_down)
                         .await;
                 }
             }
@@ -251,10 +252,14 @@ impl Group {
     /// Asks for all the open charges at the same time, each by itself.
     async fn ask_each(&mut self) {
         let when_down = self.when_down;
-        let mut calls = Vec::new();
+        let (mut calls, mut advised) = (Vec::new(), Vec::<(&Store, Advice)>::new());
         for (Bill { store, ask, .. }, answer) in open(&self.bills, &mut self.answers) {
+            // A request that probes a back end does so with all its charges.
+            let known = advised.iter().find(|(other, _)| other.is(store));
+            let advice = known.map_or_else(|| store.advice(), |&(_, advice)| advice);
+            advised.push((store, advice));
             calls.push(Box::pin(async move {
-                *answer = store.decide(ask, when_down).await
+                *answer = store.decide_as(advice, ask, when_down).await
             }));
         }
         poll_fn(|context| {

@@ -25,6 +25,7 @@ struct Record {
 }
 
 /// What a request should do about the back end.
+#[derive(Clone, Copy)]
 pub(super) enum Advice {
     Ask,
     /// Ask, to learn whether it is back.
@@ -38,7 +39,10 @@ impl Health {
     }
 
     pub(super) fn advice(&self, now: Instant) -> Advice {
-        match &mut self.0.lock().next_probe {
+        let mut record = self.0.lock();
+        // Nobody has asked for a while, so what is known is too old to keep any request away.
+        record.next_probe.take_if(|due| now >= *due + PROBE_PAUSE);
+        match &mut record.next_probe {
             None => Advice::Ask,
             Some(next_probe) if now < *next_probe => Advice::Skip,
             Some(next_probe) => {

@@ -1,9 +1,12 @@
 //! The gate's handle on a back end.
 
+use tokio::time::Instant;
+
 use super::answer::{Answer, Failure, State};
 use super::ask::Ask;
 use super::contract::Backend;
 use super::fallback::{Fallback, Standby, WhenDown, invalid};
+use super::health::Advice;
 use super::key::ClientKey;
 use super::{PermitAnswer, local};
 use crate::sync::Arc;
@@ -81,12 +84,22 @@ impl Store {
         }
     }
 
+    /// Whether a request that comes now should ask the back end.
+    pub(super) fn advice(&self) -> Advice {
+        self.fallback()
+            .map_or(Advice::Ask, |it| it.health().advice(Instant::now()))
+    }
+
     pub(crate) async fn decide(&self, ask: Ask<'_>, usual: WhenDown) -> Answer {
+        self.decide_as(self.advice(), ask, usual).await
+    }
+
+    pub(super) async fn decide_as(&self, advice: Advice, ask: Ask<'_>, usual: WhenDown) -> Answer {
         match &self.0 {
             Kind::Local(limiter) => {
                 (Backend::decide(&**limiter, ask).await).unwrap_or_else(|failure| invalid(&failure))
             }
-            Kind::Other(fallback) => fallback.decide(ask, usual).await,
+            Kind::Other(fallback) => fallback.decide(advice, ask, usual).await,
         }
     }
 

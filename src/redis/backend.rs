@@ -6,14 +6,16 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 
 use super::claim::{Outcome, Part, take_all};
-use super::client::Target;
 use super::decide::Details;
 use super::denials::Query;
 use super::key::redis_key;
 use super::limiter::RedisLimiter;
 use super::plan::Plan;
+use super::request::Op;
 use super::script::MAX_BATCH;
-use crate::backend::{Answer, Ask, Backend, ClientKey, Failure, Pending, Store, WhenDown};
+use crate::backend::{
+    Answer, Ask, Backend, BackendPermit, ClientKey, Failure, Pending, Store, WhenDown,
+};
 use crate::model::error::Error;
 use crate::model::quota::Quota;
 use crate::model::standing::{Receipt, Standing};
@@ -77,6 +79,9 @@ impl<'a> Charge<'a> {
 
     /// Decides on a lease or from a denial, without I/O.
     fn decide_from_memory(&self, is_online: bool) -> Option<Answer> {
+        if self.ask.checks_block {
+            return self.limiter.recent_block(&self.key, is_online);
+        }
         let (RedisLimiter { client, leases, .. }, query) = (self.limiter, &self.query());
         let mut standing = Standing::default();
         let leased = leases
@@ -90,6 +95,9 @@ impl<'a> Charge<'a> {
     }
 
     async fn decide(&self) -> Result<Answer, Error> {
+        if self.ask.checks_block {
+            return self.limiter.check_block(&self.key).await;
+        }
         let (client, query, mut details) =
             (&self.limiter.client, &self.query(), Details::default());
         let decision = match client.denials.check(query, &mut details.standing) {
@@ -119,7 +127,9 @@ impl Backend for RedisLimiter {
             let charge = Charge::new(limiter, ask.within(Duration::ZERO)).ok()?;
             // A script that stores nothing could not start a block. And one that grants the rest
             // does not know of a cost that never fits.
-            let is_plain = !charge.plan.blocks() && charge.plan.too_small_for(ask.cost).is_none();
+            let is_plain = !ask.checks_block
+                && !charge.plan.blocks()
+                && charge.plan.too_small_for(ask.cost).is_none();
             (is_plain && Arc::ptr_eq(endpoint, &limiter.client.batcher.endpoint)).then_some(charge)
         };
         let charges: Vec<_> = charges.iter().map(charge).collect::<Option<_>>()?;
@@ -144,14 +154,28 @@ impl Backend for RedisLimiter {
     }
 
     fn charge(&self, ask: Ask<'_>) -> Result<(), Failure> {
-        let (client, key, tokens) = (self.client.clone(), redis_key(ask.key), ask.cost);
-        let runtime = Handle::try_current().map_err(Failure::unavailable)?;
-        runtime.spawn(async move {
-            if let Err(error) = client.charge(Target::last(&key), tokens).await {
-                tracing::debug!(target: "penstock::http", kind = ?error.kind(), "a charge failed");
-            }
-        });
+        let Charge { key, plan, .. } = Charge::new(self, ask)?;
+        let request = self.client.request(&key, &plan, Op::Charge(ask.cost))?;
+        drop(self.client.deliver(&key, request));
         Ok(())
+    }
+
+    fn settle(&self, ask: Ask<'_>, receipt: Receipt) -> Result<(), Failure> {
+        self.client
+            .start_settling(&redis_key(ask.key), &receipt, ask.cost)?;
+        Ok(())
+    }
+
+    fn try_acquire_permit(
+        &self,
+        key: &ClientKey,
+        max: u32,
+    ) -> Option<Pending<'static, Option<BackendPermit>>> {
+        let (holder, key) = (self.permits.clone(), key.redis_key());
+        Some(Box::pin(async move {
+            let permit = holder.take(&key, max).await?;
+            Ok(permit.map(|permit| Box::new(permit) as BackendPermit))
+        }))
     }
 
     fn quota(&self, key: &ClientKey, plan: Option<&Quota>) -> Quota {

@@ -1,68 +1,41 @@
 //! Gathers concurrent calls into runs of the script.
 //!
-//! A call that finds nothing under way is sent by its own caller. The others join a *lane*, whose
-//! task sends all that has gathered each time its last batch is answered; a batch that fills up
-//! leaves at once. No call waits for a timer. One server has one lane. A cluster or a proxy has one
-//! for each busy key, since a script's keys must be on one server; so a slow node delays only its
-//! own keys. Each runtime has its own lanes.
+//! A call that finds nothing under way is sent by its own caller. The others wait in `lanes`, and
+//! a batch that fills up leaves at once. No call waits for a timer.
+//!
+//! Every reply is read, even after its caller has timed out or gone, and a grant that reaches no
+//! caller is given back.
 
-use std::collections::VecDeque;
 use std::mem::take;
 
-use ahash::AHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
-use super::exchange::Exchange;
-use super::net::{Endpoint, Link, PerRuntime};
-use super::request::{Answer, Op, Request};
+use super::backlog::Backlog;
+use super::exchange::{Exchange, TripError};
+use super::lanes::{Answered, Call, Caller, Departure, InFlight, Joined, Port};
+use super::net::{Endpoint, PerRuntime};
+use super::request::{Answer, Op, Request, Verdict};
 use super::script::{Batch, MAX_BATCH};
+use super::undo::undo;
 use crate::model::error::{Error, ErrorKind};
-use crate::sync::{Arc, AtomicU64, Mutex, Relaxed};
+use crate::sync::{Arc, AtomicBool, Mutex, Relaxed};
 
-type Lane = Box<[u8]>;
+/// For what is given back or settled: there is no more of that than there were grants.
+const NO_LIMIT: usize = usize::MAX;
 
 pub(super) struct Batcher {
     pub(super) endpoint: Arc<Endpoint>,
     pub(super) exchange: Exchange,
+    pub(super) backlog: Arc<Backlog>,
     max_pending: usize,
     ports: PerRuntime<Port>,
-    /// Requests that nobody waits for. Whichever runtime calls next sends them, since the one that
+    /// Calls that nobody waits for. Whichever runtime calls next sends them, since the one that
     /// left them may never run again.
-    outbox: Mutex<Vec<Request>>,
-    /// Not 0 while the outbox has any. It is written under the outbox's lock.
-    has_mail: AtomicU64,
-}
-
-/// One runtime's connection and lanes.
-struct Port {
-    link: Arc<Link>,
-    traffic: Mutex<Traffic>,
-}
-
-#[derive(Default)]
-struct Traffic {
-    /// A lane is here for as long as its task runs.
-    lanes: AHashMap<Lane, VecDeque<Call>>,
-    /// The calls in lanes or in flight.
-    pending: usize,
-    /// Whether keys could not share a script, when a batch was last sent.
-    is_split: bool,
-}
-
-impl Traffic {
-    fn next_batch(&mut self, lane: &[u8]) -> Vec<Call> {
-        let oldest =
-            |calls: &mut VecDeque<Call>| calls.drain(..calls.len().min(MAX_BATCH)).collect();
-        self.lanes.get_mut(lane).map(oldest).unwrap_or_default()
-    }
-}
-
-struct Call {
-    request: Request,
-    /// `None` if nobody waits for it.
-    caller: Option<oneshot::Sender<Result<Reply, Error>>>,
+    outbox: Mutex<Vec<Call>>,
+    /// Whether the outbox has any. It is written under the outbox's lock.
+    has_mail: AtomicBool,
 }
 
 pub(super) struct Reply {
@@ -72,7 +45,13 @@ pub(super) struct Reply {
 }
 
 /// A booked place in line. Dropping it gives it back.
-pub(super) struct Place(Option<Box<(Arc<Batcher>, Request, Handle)>>);
+pub(super) struct Place(Option<Box<Booking>>);
+
+struct Booking {
+    batcher: Arc<Batcher>,
+    cancel: Request,
+    runtime: Handle,
+}
 
 impl Place {
     pub(super) fn keep(mut self) {
@@ -82,88 +61,97 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        if let Some((batcher, cancel, booked_on)) = self.0.take().map(|place| *place) {
-            batcher.post(cancel, Some(booked_on));
+        if let Some(booking) = self.0.take() {
+            booking.batcher.post(booking.cancel, Some(booking.runtime));
         }
     }
 }
 
-/// Counts calls as pending until it is dropped.
-struct InFlight(Arc<Port>, usize);
+/// A caller's end of a call in a lane. An answer that it never reads is undone.
+struct Awaited<'a> {
+    batcher: &'a Arc<Batcher>,
+    reply: oneshot::Receiver<Result<Answered, TripError>>,
+}
 
-impl Drop for InFlight {
+impl Awaited<'_> {
+    async fn answered(&mut self) -> Result<Answered, TripError> {
+        (&mut self.reply).await.unwrap_or_else(|_| {
+            let message = "the task that was sending this call to Redis has ended";
+            Err(Error::new(ErrorKind::Unavailable, message).into())
+        })
+    }
+}
+
+impl Drop for Awaited<'_> {
     fn drop(&mut self) {
-        self.0.traffic.lock().pending -= self.1;
+        self.reply.close();
+        if let Ok(Ok(Answered { request, answer })) = self.reply.try_recv() {
+            self.batcher.give_back(&request, answer);
+        }
     }
 }
 
-/// A task's hold on its lane. If its runtime shuts down, the lane's calls fail and it is free again.
-struct LaneGuard(Arc<Port>, Option<Lane>);
-
-impl LaneGuard {
-    fn next_batch(&mut self) -> Option<Vec<Call>> {
-        let mut traffic = self.0.traffic.lock();
-        let calls = traffic.next_batch(self.1.as_ref()?);
-        if calls.is_empty() {
-            traffic.lanes.remove(&self.1.take()?);
-            return None;
-        }
-        Some(calls)
-    }
-}
-
-impl Drop for LaneGuard {
-    fn drop(&mut self) {
-        if let Some(lane) = &self.1 {
-            let calls = self.0.traffic.lock().lanes.remove(lane).unwrap_or_default();
-            drop(InFlight(self.0.clone(), calls.len()));
-        }
-    }
+/// A batch, and what came of it.
+struct Trip {
+    batcher: Arc<Batcher>,
+    port: Arc<Port>,
+    requests: Vec<Request>,
+    /// One for each request, or none if the batch is sent by its own caller.
+    callers: Vec<Caller>,
+    all_or_nothing: bool,
+    result: Result<Option<Vec<Answer>>, TripError>,
 }
 
 impl Batcher {
-    pub(super) fn new(endpoint: Arc<Endpoint>, exchange: Exchange, max_pending: usize) -> Self {
-        Self {
+    pub(super) fn new(
+        endpoint: Arc<Endpoint>,
+        exchange: Exchange,
+        max_pending: usize,
+    ) -> Result<Self, Error> {
+        let backlog = Backlog::new(exchange.timeout, max_pending, endpoint.is_borrowed)?;
+        Ok(Self {
             endpoint,
             exchange,
+            backlog: Arc::new(backlog),
             max_pending,
             ports: PerRuntime::new(),
             outbox: Mutex::default(),
-            has_mail: AtomicU64::new(0),
-        }
+            has_mail: AtomicBool::new(false),
+        })
     }
 
     pub(super) async fn call(self: &Arc<Self>, request: Request) -> Result<Reply, Error> {
+        let deadline = self.exchange.deadline();
+        if let Some(settling) = self.backlog.catch_up(&request.name) {
+            settling.await;
+        }
         let port = self.port();
-        // A booking needs a task, which can give it back if the caller has gone.
-        if request.op.booked_cost().is_none()
-            && let Some(_alone) = port.admit(1)
-        {
-            let (requests, all_or_nothing) = (&[request], false);
-            let batch = Batch {
-                requests,
-                all_or_nothing,
-            };
+        // Bookings all go through a lane, which keeps them in order while a connection is made.
+        let most = usize::from(request.op.booked_cost().is_none());
+        let answered = match port.admit(most) {
             // Boxed, to keep every other call's future small.
-            let answers = Box::pin(self.exchange.run(&port.link, batch)).await?;
-            let answer = answers.and_then(|mut answers| answers.pop());
-            let answer = answer.expect("one key always has a script to itself");
-            return Ok(Reply {
-                answer,
-                place: None,
-            });
-        }
-        let (caller, reply) = oneshot::channel();
-        let caller = Some(caller);
-        self.enqueue(&port, Call { request, caller });
-        match timeout(self.exchange.timeout, reply).await {
-            Ok(Ok(reply)) => reply,
-            Ok(Err(_)) => {
-                let message = "the runtime that was sending this call to Redis shut down";
-                Err(Error::new(ErrorKind::Unavailable, message))
+            Some(alone) => Box::pin(self.call_alone(alone, request, deadline)).await?,
+            None => {
+                let mut awaited = self.enqueue_awaited(&port, request, self.max_pending);
+                let answered = timeout_at(deadline, awaited.answered()).await;
+                answered.map_err(|_| self.exchange.late())??
             }
-            Err(_) => Err(self.exchange.late()),
-        }
+        };
+        Ok(self.reply(answered))
+    }
+
+    async fn call_alone(
+        self: &Arc<Self>,
+        alone: InFlight,
+        request: Request,
+        deadline: Instant,
+    ) -> Result<Answered, Error> {
+        let trip = self.trip(&alone, vec![request]);
+        let mut trip = self.run(trip, deadline).await?;
+        let answer = trip.result?.and_then(|mut answers| answers.pop());
+        let both = trip.requests.pop().zip(answer);
+        let (request, answer) = both.expect("one key always has a script to itself");
+        Ok(Answered { request, answer })
     }
 
     /// Decides `requests` all or nothing, in a script of their own. `None` if they may not share one.
@@ -171,27 +159,60 @@ impl Batcher {
         self: &Arc<Self>,
         requests: &[Request],
     ) -> Result<Option<Vec<Answer>>, Error> {
-        let (port, all_or_nothing) = (self.port(), true);
-        let _pending = port
-            .admit(self.max_pending)
-            .ok_or_else(|| self.overloaded())?;
+        let deadline = self.exchange.deadline();
+        for request in requests {
+            if let Some(settling) = self.backlog.catch_up(&request.name) {
+                settling.await;
+            }
+        }
+        let pending = self.admit()?;
+        let trip = Trip {
+            all_or_nothing: true,
+            ..self.trip(&pending, requests.to_vec())
+        };
+        Ok(self.run(trip, deadline).await?.result?)
+    }
+
+    /// Makes a call for a delivery: with no deadline for its reply, and however many are pending.
+    pub(super) async fn call_patiently(
+        self: Arc<Self>,
+        request: Request,
+    ) -> Result<Answer, TripError> {
+        let mut awaited = self.enqueue_awaited(&self.port(), request, NO_LIMIT);
+        Ok(awaited.answered().await?.answer)
+    }
+
+    /// Runs a trip of another script, for the key called `name`, as one pending call. After
+    /// `deadline`, or if this is dropped, it goes on and its result is dropped.
+    pub(super) async fn in_time<T: 'static>(
+        self: &Arc<Self>,
+        name: &[u8],
+        deadline: Instant,
+        trip: impl Future<Output = T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let pending = self.admit()?;
+        let running = self.backlog.finish_anyway(trip, drop);
         self.exchange
-            .run(
-                &port.link,
-                Batch {
-                    requests,
-                    all_or_nothing,
-                },
-            )
+            .until(deadline, &pending.port.link, name, running)
             .await
     }
 
-    /// Has a request sent that nobody waits for, ahead of this caller's next call. Outside any
-    /// runtime, `otherwise` is the one to send it from.
+    /// Has a request sent that must arrive, whatever becomes of this runtime.
+    pub(super) fn deliver(self: &Arc<Self>, request: Request) {
+        let (batcher, name) = (self.clone(), request.name.clone());
+        drop(self.backlog.deliver(Some(name), move || {
+            let calling = batcher.clone().call_patiently(request.clone());
+            async { calling.await.map(drop) }
+        }));
+    }
+
+    /// Has a request sent that nobody waits for, ahead of this caller's next call and on the same
+    /// connection. Outside any runtime, `otherwise` is the one to send it from.
     pub(super) fn post(self: &Arc<Self>, request: Request, otherwise: Option<Handle>) {
+        let caller = Caller::Nobody(self.backlog.stragglers.ticket());
         let mut outbox = self.outbox.lock();
-        outbox.push(request);
-        self.has_mail.store(1, Relaxed);
+        outbox.push(Call { request, caller });
+        self.has_mail.store(true, Relaxed);
         drop(outbox);
         if let Some(runtime) = Handle::try_current().ok().or(otherwise) {
             let batcher = self.clone();
@@ -199,25 +220,25 @@ impl Batcher {
         }
     }
 
+    /// Waits for all that was posted or delivered, and for the replies that came too late.
+    pub(super) async fn flush(self: &Arc<Self>) -> Result<(), Error> {
+        self.port();
+        self.backlog.flush().await
+    }
+
     /// The current runtime's port, with whatever was in the outbox put in its lanes.
     fn port(self: &Arc<Self>) -> Arc<Port> {
-        let port = self.ports.get(|| Port {
-            link: self.endpoint.link(),
-            traffic: Mutex::default(),
+        let port = self.ports.get(|| {
+            self.backlog.hold_exit();
+            Port::new(self.endpoint.link())
         });
-        if self.has_mail.load(Relaxed) != 0 {
+        if self.has_mail.load(Relaxed) {
             // Held throughout, so that no later call gets ahead of these.
             let mut outbox = self.outbox.lock();
-            for request in take(&mut *outbox) {
-                self.enqueue(
-                    &port,
-                    Call {
-                        request,
-                        caller: None,
-                    },
-                );
+            for call in take(&mut *outbox) {
+                self.enqueue(&port, call, NO_LIMIT);
             }
-            self.has_mail.store(0, Relaxed);
+            self.has_mail.store(false, Relaxed);
         }
         port
     }
@@ -227,107 +248,169 @@ impl Batcher {
         (self.max_pending / 2).clamp(1, 2 * MAX_BATCH)
     }
 
+    fn admit(self: &Arc<Self>) -> Result<InFlight, Error> {
+        self.port()
+            .admit(self.max_pending)
+            .ok_or_else(|| self.overloaded())
+    }
+
     fn overloaded(&self) -> Error {
         let message = format!("{} calls to Redis are pending already", self.max_pending);
         Error::new(ErrorKind::Overloaded, message)
     }
 
-    fn enqueue(self: &Arc<Self>, port: &Arc<Port>, call: Call) {
-        let mut traffic = port.traffic.lock();
-        // What is given back always goes: there is no more of that than there were grants.
-        if traffic.pending >= self.max_pending && call.caller.is_some() {
-            drop(traffic);
-            return call.fail(self.overloaded());
-        }
-        traffic.pending += 1;
-        let lane = if traffic.is_split {
-            &*call.request.name
-        } else {
-            &[]
-        };
-        // Tasks are spawned outside the lock, since a runtime that is shutting down drops them.
-        if let Some(calls) = traffic.lanes.get_mut(lane) {
-            let filled = (calls.len() % MAX_BATCH == MAX_BATCH - 1).then(|| Lane::from(lane));
-            calls.push_back(call);
-            drop(traffic);
-            if let Some(lane) = filled {
-                let (batcher, port) = (self.clone(), port.clone());
-                // It takes the oldest calls when it runs, so that no task sends later ones first.
-                tokio::spawn(async move {
-                    let calls = port.traffic.lock().next_batch(&lane);
-                    batcher.send(InFlight(port, calls.len()), calls).await;
-                });
-            }
-        } else {
-            let lane = Lane::from(lane);
-            traffic.lanes.insert(lane.clone(), [call].into());
-            drop(traffic);
-            let (batcher, mut guard) = (self.clone(), LaneGuard(port.clone(), Some(lane)));
-            tokio::spawn(async move {
-                while let Some(calls) = guard.next_batch() {
-                    let in_flight = InFlight(guard.0.clone(), calls.len());
-                    batcher.clone().send(in_flight, calls).await;
-                }
-            });
+    fn reply(self: &Arc<Self>, Answered { request, answer }: Answered) -> Reply {
+        let booked = request.op.booked_cost().filter(|_| answer.is_booking());
+        let place = booked.map(|cost| {
+            Place(Some(Box::new(Booking {
+                batcher: self.clone(),
+                cancel: Request::new(request.name, request.plan, Op::Cancel(cost, answer.detail)),
+                runtime: Handle::current(),
+            })))
+        });
+        Reply { answer, place }
+    }
+
+    fn give_back(self: &Arc<Self>, request: &Request, answer: Answer) {
+        if let Some(undoing) = undo(request, answer) {
+            self.deliver(undoing);
         }
     }
 
-    async fn send(self: Arc<Self>, in_flight: InFlight, mut calls: Vec<Call>) {
-        calls.retain(|call| !call.caller.as_ref().is_some_and(|c| c.is_closed()));
+    fn enqueue_awaited(
+        self: &Arc<Self>,
+        port: &Arc<Port>,
+        request: Request,
+        most: usize,
+    ) -> Awaited<'_> {
+        let (sender, reply) = oneshot::channel();
+        let caller = Caller::Waiting(sender);
+        self.enqueue(port, Call { request, caller }, most);
+        Awaited {
+            batcher: self,
+            reply,
+        }
+    }
+
+    fn enqueue(self: &Arc<Self>, port: &Arc<Port>, call: Call, most: usize) {
+        match port.join(call, most) {
+            Joined::Waits => {}
+            Joined::Refused(call) => self.fail(call, self.overloaded().into()),
+            Joined::Filled(lane) => {
+                let (batcher, port) = (self.clone(), port.clone());
+                // It takes the oldest calls when it runs, so that no task sends later ones first.
+                tokio::spawn(async move { batcher.send(port.next_batch(&lane)).await });
+            }
+            Joined::Opened(mut guard) => {
+                let batcher = self.clone();
+                tokio::spawn(async move {
+                    while let Some(departure) = guard.next_batch() {
+                        batcher.send(departure).await;
+                    }
+                });
+            }
+        }
+    }
+
+    async fn send(
+        self: &Arc<Self>,
+        Departure {
+            mut calls,
+            in_flight,
+        }: Departure,
+    ) {
+        calls.retain(|call| !matches!(&call.caller, Caller::Waiting(it) if it.is_closed()));
         if calls.is_empty() {
             return;
         }
         // Stable, so that each key's calls keep their order.
         calls.sort_by(|a, b| a.request.name.cmp(&b.request.name));
-        let (requests, callers): (Vec<_>, Vec<_>) =
-            calls.into_iter().map(|c| (c.request, c.caller)).unzip();
-        let port = in_flight.0.clone();
-        let batch = Batch {
-            requests: &requests,
-            all_or_nothing: false,
+        let (requests, callers) = calls.into_iter().map(|it| (it.request, it.caller)).unzip();
+        let trip = Trip {
+            callers,
+            ..self.trip(&in_flight, requests)
         };
-        let result = self.exchange.run(&port.link, batch).await;
+        let ended = self.run(trip, self.exchange.deadline()).await;
+        // First, so that a caller's next call can find nothing under way.
         drop(in_flight);
-        let is_split = matches!(result, Ok(None)) || port.link.is_split();
-        port.traffic.lock().is_split = is_split;
+        if let Ok(trip) = ended {
+            trip.hand_out();
+        }
+    }
 
-        let calls = requests.into_iter().zip(callers);
-        let calls = calls.map(|(request, caller)| Call { request, caller });
-        match result {
-            Ok(Some(answers)) => calls.zip(answers).for_each(|(c, a)| c.answer(&self, a)),
-            Ok(None) => calls.for_each(|call| self.enqueue(&port, call)),
-            Err(error) => calls.for_each(|call| call.fail(error.clone())),
+    fn trip(self: &Arc<Self>, in_flight: &InFlight, requests: Vec<Request>) -> Trip {
+        Trip {
+            batcher: self.clone(),
+            port: in_flight.port.clone(),
+            requests,
+            callers: Vec::new(),
+            all_or_nothing: false,
+            result: Ok(None),
+        }
+    }
+
+    /// Fills in a trip's result. After `deadline`, or if this is dropped, it is handed out late.
+    async fn run(&self, mut trip: Trip, deadline: Instant) -> Result<Trip, Error> {
+        let (link, name) = (trip.port.link.clone(), trip.requests[0].name.clone());
+        let running = async move {
+            let batch = Batch {
+                requests: &trip.requests,
+                all_or_nothing: trip.all_or_nothing,
+            };
+            trip.result = trip
+                .batcher
+                .exchange
+                .run(&trip.port.link, batch, deadline)
+                .await;
+            trip
+        };
+        let running = self.backlog.finish_anyway(running, Trip::hand_out);
+        self.exchange.until(deadline, &link, &name, running).await
+    }
+
+    fn fail(self: &Arc<Self>, Call { request, caller }: Call, failed: TripError) {
+        match caller {
+            Caller::Waiting(sender) => _ = sender.send(Err(failed)),
+            Caller::Nobody(_) if failed.can_retry => self.deliver(request),
+            Caller::Nobody(_) => self.backlog.lose(failed.error),
         }
     }
 }
 
-impl Port {
-    /// Counts one more call as pending, unless that would make more than `most`.
-    fn admit(self: &Arc<Self>, most: usize) -> Option<InFlight> {
-        let mut traffic = self.traffic.lock();
-        (traffic.pending < most).then(|| {
-            traffic.pending += 1;
-            InFlight(self.clone(), 1)
-        })
-    }
-}
-
-impl Call {
-    fn fail(self, error: Error) {
-        if let Some(caller) = self.caller {
-            let _ = caller.send(Err(error));
+impl Trip {
+    /// Gives each caller its answer, and undoes the grants whose callers have gone.
+    fn hand_out(self) {
+        let Self {
+            batcher,
+            port,
+            requests,
+            callers,
+            result,
+            ..
+        } = self;
+        port.set_split(matches!(result, Ok(None)) || port.link.is_split());
+        let (requests, mut callers) = (requests.into_iter(), callers.into_iter());
+        let Ok(Some(answers)) = result else {
+            for (request, caller) in requests.zip(callers) {
+                match &result {
+                    Err(failed) => batcher.fail(Call { request, caller }, failed.clone()),
+                    Ok(_) => batcher.enqueue(&port, Call { request, caller }, NO_LIMIT),
+                }
+            }
+            return;
+        };
+        if self.all_or_nothing && answers.iter().any(|it| it.verdict != Verdict::Granted) {
+            return;
         }
-    }
-
-    fn answer(self, batcher: &Arc<Batcher>, answer: Answer) {
-        let Self { request, caller } = self;
-        let booked = request.op.booked_cost().filter(|_| answer.is_booking());
-        let place = booked.map(|cost| {
-            let cancel = Request::new(request.name, request.plan, Op::Cancel(cost, answer.detail));
-            Place(Some(Box::new((batcher.clone(), cancel, Handle::current()))))
-        });
-        if let Some(caller) = caller {
-            let _ = caller.send(Ok(Reply { answer, place }));
+        for (request, answer) in requests.zip(answers) {
+            let answered = Ok(Answered { request, answer });
+            let unread = match callers.next() {
+                Some(Caller::Waiting(sender)) => sender.send(answered).err(),
+                _ => Some(answered),
+            };
+            if let Some(Ok(Answered { request, answer })) = unread {
+                batcher.give_back(&request, answer);
+            }
         }
     }
 }

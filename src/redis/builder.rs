@@ -9,6 +9,7 @@ use super::batch::Batcher;
 use super::client::Client;
 use super::denials::{Denials, MAX_MEMORY};
 use super::exchange::Exchange;
+use super::in_flight::Holder;
 use super::lease::Leases;
 use super::limiter::RedisLimiter;
 use super::names::Names;
@@ -35,6 +36,7 @@ pub struct RedisLimiterBuilder {
     leased: bool,
     lease_clock: Option<Clock>,
     hash_tags: bool,
+    permit_expiry: Duration,
 }
 
 impl RedisLimiter {
@@ -56,6 +58,7 @@ impl RedisLimiter {
             leased: false,
             lease_clock: None,
             hash_tags: false,
+            permit_expiry: Duration::from_secs(20),
         }
     }
 }
@@ -111,18 +114,27 @@ impl RedisLimiterBuilder {
         self
     }
 
+    /// Sets how soon the [permits](crate::RedisInFlightLimiter) of a process that was killed come
+    /// back: 100 ms to 1 h, and 20 s by default. A live process renews its own four times in that
+    /// time, so they outlast an outage of half of it.
+    pub fn permit_expiry(mut self, expiry: Duration) -> Self {
+        self.permit_expiry = expiry;
+        self
+    }
+
     /// Builds the limiter on a server, on the cluster that the server is part of, or on a proxy.
     ///
     /// It connects at the first call, and again whenever the connection fails. Limiters that are
-    /// built on the same URL share their connection. For `rediss://`, turn on a TLS feature of the
-    /// `redis` crate.
+    /// built on the same URL share their connection. For `rediss://`, turn on the feature
+    /// `redis-tls`.
     pub fn url(self, url: &str) -> Result<RedisLimiter, Error> {
         self.build(Endpoint::at(url)?)
     }
 
     /// Builds the limiter on a connection of yours. It recovers from failures only if the
     /// connection does, as a `ConnectionManager` or a `ClusterConnection` does, and works only
-    /// while the runtime on which you made the connection runs.
+    /// while the runtime on which you made the connection runs. That runtime does not wait for
+    /// settlements when it ends, so await [`flush`](RedisLimiter::flush) first.
     ///
     /// A `ClusterConnection` sends a call again if a node's connection breaks, so a cost can be
     /// taken twice and a refund given twice. A cluster reached by [`url`](Self::url) does not.
@@ -130,11 +142,14 @@ impl RedisLimiterBuilder {
     where
         C: ConnectionLike + Clone + Send + Sync + 'static,
     {
-        self.connector(move || std::future::ready(Ok(connection.clone())))
+        self.build(Endpoint::on(connection))
     }
 
     /// Builds the limiter on connections that `connect` makes: one at each runtime's first call, and
     /// another after a broken connection, a time-out or a `READONLY` reply. This can follow Sentinel.
+    ///
+    /// Settlements go from a thread of the limiter's, which calls `connect` too. Turn the
+    /// connection's own response time-out off: a grant whose reply is cut off cannot be given back.
     pub fn connector<C, F>(
         self,
         connect: impl Fn() -> F + Send + Sync + 'static,
@@ -166,20 +181,29 @@ impl RedisLimiterBuilder {
             let memory = format!("{:?}", self.denial_memory);
             return Err(Error::out_of_range("remember_denials", memory, "0s to 1s"));
         }
+        if !(Duration::from_millis(100)..=MAX_TIMEOUT).contains(&self.permit_expiry) {
+            let expiry = format!("{:?}", self.permit_expiry);
+            return Err(Error::out_of_range("permit_expiry", expiry, "100ms to 1h"));
+        }
+        let permit_names = Names::new(&format!("{}:in-flight", self.prefix), self.hash_tags)?;
         let exchange = Exchange {
             names,
             timeout: self.timeout,
         };
         let client = Arc::new(Client {
             plans: Plans::new(Plan::new(self.quota)?),
-            batcher: Arc::new(Batcher::new(endpoint, exchange, self.max_pending)),
+            batcher: Arc::new(Batcher::new(endpoint, exchange, self.max_pending)?),
             turns: Default::default(),
             denials: Denials::new(self.denial_memory),
         });
+        let permits = Holder::new(client.batcher.clone(), permit_names, self.permit_expiry);
         let leases = || Leases::new(client.clone(), self.lease_clock.unwrap_or_default());
         Ok(RedisLimiter {
             leases: self.leased.then(leases).transpose()?.map(Arc::new),
             client,
+            permits: Arc::new(permits),
+            #[cfg(feature = "http")]
+            unblocked: Default::default(),
             #[cfg(feature = "http")]
             standby: Default::default(),
         })

@@ -5,12 +5,11 @@ use super::denials::Denials;
 use super::names::{Names, from_hex};
 use super::plan::{MAX_TOKENS, Plan};
 use super::plans::Plans;
-use super::request::{Answer, Levels, Op, OtherQuota, Request, Verdict, refund_of};
+use super::request::{Answer, Levels, Op, OtherQuota, Request, Verdict};
 use super::script::less;
 use super::turns::Turns;
 use crate::model::error::{Error, ErrorKind};
 use crate::model::quota::Quota;
-use crate::model::standing::Receipt;
 use crate::sync::Arc;
 
 pub(super) struct Client {
@@ -181,68 +180,9 @@ impl Client {
         self.denials.forget(target.key);
         plan.index_to_set(limit_index, tokens).map(drop)
     }
-
-    /// The one request that makes a grant cost `real_cost`, if it does not already. It acts under the
-    /// quota that the key is stored under, and under the receipt's if the key is full or gone.
-    pub(super) fn settlement(
-        &self,
-        key: &[u8],
-        receipt: &Receipt,
-        real_cost: u64,
-    ) -> Result<Option<Request>, Error> {
-        Names::check(key)?;
-        let (quota, usual) = (receipt.standing().quota(), self.plans.usual(key));
-        let plan = match usual.quota == quota {
-            true => usual,
-            false => self.plans.for_call(key, Some(&quota))?,
-        };
-        let op = match (real_cost.checked_sub(receipt.cost()), plan.too_small_for(1)) {
-            (None, _) => refund_of(receipt, receipt.cost() - real_cost),
-            (Some(0), _) => return Ok(None),
-            (Some(more), None) => Op::Charge(more),
-            (Some(more), Some(closed)) => return Err(too_much_debt(&plan, closed, more, 0)),
-        };
-        Ok(Some(Request {
-            other_quota: OtherQuota::Keep,
-            ..self.request(key, &plan, op)?
-        }))
-    }
-
-    pub(super) async fn settle(
-        &self,
-        key: &[u8],
-        receipt: &Receipt,
-        real_cost: u64,
-    ) -> Result<(), Error> {
-        tokio::task::coop::consume_budget().await;
-        let Some(request) = self.settlement(key, receipt, real_cost)? else {
-            return Ok(());
-        };
-        self.denials.forget(key);
-        let answer = self.call(request).await?.answer;
-        self.denials.forget(key);
-        if answer.verdict != Verdict::DebtLimit {
-            return Ok(());
-        }
-        let (more, room) = (real_cost - receipt.cost(), answer.balance);
-        let message = format!(
-            "cannot charge {more} more tokens: the key's limit on debt has room for {room}"
-        );
-        Err(Error::new(ErrorKind::DebtLimit, message))
-    }
-
-    /// Has up to `tokens` of a grant given back, ahead of the limiter's next call.
-    pub(super) fn give_back(&self, key: &[u8], receipt: &Receipt, tokens: u64) {
-        if let Ok(Some(request)) =
-            self.settlement(key, receipt, receipt.cost().saturating_sub(tokens))
-        {
-            self.batcher.post(request, None);
-            self.denials.forget(key);
-        }
-    }
 }
 
-fn too_much_debt(plan: &Plan, limit_index: usize, tokens: u64, room: u64) -> Error {
+pub(super) fn too_much_debt(plan: &Plan, limit_index: usize, tokens: u64, room: u64) -> Error {
     let limit = plan.quota.limits()[limit_index];
     Error::debt_limit(limit, limit.max_debt().min(MAX_TOKENS), tokens, room)
 }

@@ -1,16 +1,30 @@
-//! One batch's trip to Redis and back, within the limiter's deadline.
+//! A script's trip to Redis and back, and what its failures mean.
 
 use std::time::Duration;
 
-use redis::{RedisError, RedisResult, ServerErrorKind, Value};
-use tokio::time::timeout;
+use redis::{Cmd, RedisError, RedisResult, ServerErrorKind, Value};
+use tokio::time::{Instant, timeout_at};
 
 use super::names::Names;
-use super::net::{Command, Dialled, Link, is_cross_slot, may_share};
+use super::net::{Command, Dialled, Link, is_cross_slot, is_demotion, may_share};
 use super::request::{Answer, Request, Verdict};
 use super::script::{Batch, By};
 use crate::model::error::{Error, ErrorKind};
 use crate::sync::Arc;
+
+/// The errors with which a server refuses a script before its first write, for a time.
+const PASSING_REFUSALS: [&str; 10] = [
+    "ASK",
+    "BUSY",
+    "CLUSTERDOWN",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "MOVED",
+    "NOREPLICAS",
+    "OOM",
+    "TRYAGAIN",
+];
 
 /// What a limiter's trips have in common.
 pub(super) struct Exchange {
@@ -18,28 +32,90 @@ pub(super) struct Exchange {
     pub(super) timeout: Duration,
 }
 
+/// Why a trip brought no answers.
+#[derive(Clone)]
+pub(super) struct TripError {
+    pub(super) error: Error,
+    /// Whether the script has certainly changed nothing, for a cause that may pass.
+    pub(super) can_retry: bool,
+}
+
+impl TripError {
+    fn unsent(error: Error) -> Self {
+        Self {
+            error,
+            can_retry: true,
+        }
+    }
+}
+
+impl From<Error> for TripError {
+    fn from(error: Error) -> Self {
+        Self {
+            error,
+            can_retry: false,
+        }
+    }
+}
+
+impl From<RedisError> for TripError {
+    fn from(error: RedisError) -> Self {
+        let can_retry = error
+            .code()
+            .is_some_and(|code| PASSING_REFUSALS.contains(&code))
+            || is_demotion(&error)
+            || error.kind() == redis::ErrorKind::ClusterConnectionNotFound;
+        Self {
+            error: failed(&error),
+            can_retry,
+        }
+    }
+}
+
+impl From<TripError> for Error {
+    fn from(failed: TripError) -> Self {
+        failed.error
+    }
+}
+
+/// One run of a script.
+pub(super) struct Run<'a, C> {
+    /// The name of its first key.
+    pub(super) name: &'a [u8],
+    pub(super) has_several_keys: bool,
+    pub(super) command: C,
+    /// It is not sent after this time. Its reply is awaited for any time.
+    pub(super) send_by: Instant,
+}
+
 impl Exchange {
-    /// An answer for each request. `None` if nothing ran, because these keys may not share a script.
-    pub(super) async fn run(
-        &self,
-        link: &Arc<Link>,
-        batch: Batch<'_>,
-    ) -> Result<Option<Vec<Answer>>, Error> {
-        let running = self.run_on_calendar(link, batch);
-        self.in_time(link, &batch.requests[0].name, running).await
+    /// The deadline of a call that starts now.
+    pub(super) fn deadline(&self) -> Instant {
+        Instant::now() + self.timeout
     }
 
-    /// Waits for `sending`, a command for the key called `name`, until the deadline.
+    /// Waits for `sending`, a command for the key called `name`, until `deadline`.
+    pub(super) async fn until<T>(
+        &self,
+        deadline: Instant,
+        link: &Link,
+        name: &[u8],
+        sending: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        timeout_at(deadline, sending).await.map_err(|_| {
+            link.doubt(name);
+            self.late()
+        })
+    }
+
+    /// Like [`until`](Self::until), for a command that starts now.
     pub(super) async fn in_time<T>(
         &self,
         link: &Link,
         name: &[u8],
         sending: impl Future<Output = RedisResult<T>>,
     ) -> Result<T, Error> {
-        let Ok(result) = timeout(self.timeout, sending).await else {
-            link.doubt(name);
-            return Err(self.late());
-        };
+        let result = self.until(self.deadline(), link, name, sending).await?;
         result.map_err(|error| failed(&error))
     }
 
@@ -48,15 +124,26 @@ impl Exchange {
         Error::new(ErrorKind::Timeout, message)
     }
 
-    /// Sends again, with more of their calendar, the requests that did not run for lack of it.
-    async fn run_on_calendar(
+    /// An answer for each request. `None` if nothing ran, because these keys may not share a script.
+    ///
+    /// The requests that did not run for lack of their calendar are sent again with more of it.
+    pub(super) async fn run(
         &self,
         link: &Arc<Link>,
         batch: Batch<'_>,
-    ) -> RedisResult<Option<Vec<Answer>>> {
-        let Some(mut answers) = self.run_once(link, batch).await? else {
+        send_by: Instant,
+    ) -> Result<Option<Vec<Answer>>, TripError> {
+        let name = &*batch.requests[0].name;
+        let run = Run {
+            name,
+            has_several_keys: batch.requests.iter().any(|request| *request.name != *name),
+            command: |by| batch.command(by),
+            send_by,
+        };
+        let Some(reply) = self.run_script(link, run).await? else {
             return Ok(None);
         };
+        let mut answers = batch.answers(&reply).ok_or_else(malformed)?;
         let (mut indices, mut again) = (Vec::new(), Vec::new());
         let is_off = |answer: &Answer| answer.verdict == Verdict::OffCalendar;
         let repeats_all = batch.all_or_nothing && answers.iter().any(is_off);
@@ -81,7 +168,9 @@ impl Exchange {
                 requests: &again,
                 ..batch
             };
-            let later = Box::pin(self.run_on_calendar(link, batch)).await?;
+            let later = Box::pin(self.run(link, batch, self.deadline())).await;
+            // The others have run, so the batch as a whole must not be tried again.
+            let later = later.map_err(|failed| failed.error)?;
             for (index, answer) in indices.into_iter().zip(later.ok_or_else(malformed)?) {
                 answers[index] = answer;
             }
@@ -89,34 +178,44 @@ impl Exchange {
         Ok(Some(answers))
     }
 
-    async fn run_once(
+    /// The script's reply. `None` if nothing ran, because its keys may not share a script.
+    pub(super) async fn run_script(
         &self,
         link: &Arc<Link>,
-        batch: Batch<'_>,
-    ) -> RedisResult<Option<Vec<Answer>>> {
-        let first = &batch.requests[0].name;
-        let has_several_keys = batch.requests.iter().any(|request| request.name != *first);
+        run: Run<'_, impl Fn(By) -> Cmd>,
+    ) -> Result<Option<Value>, TripError> {
         let mut was_closed = false;
         loop {
-            let dialled = link.current().await?;
-            let sent = match has_several_keys {
-                false => send(link, &dialled, batch).await,
-                true => match may_share(link, &dialled, &self.names).await {
-                    Ok(true) => send(link, &dialled, batch).await,
-                    Ok(false) => return Ok(None),
-                    Err(error) => Err(error),
-                },
+            let unsent = match self.try_script(link, &run).await {
+                Ok(result) => return result,
+                Err(unsent) => unsent,
             };
-            match sent {
-                Ok(Ok(reply)) => return batch.answers(&reply).map(Some).ok_or_else(malformed),
-                Ok(Err(error)) if has_several_keys && is_cross_slot(&error) => {
-                    dialled.set_split();
-                    return Ok(None);
-                }
-                Err(error) if error.is_connection_dropped() && !was_closed => was_closed = true,
-                Ok(Err(error)) | Err(error) => return Err(error),
+            if !unsent.is_connection_dropped() || std::mem::replace(&mut was_closed, true) {
+                return Err(TripError::unsent(failed(&unsent)));
             }
         }
+    }
+
+    /// The outer error says that the script was not sent.
+    async fn try_script(
+        &self,
+        link: &Arc<Link>,
+        run: &Run<'_, impl Fn(By) -> Cmd>,
+    ) -> RedisResult<Result<Option<Value>, TripError>> {
+        let dialled = link.current().await?;
+        if run.has_several_keys && !may_share(link, &dialled, &self.names).await? {
+            return Ok(Ok(None));
+        }
+        if Instant::now() > run.send_by {
+            return Ok(Err(TripError::unsent(self.late())));
+        }
+        Ok(match send(link, &dialled, run).await? {
+            Err(error) if run.has_several_keys && is_cross_slot(&error) => {
+                dialled.set_split();
+                Ok(None)
+            }
+            result => result.map(Some).map_err(TripError::from),
+        })
     }
 }
 
@@ -124,24 +223,20 @@ impl Exchange {
 async fn send(
     link: &Link,
     dialled: &Arc<Dialled>,
-    batch: Batch<'_>,
+    run: &Run<'_, impl Fn(By) -> Cmd>,
 ) -> RedisResult<RedisResult<Value>> {
-    let name = &batch.requests[0].name;
+    let by_hash = (run.command)(By::Hash);
     match link
-        .send_on(dialled, Command::new(&batch.command(By::Hash), name))
+        .send_on(dialled, Command::new(&by_hash, run.name))
         .await?
     {
         // Nothing ran. The text goes to the one node that lacks it.
-        Err(error) if is(&error, ServerErrorKind::NoScript) => {
-            link.send_on(dialled, Command::new(&batch.command(By::Text), name))
+        Err(error) if error.kind() == ServerErrorKind::NoScript.into() => {
+            link.send_on(dialled, Command::new(&(run.command)(By::Text), run.name))
                 .await
         }
         result => Ok(result),
     }
-}
-
-fn is(error: &RedisError, kind: ServerErrorKind) -> bool {
-    error.kind() == kind.into()
 }
 
 fn malformed() -> RedisError {

@@ -4,11 +4,13 @@ use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::task::coop::consume_budget;
 
+#[cfg(feature = "http")]
+use super::blocks::Unblocked;
 use super::claim::RedisClaim;
 use super::client::Client;
+use super::in_flight::Holder;
 use super::key::RedisKey;
 use super::lease::Leases;
 use super::refusal::Refusal;
@@ -46,6 +48,9 @@ use crate::sync::Arc;
 pub struct RedisLimiter {
     pub(super) client: Arc<Client>,
     pub(super) leases: Option<Arc<Leases>>,
+    pub(super) permits: Arc<Holder>,
+    #[cfg(feature = "http")]
+    pub(super) unblocked: Arc<Unblocked>,
     /// What the HTTP gate falls back on.
     #[cfg(feature = "http")]
     pub(super) standby: Standby,
@@ -79,7 +84,8 @@ impl RedisLimiter {
     /// Takes `cost` tokens from a key's bucket if they are there now.
     ///
     /// # Cancel safety
-    /// If the future is dropped after its call was sent, the tokens may be spent.
+    /// If the future is dropped after its call was sent, or times out, the tokens are given back
+    /// when the reply comes.
     #[inline]
     pub async fn try_acquire<F>(
         &self,
@@ -189,6 +195,10 @@ impl RedisLimiter {
     ///
     /// It may come at any time. A key that is full or gone by then is charged under the receipt's
     /// quota, and one that has moved to another quota is settled there, and stays there.
+    ///
+    /// Once polled, it goes on whatever becomes of this future or its runtime. After a
+    /// [`Timeout`](crate::ErrorKind::Timeout) it is tried for ten minutes more, so do not repeat it;
+    /// [`flush`](Self::flush) waits for it.
     pub async fn settle<F>(
         &self,
         key: impl RedisKey<F>,
@@ -276,16 +286,6 @@ impl RedisLimiter {
         }
     }
 
-    /// Gives back all the tokens that a [leased](crate::RedisLimiterBuilder::leased) limiter holds,
-    /// and waits until Redis has them. Dropping the last clone does the same, so call this only
-    /// before an exit that drops nothing, such as [`std::process::exit`].
-    pub async fn return_leases(&self) -> Result<(), Error> {
-        let returns = self.leases.iter().flat_map(|leases| leases.end_all());
-        let replies = join_all(returns.map(|request| self.client.call(request))).await;
-        self.client.denials.forget_all();
-        replies.into_iter().try_for_each(|reply| reply.map(drop))
-    }
-
     #[inline]
     fn view(&self) -> RedisView<'_> {
         RedisView {
@@ -313,6 +313,8 @@ impl RedisLimiter {
     pub(super) fn end_lease(&self, key: &[u8]) {
         if let Some(leases) = &self.leases {
             leases.end(key);
+            #[cfg(feature = "http")]
+            self.unblocked.forget(key);
         }
     }
 

@@ -5,14 +5,21 @@
 
 #[cfg(feature = "http")]
 mod backend;
+mod background;
+mod backlog;
 mod batch;
+#[cfg(feature = "http")]
+mod blocks;
 mod builder;
 mod claim;
 mod client;
 mod decide;
 mod denials;
 mod exchange;
+mod flush;
+mod in_flight;
 mod key;
+mod lanes;
 mod lease;
 mod limiter;
 mod long_values;
@@ -26,11 +33,15 @@ mod refusal;
 mod request;
 mod scan;
 mod script;
+mod settle;
+mod tally;
 mod turns;
+mod undo;
 mod view;
 
 pub use builder::RedisLimiterBuilder;
 pub use claim::RedisClaim;
+pub use in_flight::{PermitRefusal, RedisInFlightLimiter, RedisPermit};
 pub use key::RedisKey;
 pub use limiter::RedisLimiter;
 pub use refusal::Refusal;

@@ -54,7 +54,8 @@ impl Client {
         command: &Cmd,
         name: &[u8],
     ) -> Result<T, Error> {
-        self.send_on(&self.batcher.endpoint.link(), command, name).await
+        self.send_on(&self.batcher.endpoint.link(), command, name)
+            .await
     }
 
     async fn send_on<T: FromRedisValue>(

@@ -110,3 +110,58 @@ async fn it_follows_a_failover_from_a_killed_primary() {
 async fn it_follows_a_failover_from_a_silent_primary() {
     fail_over(|primary| primary.signal("STOP")).await;
 }
+
+/// Starts to move every slot of `from`, and moves the keys that `moves` chooses.
+fn migrate(from: &Server, to: &Server, moves: impl Fn(usize) -> bool) {
+    let [from_id, to_id] = [from, to].map(|node| node.query::<String>("CLUSTER MYID"));
+    let owned: String = from.query("CLUSTER NODES");
+    let own_line = owned.lines().find(|line| line.contains("myself")).unwrap();
+    let (first, last) = own_line.split(' ').nth(8).unwrap().split_once('-').unwrap();
+    for (node, state, other) in [(to, "IMPORTING", from_id), (from, "MIGRATING", to_id)] {
+        let mut commands = redis::pipe();
+        for slot in first.parse::<u16>().unwrap()..=last.parse().unwrap() {
+            commands
+                .cmd("CLUSTER")
+                .arg("SETSLOT")
+                .arg(slot)
+                .arg(state)
+                .arg(&other);
+        }
+        commands.exec(&mut node.connect()).unwrap();
+    }
+    let keys: Vec<String> = from.query("KEYS *");
+    let moved: Vec<_> = keys
+        .iter()
+        .enumerate()
+        .filter(|it| moves(it.0))
+        .map(|it| it.1)
+        .collect();
+    for key in moved {
+        from.run(&format!("MIGRATE 127.0.0.1 {} {key} 0 60000", to.port));
+    }
+}
+
+#[tokio::test]
+async fn a_listing_has_every_key_while_slots_migrate() {
+    // The slots are under way before the listing starts, or move as it has scanned its first node.
+    for is_during in [false, true] {
+        let nodes = cluster(2, 0);
+        let limiter = builder("5/day").url(&nodes[0].url()).unwrap();
+        let calls = join_all((0..300).map(|key| limiter.try_acquire(key.to_string(), 1))).await;
+        assert!(calls.iter().all(Result::is_ok));
+        if !is_during {
+            migrate(&nodes[0], &nodes[1], |index| index % 2 == 0);
+        }
+        let mut listed = Vec::new();
+        let listing = limiter.for_each(|key, _| {
+            if is_during && listed.is_empty() {
+                let exists = format!("EXISTS test{{}}{}", str::from_utf8(key).unwrap());
+                let scanned = usize::from(nodes[0].try_query::<bool>(&exists).is_err());
+                migrate(&nodes[1 - scanned], &nodes[scanned], |_| true);
+            }
+            listed.push(key.to_vec());
+        });
+        listing.await.unwrap();
+        assert_eq!(listed.len(), 300, "{is_during}");
+    }
+}

@@ -273,10 +273,13 @@ async fn a_connector_follows_sentinel() {
     let connect = move || {
         let kind = SentinelServerType::Master;
         let client = SentinelClient::build(vec![url.clone()], "main", None, kind);
-        async { client?.get_async_connection().await }
+        let config = AsyncConnectionConfig::new().set_response_timeout(None);
+        async move { client?.get_async_connection_with_config(&config).await }
     };
     let limiter = builder("100/day").connector(connect).unwrap();
     eventually("it connects", async || limiter.available("a").await.is_ok()).await;
+    // Longer than the response time-out that the `redis` crate has by default.
+    primary.run("CLIENT PAUSE 600 WRITE");
     assert_eq!(passes(&limiter, "a", 30).await, 30);
     eventually(
         "all is replicated, and Sentinel knows the replica",
@@ -299,7 +302,7 @@ async fn a_connector_follows_sentinel() {
 /// The certificate is for a name alone, so a node that is dialled by its IP address fails the check.
 /// The client trusts it through a variable of its process, so the test starts one.
 #[tokio::test]
-async fn a_tls_cluster_is_reached_by_the_names_that_it_announces() {
+async fn a_tls_cluster_is_reached_by_the_name_in_the_url_or_those_it_announces() {
     const FOLDER: &str = "PENSTOCK_TLS_FOLDER";
     let Ok(folder) = std::env::var(FOLDER) else {
         let home = Server::start();
@@ -315,8 +318,9 @@ async fn a_tls_cluster_is_reached_by_the_names_that_it_announces() {
                 .status
                 .success()
         );
-        let mut child =
-            again("deployments::a_tls_cluster_is_reached_by_the_names_that_it_announces");
+        let mut child = again(
+            "deployments::a_tls_cluster_is_reached_by_the_name_in_the_url_or_those_it_announces",
+        );
         let child = child
             .env(FOLDER, &home.folder)
             .env("SSL_CERT_FILE", home.folder.join("cert.pem"));
@@ -329,10 +333,19 @@ async fn a_tls_cluster_is_reached_by_the_names_that_it_announces() {
         format!(
             "--tls-port {} --tls-cluster yes --tls-auth-clients no --tls-cert-file {folder}/cert.pem \
              --tls-ca-cert-file {folder}/cert.pem --tls-key-file {folder}/key.pem \
-             --cluster-announce-hostname localhost --cluster-require-full-coverage no",
+             --cluster-require-full-coverage no",
             free_port()
         )
     });
+    let (_, port): (String, u16) = nodes[0].query("CONFIG GET tls-port");
+    let url = format!("rediss://localhost:{port}");
+    let listed_by_address = builder("10/h").url(&url).unwrap();
+    assert_eq!(grants_by_key(&listed_by_address, "a").await, [10; 40]);
+    drop(listed_by_address);
+
+    for node in &nodes {
+        node.run("CONFIG SET cluster-announce-hostname localhost");
+    }
     let named = |node: &Server| {
         node.query::<String>("CLUSTER NODES")
             .matches(",localhost")
@@ -340,11 +353,8 @@ async fn a_tls_cluster_is_reached_by_the_names_that_it_announces() {
             == 3
     };
     eventually("the names are known", async || nodes.iter().all(named)).await;
-    let (_, port): (String, u16) = nodes[0].query("CONFIG GET tls-port");
-    let limiter = builder("10/h")
-        .url(&format!("rediss://localhost:{port}"))
-        .unwrap();
-    assert_eq!(grants_by_key(&limiter, "a").await, [10; 40]);
+    let limiter = builder("10/h").url(&url).unwrap();
+    assert_eq!(grants_by_key(&limiter, "b").await, [10; 40]);
 
     // Another runtime connects afresh, and has only the remembered names to go by.
     nodes[0].kill();

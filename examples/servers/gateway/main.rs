@@ -116,7 +116,7 @@ fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         }
         let limiter = builder.url(url)?;
         runtime.block_on(serve(options, limiter.clone().into()))?;
-        return Ok(runtime.block_on(limiter.return_leases())?);
+        return Ok(runtime.block_on(limiter.flush())?);
     }
     let limiter = Arc::new(KeyedLimiter::new(options.quota.clone())?);
     let open = |path| State::open(limiter.clone(), path);

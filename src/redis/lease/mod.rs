@@ -5,7 +5,6 @@
 
 mod demand;
 mod entry;
-mod exit;
 mod policy;
 mod table;
 

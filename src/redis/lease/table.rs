@@ -10,7 +10,6 @@ use tokio::runtime::Handle;
 
 use super::demand::Demand;
 use super::entry::Lease;
-use super::exit::send_before_exit;
 use super::policy::{Delivery, MILLISECOND, Policy, leasable_burst};
 use crate::clock::{Clock, Timeline};
 use crate::local::stock::{BALANCE_SHARE, Stock};
@@ -277,6 +276,12 @@ fn granted((remaining, to_fill): (u64, u64)) -> Granted {
 
 impl Drop for Leases {
     fn drop(&mut self) {
-        send_before_exit(self.client.clone(), self.end_all());
+        let (batcher, returns) = (&self.client.batcher, self.end_all());
+        if !returns.is_empty() {
+            returns
+                .into_iter()
+                .for_each(|request| batcher.deliver(request));
+            batcher.backlog.wait_outside_runtime();
+        }
     }
 }

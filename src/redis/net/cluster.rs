@@ -111,7 +111,12 @@ impl Cluster {
             let target = error
                 .redirect_node()
                 .and_then(|(node, _)| node.rsplit_once(':'));
-            let target = target.and_then(|(host, port)| Some(Address { host: host.into(), port: port.parse().ok()? }));
+            let target = target.and_then(|(host, port)| {
+                Some(Address {
+                    host: host.into(),
+                    port: port.parse().ok()?,
+                })
+            });
             match target.filter(|_| redirections < MAX_REDIRECTIONS) {
                 Some(target) => address = self.0.state.lock().resolve(target, &address),
                 None => return Err(error),
@@ -154,7 +159,10 @@ impl State {
             None if matches!(&*node.host, "" | "?" | "0.0.0.0" | "::") => &source.host,
             None => node.host.trim_matches(['[', ']']),
         };
-        Address { host: host.to_owned(), port: node.port }
+        Address {
+            host: host.to_owned(),
+            port: node.port,
+        }
     }
 }
 
@@ -234,7 +242,8 @@ impl Shared {
         state.primaries = primaries.collect();
         state.primaries.sort();
         let of_url = Address::of(&self.server);
-        let is_needed = |address: &Address| *address == of_url || known.binary_search(address).is_ok();
+        let is_needed =
+            |address: &Address| *address == of_url || known.binary_search(address).is_ok();
         state.links.retain(|address, _| is_needed(address));
 
         // Those known before keep their order, so that `refresh` goes on to others.

@@ -4,7 +4,7 @@ use std::sync::Weak;
 
 use ahash::AHashMap;
 use redis::aio::ConnectionLike;
-use redis::{IntoConnectionInfo, RedisResult};
+use redis::{IntoConnectionInfo, RedisFuture, RedisResult};
 
 use super::link::{Dial, Dialled, Link};
 use super::runtimes::PerRuntime;
@@ -15,6 +15,8 @@ use crate::sync::{Arc, Mutex, OnceLock};
 pub(crate) struct Endpoint {
     dial: Dial,
     links: PerRuntime<Link>,
+    /// Whether it is one connection that the user made, on a runtime of theirs.
+    pub(crate) is_borrowed: bool,
 }
 
 impl Endpoint {
@@ -31,7 +33,7 @@ impl Endpoint {
         if let Some(endpoint) = by_url.get(url).and_then(Weak::upgrade) {
             return Ok(endpoint);
         }
-        let endpoint = Self::new(url::dial(server));
+        let endpoint = Self::new(url::dial(server), false);
         by_url.retain(|_, endpoint| endpoint.strong_count() > 0);
         by_url.insert(url.into(), Arc::downgrade(&endpoint));
         Ok(endpoint)
@@ -42,15 +44,27 @@ impl Endpoint {
         C: ConnectionLike + Clone + Send + Sync + 'static,
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
-        Self::new(Arc::new(move || {
+        let dial = move || -> RedisFuture<'static, _> {
             let connecting = connect();
             Box::pin(async { Ok(Dialled::new(connecting.await?)) })
-        }))
+        };
+        Self::new(Arc::new(dial), false)
     }
 
-    fn new(dial: Dial) -> Arc<Self> {
+    pub(crate) fn on(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Arc<Self> {
+        let dial = move || -> RedisFuture<'static, _> {
+            Box::pin(std::future::ready(Ok(Dialled::new(connection.clone()))))
+        };
+        Self::new(Arc::new(dial), true)
+    }
+
+    fn new(dial: Dial, is_borrowed: bool) -> Arc<Self> {
         let links = PerRuntime::new();
-        Arc::new(Self { dial, links })
+        Arc::new(Self {
+            dial,
+            links,
+            is_borrowed,
+        })
     }
 
     /// The current runtime's connection.

@@ -232,17 +232,23 @@ impl Link {
 
 /// Whether the connection is broken, or leads to a server that no longer takes writes.
 pub(super) fn calls_for_another_server(error: &RedisError) -> bool {
+    is_demotion(error) || error.is_io_error() || error.is_unrecoverable_error()
+}
+
+/// Whether the server has become a replica.
+pub(crate) fn is_demotion(error: &RedisError) -> bool {
     // Before Redis 7, an error inside a script comes wrapped in a general one.
     let wrapped = error
         .detail()
         .is_some_and(|text| text.contains("-READONLY"));
-    let demoted = wrapped || error.kind() == ServerErrorKind::ReadOnly.into();
-    demoted || error.is_io_error() || error.is_unrecoverable_error()
+    wrapped || error.kind() == ServerErrorKind::ReadOnly.into()
 }
 
 /// Whether the server refused a script because its keys are in different slots.
 pub(crate) fn is_cross_slot(error: &RedisError) -> bool {
     // Some services put a general `ERR` in front.
-    let wrapped = error.detail().is_some_and(|text| text.starts_with("CROSSSLOT"));
+    let wrapped = error
+        .detail()
+        .is_some_and(|text| text.starts_with("CROSSSLOT"));
     wrapped || error.kind() == ServerErrorKind::CrossSlot.into()
 }

@@ -11,7 +11,7 @@ mod survey;
 mod url;
 
 pub(super) use endpoint::Endpoint;
-pub(super) use link::{Command, Dialled, Link, is_cross_slot};
+pub(super) use link::{Command, Dialled, Link, is_cross_slot, is_demotion};
 pub(super) use runtimes::PerRuntime;
 pub(super) use shards::{Shard, Shards};
 pub(super) use survey::may_share;

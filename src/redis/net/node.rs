@@ -85,6 +85,10 @@ async fn connect_with(
     // This fails if the program has installed one, which then serves.
     #[cfg(feature = "redis-tls")]
     if uses_tls(&server) {
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but is quick to build"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
     }
     // The limiter keeps the deadlines.

@@ -24,8 +24,16 @@ pub(crate) struct Shards {
 impl Shards {
     /// Each `pass` is steered through other slots, since one that migrates leads to another node.
     pub(crate) async fn find(link: &Arc<Link>, names: &Names, pass: usize) -> RedisResult<Self> {
-        let steered = |key| Shard { link: link.clone(), key };
-        let fixed = |shards| Ok(Self { shards, is_cluster: false });
+        let steered = |key| Shard {
+            link: link.clone(),
+            key,
+        };
+        let fixed = |shards| {
+            Ok(Self {
+                shards,
+                is_cluster: false,
+            })
+        };
         let dialled = link.current().await?;
         if !dialled.connection.heals()
             && let Some(keys) = surveyed(link, &dialled, names).await?
@@ -44,7 +52,8 @@ impl Shards {
         };
         // A redirection shows that the URL leads to a node, and not to a proxy.
         let probes = keys.iter().map(|key| async move {
-            link.send(Command::new(cmd("EXISTS").arg(&**key), key)).await
+            link.send(Command::new(cmd("EXISTS").arg(&**key), key))
+                .await
         });
         try_join_all(probes).await?;
         dialled.connection.learn(&slots);
@@ -53,7 +62,10 @@ impl Shards {
             None => steered(Some(key)),
         };
         let shards = keys.into_iter().map(shard).collect();
-        Ok(Self { shards, is_cluster: true })
+        Ok(Self {
+            shards,
+            is_cluster: true,
+        })
     }
 }
 
@@ -67,7 +79,8 @@ fn key_of_each_primary(
     ranges.dedup_by_key(|range| range.nodes[0].address.clone());
     let key_in = |range: &SlotRange| {
         let keys = (0..1 << 20).map(|number: u32| names.name(&number.to_le_bytes()));
-        keys.filter(|key| range.slots.contains(&slot_of(key))).nth(pass)
+        keys.filter(|key| range.slots.contains(&slot_of(key)))
+            .nth(pass)
     };
     ranges.iter().map(key_in).collect()
 }

@@ -3,8 +3,8 @@
 use redis::{ConnectionInfo, RedisResult, cmd};
 
 use super::cluster::{Cluster, Members};
-use super::node::connect;
 use super::link::{Dial, Dialled};
+use super::node::connect;
 use crate::sync::Arc;
 
 pub(super) fn dial(server: ConnectionInfo) -> Dial {
