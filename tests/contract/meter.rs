@@ -26,7 +26,7 @@ pub struct Tokens {
 impl Tokens {
     pub const NONE: Self = Self::whole(0);
 
-    const fn whole(scaled: i128) -> Self {
+    pub const fn whole(scaled: i128) -> Self {
         Self { scaled, scale: 1 }
     }
 

@@ -52,7 +52,9 @@ pub fn change(old: Vec<Meter>, new: &mut [Meter], kept: &mut Vec<Kept>, now: i12
                 );
             }
             *new = new.rounded();
-            debt_has_moved.extend(debtors);
+            // One that is deeper than this limit could run up stays with the old count as well.
+            let deepest = Tokens::whole(new.limit.max_debt().into());
+            debt_has_moved.extend(debtors.filter(|&it| known[it].debt() <= deepest));
         }
     }
 
@@ -72,7 +74,7 @@ pub fn change(old: Vec<Meter>, new: &mut [Meter], kept: &mut Vec<Kept>, now: i12
     while kept.len() > MOST_KEPT {
         let least = (0..kept.len())
             .rev()
-            .min_by_key(|&it| kept[it].meter.spent());
+            .min_by_key(|&it| kept[it].meter.missing());
         kept.remove(least.unwrap());
     }
 }

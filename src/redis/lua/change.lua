@@ -101,7 +101,7 @@ local function counts_to_keep(meters, own, at)
   while #kept > MAX_KEPT do
     local least = #kept
     for index = #kept - 1, 1, -1 do
-      if spent_of(kept[index]) < spent_of(kept[least]) then least = index end
+      if kept[index].lack() < kept[least].lack() then least = index end
     end
     table.remove(kept, least)
   end
@@ -133,7 +133,10 @@ local function change(own, old, kept, at)
     local source = first_with_most(sources, spent_of)
     sources[#sources + 1] = replaces[new]
     take_over(new, source, first_with_most(sources, debt_of), at)
-    for _, meter in ipairs(sources) do debt_has_moved[meter] = true end
+    for _, meter in ipairs(sources) do
+      -- One that is deeper than `new` could run up stays with the old count as well.
+      if debt_of(meter) <= max_debt(new) then debt_has_moved[meter] = true end
+    end
   end
   for _, meter in ipairs(gone) do
     if debt_has_moved[meter] and meter.advance(at) < 0 then
