@@ -28,6 +28,7 @@ mod permits;
 mod plans;
 mod proxy;
 mod receipts;
+mod release;
 mod resends;
 mod runtimes;
 mod server;
