@@ -24,8 +24,10 @@ use crate::sync::{Arc, AtomicBool, Mutex, Relaxed};
 
 /// How long a delivery is tried, and a late reply is waited for.
 const PERSISTENCE: Duration = Duration::from_secs(600);
-/// How long `flush` and a runtime that ends wait, unless the limiter's time-out is longer.
+/// How long `flush` and a runtime that ends wait.
 const GRACE: Duration = Duration::from_secs(10);
+/// Past this many, a late reply is not waited for.
+const MAX_STRAGGLERS: usize = 65_536;
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -35,7 +37,6 @@ pub(super) struct Backlog {
     /// nothing from another thread, and that runtime must not wait for them.
     stays_on_runtime: bool,
     timeout: Duration,
-    max_stragglers: usize,
     deliveries: Arc<Tally>,
     pub(super) stragglers: Tally,
     /// The newest delivery for each key's name.
@@ -81,16 +82,11 @@ impl Drop for Entry {
 }
 
 impl Backlog {
-    pub(super) fn new(
-        timeout: Duration,
-        max_stragglers: usize,
-        stays_on_runtime: bool,
-    ) -> Result<Self, Error> {
+    pub(super) fn new(timeout: Duration, stays_on_runtime: bool) -> Result<Self, Error> {
         Ok(Self {
             background: background::runtime()?,
             stays_on_runtime,
             timeout,
-            max_stragglers,
             deliveries: Arc::default(),
             stragglers: Tally::default(),
             newest: Mutex::default(),
@@ -183,9 +179,9 @@ impl Backlog {
             self.stragglers.finished().await;
             self.deliveries.finished().await;
         };
-        timeout(self.grace(), finishing)
+        timeout(GRACE, finishing)
             .await
-            .map_err(|_| unanswered(self.grace()))?;
+            .map_err(|_| unanswered(GRACE))?;
         self.lost.lock().take().map_or(Ok(()), Err)
     }
 
@@ -209,13 +205,8 @@ impl Backlog {
         ExitWait {
             deliveries: self.deliveries.clone(),
             background: self.background.clone(),
-            grace: self.grace(),
             runtime,
         }
-    }
-
-    fn grace(&self) -> Duration {
-        self.timeout.max(GRACE)
     }
 }
 
@@ -261,7 +252,7 @@ impl<F: Future + Send + 'static> Drop for FinishAnyway<'_, F> {
     fn drop(&mut self) {
         let (backlog, late) = (self.backlog, self.late);
         if let Some(trip) = self.trip.take()
-            && backlog.stragglers.len() < backlog.max_stragglers
+            && backlog.stragglers.len() < MAX_STRAGGLERS
         {
             let ticket = backlog.stragglers.ticket();
             let runtime = Handle::try_current().unwrap_or_else(|_| backlog.background.clone());
@@ -277,7 +268,6 @@ impl<F: Future + Send + 'static> Drop for FinishAnyway<'_, F> {
 struct ExitWait {
     deliveries: Arc<Tally>,
     background: Handle,
-    grace: Duration,
     runtime: Option<Id>,
 }
 
@@ -288,8 +278,7 @@ impl Drop for ExitWait {
             /// that it drops may start a delivery, and they all share one grace period.
             static ENDING: Cell<Option<(Id, std::time::Instant)>> = const { Cell::new(None) };
         }
-        let left = self.deliveries.len();
-        if left == 0 {
+        if self.deliveries.len() == 0 {
             return;
         }
         let earlier = ENDING.get().filter(|ending| Some(ending.0) == self.runtime);
@@ -302,7 +291,7 @@ impl Drop for ExitWait {
             done.send(())
         });
         if wait
-            .recv_timeout(self.grace.saturating_sub(since.elapsed()))
+            .recv_timeout(GRACE.saturating_sub(since.elapsed()))
             .is_err()
         {
             let left = self.deliveries.len();

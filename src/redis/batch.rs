@@ -7,6 +7,8 @@
 //! caller is given back.
 
 use std::mem::take;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -14,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::backlog::Backlog;
 use super::exchange::{Exchange, TripError};
-use super::lanes::{Answered, Call, Caller, Departure, InFlight, Joined, Port};
+use super::lanes::{Answered, Call, Caller, Departure, InFlight, Joined, Lanes};
 use super::net::{Endpoint, PerRuntime};
 use super::request::{Answer, Op, Request, Verdict};
 use super::script::{Batch, MAX_BATCH};
@@ -30,12 +32,12 @@ pub(super) struct Batcher {
     pub(super) exchange: Exchange,
     pub(super) backlog: Arc<Backlog>,
     max_pending: usize,
-    ports: PerRuntime<Port>,
+    lanes: PerRuntime<Lanes>,
     /// Calls that nobody waits for. Whichever runtime calls next sends them, since the one that
     /// left them may never run again.
     outbox: Mutex<Vec<Call>>,
     /// Whether the outbox has any. It is written under the outbox's lock.
-    has_mail: AtomicBool,
+    has_posted: AtomicBool,
 }
 
 pub(super) struct Reply {
@@ -73,12 +75,15 @@ struct Awaited<'a> {
     reply: oneshot::Receiver<Result<Answered, TripError>>,
 }
 
-impl Awaited<'_> {
-    async fn answered(&mut self) -> Result<Answered, TripError> {
-        (&mut self.reply).await.unwrap_or_else(|_| {
+impl Future for Awaited<'_> {
+    type Output = Result<Answered, TripError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let reply = ready!(Pin::new(&mut self.reply).poll(context));
+        Poll::Ready(reply.unwrap_or_else(|_| {
             let message = "the task that was sending this call to Redis has ended";
             Err(Error::new(ErrorKind::Unavailable, message).into())
-        })
+        }))
     }
 }
 
@@ -94,7 +99,7 @@ impl Drop for Awaited<'_> {
 /// A batch, and what came of it.
 struct Trip {
     batcher: Arc<Batcher>,
-    port: Arc<Port>,
+    lanes: Arc<Lanes>,
     requests: Vec<Request>,
     /// One for each request, or none if the batch is sent by its own caller.
     callers: Vec<Caller>,
@@ -108,36 +113,44 @@ impl Batcher {
         exchange: Exchange,
         max_pending: usize,
     ) -> Result<Self, Error> {
-        let backlog = Backlog::new(exchange.timeout, max_pending, endpoint.is_borrowed)?;
+        let backlog = Backlog::new(exchange.timeout, endpoint.is_borrowed)?;
         Ok(Self {
             endpoint,
             exchange,
             backlog: Arc::new(backlog),
             max_pending,
-            ports: PerRuntime::new(),
+            lanes: PerRuntime::new(),
             outbox: Mutex::default(),
-            has_mail: AtomicBool::new(false),
+            has_posted: AtomicBool::new(false),
         })
     }
 
-    pub(super) async fn call(self: &Arc<Self>, request: Request) -> Result<Reply, Error> {
-        let deadline = self.exchange.deadline();
-        if let Some(settling) = self.backlog.catch_up(&request.name) {
-            settling.await;
-        }
-        let port = self.port();
+    /// It is no `async fn`, whose future would hold the request twice.
+    pub(super) fn call(
+        self: &Arc<Self>,
+        request: Request,
+    ) -> impl Future<Output = Result<Reply, Error>> {
+        let settling = self.backlog.catch_up(&request.name);
         // Bookings all go through a lane, which keeps them in order while a connection is made.
-        let most = usize::from(request.op.booked_cost().is_none());
-        let answered = match port.admit(most) {
-            // Boxed, to keep every other call's future small.
-            Some(alone) => Box::pin(self.call_alone(alone, request, deadline)).await?,
-            None => {
-                let mut awaited = self.enqueue_awaited(&port, request, self.max_pending);
-                let answered = timeout_at(deadline, awaited.answered()).await;
-                answered.map_err(|_| self.exchange.late())??
+        let may_go_alone = request.op.booked_cost().is_none();
+        async move {
+            let deadline = self.exchange.deadline();
+            if let Some(settling) = settling {
+                settling.await;
             }
-        };
-        Ok(self.reply(answered))
+            let lanes = self.lanes();
+            let answered = match lanes.admit(may_go_alone.into()) {
+                // Boxed, to keep every other call's future small.
+                Some(alone) => Box::pin(self.call_alone(alone, request, deadline)).await?,
+                None => timeout_at(
+                    deadline,
+                    self.enqueue_awaited(&lanes, request, self.max_pending),
+                )
+                .await
+                .map_err(|_| self.exchange.late())??,
+            };
+            Ok(self.reply(answered))
+        }
     }
 
     async fn call_alone(
@@ -155,13 +168,15 @@ impl Batcher {
     }
 
     /// Decides `requests` all or nothing, in a script of their own. `None` if they may not share one.
+    /// `owners` has the batcher of each request's limiter.
     pub(super) async fn call_together(
         self: &Arc<Self>,
         requests: &[Request],
+        owners: &[&Self],
     ) -> Result<Option<Vec<Answer>>, Error> {
         let deadline = self.exchange.deadline();
-        for request in requests {
-            if let Some(settling) = self.backlog.catch_up(&request.name) {
+        for (request, owner) in requests.iter().zip(owners) {
+            if let Some(settling) = owner.backlog.catch_up(&request.name) {
                 settling.await;
             }
         }
@@ -178,8 +193,8 @@ impl Batcher {
         self: Arc<Self>,
         request: Request,
     ) -> Result<Answer, TripError> {
-        let mut awaited = self.enqueue_awaited(&self.port(), request, NO_LIMIT);
-        Ok(awaited.answered().await?.answer)
+        let awaited = self.enqueue_awaited(&self.lanes(), request, NO_LIMIT);
+        Ok(awaited.await?.answer)
     }
 
     /// Runs a trip of another script, for the key called `name`, as one pending call. After
@@ -193,7 +208,7 @@ impl Batcher {
         let pending = self.admit()?;
         let running = self.backlog.finish_anyway(trip, drop);
         self.exchange
-            .until(deadline, &pending.port.link, name, running)
+            .until(deadline, &pending.lanes.link, name, running)
             .await
     }
 
@@ -212,35 +227,35 @@ impl Batcher {
         let caller = Caller::Nobody(self.backlog.stragglers.ticket());
         let mut outbox = self.outbox.lock();
         outbox.push(Call { request, caller });
-        self.has_mail.store(true, Relaxed);
+        self.has_posted.store(true, Relaxed);
         drop(outbox);
         if let Some(runtime) = Handle::try_current().ok().or(otherwise) {
             let batcher = self.clone();
-            runtime.spawn(async move { drop(batcher.port()) });
+            runtime.spawn(async move { drop(batcher.lanes()) });
         }
     }
 
     /// Waits for all that was posted or delivered, and for the replies that came too late.
     pub(super) async fn flush(self: &Arc<Self>) -> Result<(), Error> {
-        self.port();
+        self.lanes();
         self.backlog.flush().await
     }
 
-    /// The current runtime's port, with whatever was in the outbox put in its lanes.
-    fn port(self: &Arc<Self>) -> Arc<Port> {
-        let port = self.ports.get(|| {
+    /// The current runtime's lanes, with whatever was in the outbox put in them.
+    fn lanes(self: &Arc<Self>) -> Arc<Lanes> {
+        let lanes = self.lanes.get(|| {
             self.backlog.hold_exit();
-            Port::new(self.endpoint.link())
+            Lanes::new(self.endpoint.link())
         });
-        if self.has_mail.load(Relaxed) {
+        if self.has_posted.load(Relaxed) {
             // Held throughout, so that no later call gets ahead of these.
             let mut outbox = self.outbox.lock();
             for call in take(&mut *outbox) {
-                self.enqueue(&port, call, NO_LIMIT);
+                self.enqueue(&lanes, call, NO_LIMIT);
             }
-            self.has_mail.store(false, Relaxed);
+            self.has_posted.store(false, Relaxed);
         }
-        port
+        lanes
     }
 
     /// How many calls a long job makes at once, which leaves room for decisions.
@@ -249,7 +264,7 @@ impl Batcher {
     }
 
     fn admit(self: &Arc<Self>) -> Result<InFlight, Error> {
-        self.port()
+        self.lanes()
             .admit(self.max_pending)
             .ok_or_else(|| self.overloaded())
     }
@@ -279,27 +294,27 @@ impl Batcher {
 
     fn enqueue_awaited(
         self: &Arc<Self>,
-        port: &Arc<Port>,
+        lanes: &Arc<Lanes>,
         request: Request,
         most: usize,
     ) -> Awaited<'_> {
         let (sender, reply) = oneshot::channel();
         let caller = Caller::Waiting(sender);
-        self.enqueue(port, Call { request, caller }, most);
+        self.enqueue(lanes, Call { request, caller }, most);
         Awaited {
             batcher: self,
             reply,
         }
     }
 
-    fn enqueue(self: &Arc<Self>, port: &Arc<Port>, call: Call, most: usize) {
-        match port.join(call, most) {
+    fn enqueue(self: &Arc<Self>, lanes: &Arc<Lanes>, call: Call, most: usize) {
+        match lanes.join(call, most) {
             Joined::Waits => {}
             Joined::Refused(call) => self.fail(call, self.overloaded().into()),
             Joined::Filled(lane) => {
-                let (batcher, port) = (self.clone(), port.clone());
+                let (batcher, lanes) = (self.clone(), lanes.clone());
                 // It takes the oldest calls when it runs, so that no task sends later ones first.
-                tokio::spawn(async move { batcher.send(port.next_batch(&lane)).await });
+                tokio::spawn(async move { batcher.send(lanes.next_batch(&lane)).await });
             }
             Joined::Opened(mut guard) => {
                 let batcher = self.clone();
@@ -341,7 +356,7 @@ impl Batcher {
     fn trip(self: &Arc<Self>, in_flight: &InFlight, requests: Vec<Request>) -> Trip {
         Trip {
             batcher: self.clone(),
-            port: in_flight.port.clone(),
+            lanes: in_flight.lanes.clone(),
             requests,
             callers: Vec::new(),
             all_or_nothing: false,
@@ -351,7 +366,7 @@ impl Batcher {
 
     /// Fills in a trip's result. After `deadline`, or if this is dropped, it is handed out late.
     async fn run(&self, mut trip: Trip, deadline: Instant) -> Result<Trip, Error> {
-        let (link, name) = (trip.port.link.clone(), trip.requests[0].name.clone());
+        let (link, name) = (trip.lanes.link.clone(), trip.requests[0].name.clone());
         let running = async move {
             let batch = Batch {
                 requests: &trip.requests,
@@ -360,7 +375,7 @@ impl Batcher {
             trip.result = trip
                 .batcher
                 .exchange
-                .run(&trip.port.link, batch, deadline)
+                .run(&trip.lanes.link, batch, deadline)
                 .await;
             trip
         };
@@ -382,19 +397,19 @@ impl Trip {
     fn hand_out(self) {
         let Self {
             batcher,
-            port,
+            lanes,
             requests,
             callers,
             result,
             ..
         } = self;
-        port.set_split(matches!(result, Ok(None)) || port.link.is_split());
+        lanes.set_split(matches!(result, Ok(None)) || lanes.link.is_split());
         let (requests, mut callers) = (requests.into_iter(), callers.into_iter());
         let Ok(Some(answers)) = result else {
             for (request, caller) in requests.zip(callers) {
                 match &result {
                     Err(failed) => batcher.fail(Call { request, caller }, failed.clone()),
-                    Ok(_) => batcher.enqueue(&port, Call { request, caller }, NO_LIMIT),
+                    Ok(_) => batcher.enqueue(&lanes, Call { request, caller }, NO_LIMIT),
                 }
             }
             return;

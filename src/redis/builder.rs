@@ -80,6 +80,10 @@ impl RedisLimiterBuilder {
 
     /// Sets the longest that a denial is repeated without asking Redis: at most 1 s, the default.
     /// With zero, every call asks.
+    ///
+    /// A denial is repeated for the same cost or more, with the first one's `remaining`. For a larger
+    /// cost, its `retry_after` is exact under a lone token bucket, and otherwise a lower bound.
+    /// Remembered denials take at most about 16 MiB; past that, calls go to Redis.
     pub fn remember_denials(mut self, longest: Duration) -> Self {
         self.denial_memory = longest;
         self
@@ -91,7 +95,11 @@ impl RedisLimiterBuilder {
     /// Every token is paid for before it is granted, so the fleet's total never passes the quota's
     /// bound. A short interval can pass it by the tokens held: at most an eighth of the burst on
     /// each server, for under a second. A block or a reset from another server takes up to a second
-    /// to show. `docs/redis-leases.md` has the rest.
+    /// to show.
+    ///
+    /// When the fleet asks for more than the quota, a server that has run out denies by itself, with
+    /// a `retry_after` of a few of the intervals at which it draws. That applies to token buckets and
+    /// sliding counters that gain 20 tokens a second or more, and have no `block`. `docs/redis.md` has the rest.
     pub fn leased(mut self) -> Self {
         self.leased = true;
         self
@@ -127,6 +135,10 @@ impl RedisLimiterBuilder {
     /// It connects at the first call, and again whenever the connection fails. Limiters that are
     /// built on the same URL share their connection. For `rediss://`, turn on the feature
     /// `redis-tls`.
+    ///
+    /// A call is sent again only if it did not run. The `redis` crate shows a connection that was
+    /// closed already only by failing without any wait. So a call can count twice if its thread is
+    /// suspended just after sending, until the script has run and the connection has broken.
     pub fn url(self, url: &str) -> Result<RedisLimiter, Error> {
         self.build(Endpoint::at(url)?)
     }

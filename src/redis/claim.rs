@@ -237,7 +237,8 @@ async fn in_one_script(parts: &[Part<'_>]) -> Result<Option<Vec<Outcome>>, Error
         requests.push(request);
         misses.push(miss);
     }
-    let Some(answers) = batcher.call_together(&requests).await? else {
+    let owners = Vec::from_iter(parts.iter().map(|part| &*part.limiter.client.batcher));
+    let Some(answers) = batcher.call_together(&requests, &owners).await? else {
         return Ok(None);
     };
     let mut outcomes = Vec::new();

@@ -103,7 +103,7 @@ impl Exchange {
         sending: impl Future<Output = T>,
     ) -> Result<T, Error> {
         timeout_at(deadline, sending).await.map_err(|_| {
-            link.doubt(name);
+            link.report_timeout(name);
             self.late()
         })
     }

@@ -12,9 +12,8 @@ impl RedisLimiter {
     /// nothing, such as [`std::process::exit`], or on a
     /// [`connection`](crate::RedisLimiterBuilder::connection) of yours.
     ///
-    /// It fails with [`Timeout`](crate::ErrorKind::Timeout) after 10 s, or the limiter's time-out if
-    /// that is longer; the work goes on, so you can call it again. It also fails, once, if
-    /// something may have been lost since the last flush.
+    /// It fails with [`Timeout`](crate::ErrorKind::Timeout) after 10 s; the work goes on, so you can
+    /// call it again. It also fails, once, if something may have been lost since the last flush.
     ///
     /// ```no_run
     /// # async fn run(limiter: penstock::RedisLimiter) -> Result<(), penstock::Error> {

@@ -36,7 +36,7 @@ pub(super) struct Answered {
 }
 
 /// One runtime's connection and lanes.
-pub(super) struct Port {
+pub(super) struct Lanes {
     pub(super) link: Arc<Link>,
     traffic: Mutex<Traffic>,
 }
@@ -44,14 +44,14 @@ pub(super) struct Port {
 #[derive(Default)]
 struct Traffic {
     /// A lane is here for as long as its task runs.
-    lanes: AHashMap<Lane, VecDeque<Call>>,
+    queues: AHashMap<Lane, VecDeque<Call>>,
     /// The calls in lanes or in flight.
     pending: usize,
     /// Whether keys could not share a script, when a batch was last sent.
     is_split: bool,
 }
 
-/// What is left to do for a call that has come to a port.
+/// What is left to do for a call that has come to the lanes.
 pub(super) enum Joined {
     /// Nothing: its lane's task will send it.
     Waits,
@@ -65,13 +65,13 @@ pub(super) enum Joined {
 
 /// Counts calls as pending until it is dropped.
 pub(super) struct InFlight {
-    pub(super) port: Arc<Port>,
+    pub(super) lanes: Arc<Lanes>,
     calls: usize,
 }
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        self.port.traffic.lock().pending -= self.calls;
+        self.lanes.traffic.lock().pending -= self.calls;
     }
 }
 
@@ -83,28 +83,28 @@ pub(super) struct Departure {
 
 /// A task's hold on its lane. If its runtime shuts down, the lane's calls fail and it is free again.
 pub(super) struct LaneGuard {
-    port: Arc<Port>,
+    lanes: Arc<Lanes>,
     lane: Option<Lane>,
 }
 
 impl LaneGuard {
     /// The oldest calls, or `None` when the lane is empty and has been closed.
     pub(super) fn next_batch(&mut self) -> Option<Departure> {
-        let mut traffic = self.port.traffic.lock();
+        let mut traffic = self.lanes.traffic.lock();
         let calls = traffic.oldest(self.lane.as_ref()?);
         if calls.is_empty() {
-            traffic.lanes.remove(&self.lane.take()?);
+            traffic.queues.remove(&self.lane.take()?);
             return None;
         }
-        Some(self.port.depart(calls))
+        Some(self.lanes.depart(calls))
     }
 }
 
 impl Drop for LaneGuard {
     fn drop(&mut self) {
         if let Some(lane) = &self.lane {
-            let calls = self.port.traffic.lock().lanes.remove(lane);
-            drop(self.port.depart(calls.unwrap_or_default().into()));
+            let calls = self.lanes.traffic.lock().queues.remove(lane);
+            drop(self.lanes.depart(calls.unwrap_or_default().into()));
         }
     }
 }
@@ -113,11 +113,11 @@ impl Traffic {
     fn oldest(&mut self, lane: &[u8]) -> Vec<Call> {
         let oldest =
             |calls: &mut VecDeque<Call>| calls.drain(..calls.len().min(MAX_BATCH)).collect();
-        self.lanes.get_mut(lane).map(oldest).unwrap_or_default()
+        self.queues.get_mut(lane).map(oldest).unwrap_or_default()
     }
 }
 
-impl Port {
+impl Lanes {
     pub(super) fn new(link: Arc<Link>) -> Self {
         let traffic = Mutex::default();
         Self { link, traffic }
@@ -129,7 +129,7 @@ impl Port {
         (traffic.pending < most).then(|| {
             traffic.pending += 1;
             InFlight {
-                port: self.clone(),
+                lanes: self.clone(),
                 calls: 1,
             }
         })
@@ -148,15 +148,15 @@ impl Port {
         } else {
             &[]
         };
-        if let Some(calls) = traffic.lanes.get_mut(lane) {
+        if let Some(calls) = traffic.queues.get_mut(lane) {
             let filled = (calls.len() % MAX_BATCH == MAX_BATCH - 1).then(|| Lane::from(lane));
             calls.push_back(call);
             return filled.map_or(Joined::Waits, Joined::Filled);
         }
         let lane = Lane::from(lane);
-        traffic.lanes.insert(lane.clone(), [call].into());
+        traffic.queues.insert(lane.clone(), [call].into());
         Joined::Opened(LaneGuard {
-            port: self.clone(),
+            lanes: self.clone(),
             lane: Some(lane),
         })
     }
@@ -174,7 +174,7 @@ impl Port {
 
     fn depart(self: &Arc<Self>, calls: Vec<Call>) -> Departure {
         let in_flight = InFlight {
-            port: self.clone(),
+            lanes: self.clone(),
             calls: calls.len(),
         };
         Departure { calls, in_flight }

@@ -119,7 +119,15 @@ impl RedisLimiter {
     ///
     /// One call to Redis books the tokens for the time when they are due, and another checks then
     /// that the key is not blocked. It fails at once if the cost can never fit, or if the quota's
-    /// `queue`, which all processes share, has no room.
+    /// `queue`, which all processes share, has no room. If the key is blocked by then, the waiter gives
+    /// its tokens back and books again; if Redis does not answer then, it goes ahead.
+    ///
+    /// # Long lines
+    /// No call may keep Redis busy for long, so tokens can come later than is exact, but never sooner.
+    /// Behind more than 64 bookings, a refund or a reset helps newcomers only once the line is
+    /// shorter, places given up at its end stay as gaps, and a gap further than that from the end goes
+    /// only to a caller of exactly its cost. More than 1,024 bookings that fall due between two calls,
+    /// or meet a new quota, are charged in 1,024 groups, each at the time of its last.
     ///
     /// # Cancel safety
     /// Nothing is taken before its time, so dropping the future gives its place up. Those behind
@@ -175,6 +183,9 @@ impl RedisLimiter {
 
     /// Gives back up to `tokens` of the grant that `receipt` is for. Each limit gets only what that
     /// grant still costs it: nothing once its window has passed or its tokens have refilled.
+    ///
+    /// If a log has more than 256 newer entries, the tokens come back now, and are held again from
+    /// the oldest entry's expiry until the grant's own.
     pub async fn refund_grant<F>(
         &self,
         key: impl RedisKey<F>,
@@ -186,6 +197,9 @@ impl RedisLimiter {
 
     /// Takes tokens after the fact, into debt if need be. It fails, and takes nothing, if the debt
     /// would pass [`Limit::max_debt`](crate::Limit::max_debt) or 10^15.
+    ///
+    /// A log that renews more than 256 entries to pay a debt, or has more when its period changes,
+    /// joins them into 256, each with the expiry of its last.
     pub async fn charge<F>(&self, key: impl RedisKey<F>, tokens: u64) -> Result<(), Error> {
         self.view().charge(key, tokens).await
     }

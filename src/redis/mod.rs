@@ -1,7 +1,8 @@
 //! One limit across many servers, kept in Redis or Valkey.
 //!
 //! A call travels one way: `limiter` → `view` → `lease` → `decide` → `denials` → `client` → `batch` →
-//! `script` → `net` → the Lua in `lua/`.
+//! `script` → `net` → the Lua in `lua/`. A settlement goes `settle` → `backlog`, which sends it
+//! to `batch` from the `background` thread. Permits in flight have their own script, in `in_flight`.
 
 #[cfg(feature = "http")]
 mod backend;

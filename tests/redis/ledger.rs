@@ -31,13 +31,20 @@ const COUNT: u64 = 1_000_000_000_000;
 /// Spent on Redis from the start, which tells its grants from those of the fallback.
 const OPENING: u64 = COUNT / 2;
 const ESTIMATE: u64 = 5_000;
+/// The cost of a reply that outlasts the test.
+const ENDLESS: u64 = 1_000_000_000;
 const CUSTOMERS: [&str; 3] = ["a", "b", "c"];
 
 /// Streams a reply that settles `cost` at its end, and says whether Redis granted it.
 async fn complete(Path(cost): Path<u64>, Extension(grants): Extension<Grants>) -> Body {
     let grant = grants.first().unwrap().clone();
     Body::from_stream(futures_util::stream::once(async move {
-        tokio::time::sleep(Duration::from_millis(cost % 20)).await;
+        tokio::time::sleep(Duration::from_millis(if cost == ENDLESS {
+            cost
+        } else {
+            cost % 20
+        }))
+        .await;
         grant.settle(cost).unwrap();
         let is_redis = grant.standing().unwrap().remaining() < COUNT - OPENING;
         Ok::<_, Infallible>(if is_redis { "<redis>" } else { "<local>" })
@@ -197,4 +204,24 @@ fn two_gateways_bill_what_they_served() {
     let left = keys.map(|key| runtime.block_on(accounts.available(key)).unwrap());
     let owed = ledger.owed.each_ref().map(|owed| owed.load(Relaxed));
     assert_eq!(left.map(|left| COUNT - OPENING - left), owed);
+}
+
+#[test]
+fn a_killed_gateway_leaves_its_open_requests_at_their_estimates() {
+    let (server, runtime) = (Server::start(), runtime());
+    let accounts = builder(QUOTA).url(&server.url()).unwrap();
+    let billed = || {
+        COUNT
+            - runtime
+                .block_on(accounts.available(ClientKey::from("a")))
+                .unwrap()
+    };
+    let gateway = Gateway::start(&server, false);
+    let address = gateway.address;
+    request(address, "a", 70).unwrap();
+    let open = thread::spawn(move || request(address, "a", ENDLESS));
+    wait_until("it is admitted", || billed() == 70 + ESTIMATE);
+    drop(gateway);
+    assert!(!open.join().unwrap().unwrap_or_default().contains('<'));
+    assert_eq!(billed(), 70 + ESTIMATE);
 }

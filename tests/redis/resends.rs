@@ -65,6 +65,15 @@ async fn each_call_counts_once(server: &Server) {
     let take = limiter.try_acquire("a", 5).await;
     assert_eq!(left().await, 55);
     assert_eq!(failure(take), ErrorKind::Unavailable);
+
+    // The first makes the connection on which settlements go.
+    for (breaks, expected) in [(false, 52), (true, 49)] {
+        let receipt = limiter.try_acquire_refundable("a", 1).await.unwrap();
+        hang_up.store(breaks, Relaxed);
+        assert_eq!(limiter.settle("a", receipt, 3).await.is_err(), breaks);
+        limiter.flush().await.unwrap();
+        assert_eq!(left().await, expected);
+    }
 }
 
 #[tokio::test]

@@ -132,12 +132,12 @@ impl Connection for Cluster {
         Box::pin(self.route(command))
     }
 
-    fn heals(&self) -> bool {
+    fn reconnects_itself(&self) -> bool {
         true
     }
 
-    fn doubt(&self, key: &[u8]) {
-        self.0.link(&self.0.primary_of(key)).doubt(key);
+    fn report_timeout(&self, key: &[u8]) {
+        self.0.link(&self.0.primary_of(key)).report_timeout(key);
         self.refresh_soon();
     }
 
@@ -212,7 +212,7 @@ impl Shared {
                         }
                     }),
                     Err(late) => {
-                        link.doubt(b"");
+                        link.report_timeout(b"");
                         Err(std::io::Error::from(late).into())
                     }
                 }

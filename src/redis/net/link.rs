@@ -40,19 +40,19 @@ pub(super) trait Connection: Send + Sync {
     fn send<'a>(&'a self, command: Command<'a>) -> RedisFuture<'a, Value>;
 
     /// Whether it replaces its own broken parts, as a cluster does.
-    fn heals(&self) -> bool {
+    fn reconnects_itself(&self) -> bool {
         false
     }
 
-    /// Tells one that heals that a command for `key` got no answer.
-    fn doubt(&self, _key: &[u8]) {}
+    /// Tells one that reconnects itself that a command for `key` got no answer.
+    fn report_timeout(&self, _key: &[u8]) {}
 
     /// The connection to the node that has the slot of `key`, if this sends straight to nodes.
     fn node_of(&self, _key: &[u8]) -> Option<Arc<Link>> {
         None
     }
 
-    /// Tells one that heals what `CLUSTER SLOTS` has answered through it, for an empty key.
+    /// Tells one that reconnects itself what `CLUSTER SLOTS` has answered through it, for an empty key.
     fn learn(&self, _slots: &Value) {}
 }
 
@@ -158,7 +158,7 @@ impl Link {
         command: Command<'_>,
     ) -> RedisResult<RedisResult<Value>> {
         let mut sending = dialled.connection.send(command);
-        if dialled.connection.heals() {
+        if dialled.connection.reconnects_itself() {
             return Ok(sending.await);
         }
         let result = match poll_fn(|context| Poll::Ready(sending.as_mut().poll(context))).await {
@@ -189,10 +189,10 @@ impl Link {
 
     /// Reacts to a command for `key` that got no answer. A server that has vanished closes nothing,
     /// and a failover goes unannounced.
-    pub(crate) fn doubt(&self, key: &[u8]) {
+    pub(crate) fn report_timeout(&self, key: &[u8]) {
         let current = self.state.borrow().current.clone();
-        match current.filter(|dialled| dialled.connection.heals()) {
-            Some(dialled) => dialled.connection.doubt(key),
+        match current.filter(|dialled| dialled.connection.reconnects_itself()) {
+            Some(dialled) => dialled.connection.report_timeout(key),
             None => self.redial(),
         }
     }

@@ -35,7 +35,7 @@ impl Shards {
             })
         };
         let dialled = link.current().await?;
-        if !dialled.connection.heals()
+        if !dialled.connection.reconnects_itself()
             && let Some(keys) = surveyed(link, &dialled, names).await?
         {
             return fixed(keys.iter().cloned().map(Some).map(steered).collect());
