@@ -19,7 +19,7 @@ use crate::{again, builder, decision, eventually, passes, seconds};
 
 /// The URL of the first server, as a user with just the access list that the manual gives.
 pub fn as_documented_user(servers: &[Server]) -> String {
-    let page = include_str!("../../docs/redis-operations.md");
+    let page = include_str!("../../docs/redis.md");
     let rule = page
         .split("ACL SETUSER ")
         .nth(1)

@@ -3,11 +3,3 @@
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/redis.md")]
 struct Use;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/redis-leases.md")]
-struct Leases;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/redis-operations.md")]
-struct Operations;
