@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::batch::Reply;
+use super::batch::{Batcher, Reply};
 use super::client::Client;
 use super::denials::{Denials, Miss, Query, never_fits};
 use super::limiter::RedisLimiter;
@@ -162,13 +162,27 @@ impl Client {
             details.waited = start.elapsed().max(reply.answer.wait);
 
             plan = self.plan_for(query);
-            // The tokens are paid for, so they are granted even if Redis gives no answer now.
-            let look = self.call(self.request(key, &plan, Op::Take(0))?).await;
-            if !look.is_ok_and(|look| look.answer.blocked) {
+            let standing = reply.answer.levels.as_deref().cloned().unwrap_or_default();
+            let refund = self.request(
+                key,
+                &plan,
+                Op::RefundGrant(cost, receipt(cost, &standing.standing, &[])),
+            )?;
+            let mut unserved = Unserved {
+                batcher: &self.batcher,
+                refund: Some(refund),
+            };
+            // The tokens are paid for, so they are granted even if Redis gives no answer now. The
+            // look stores nothing, since the key may have moved to another plan meanwhile.
+            let look = Request {
+                peeks: true,
+                ..self.request(key, &plan, Op::Take(0))?
+            };
+            if !self.call(look).await.is_ok_and(|look| look.answer.blocked) {
+                unserved.refund = None;
                 break;
             }
-            let unused = Op::RefundGrant(cost, receipt(cost, &reply.answer.take_standing(), &[]));
-            self.batcher.post(self.request(key, &plan, unused)?, None);
+            drop(unserved);
             reply = self
                 .book_again(query, &plan, details.waited, Op::Rebook)
                 .await?;
@@ -225,6 +239,20 @@ fn decision_of(
             };
             denied.remaining *= u64::from(!answer.blocked);
             Err(denied)
+        }
+    }
+}
+
+/// Gives a booking's tokens back when dropped, if their time came and the waiter did not get them.
+struct Unserved<'a> {
+    batcher: &'a Arc<Batcher>,
+    refund: Option<Request>,
+}
+
+impl Drop for Unserved<'_> {
+    fn drop(&mut self) {
+        if let Some(refund) = self.refund.take() {
+            self.batcher.deliver(refund);
         }
     }
 }

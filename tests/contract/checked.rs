@@ -191,13 +191,15 @@ impl<S: Subject> Checked<S> {
     }
 
     pub fn set_quota(&mut self, quota: Quota) {
+        // Redis cannot tell this from any other call, so it is no change there.
+        if quota == self.quota {
+            return;
+        }
         let accepted = self.subject.set_quota(quota.clone());
         self.history
             .push(format!("set_quota({quota}) = {accepted}"));
         self.expect(accepted, "a valid quota was refused");
-        if quota != self.quota {
-            self.both(|model| model.change(&quota));
-        }
+        self.both(|model| model.change(&quota));
         self.quota = quota;
     }
 }

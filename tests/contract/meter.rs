@@ -226,17 +226,16 @@ impl Meter {
         }
     }
 
-    /// What is missing from the burst, debt included.
+    /// What is missing from the burst, debt included. Only a token bucket has a fraction.
     pub fn missing(&self) -> Tokens {
         let (_, scale, burst) = self.terms();
-        let scaled = match self.state {
-            State::Smooth(level) => burst * scale - level,
-            State::Sliding { previous, current } => {
-                current * scale + previous * (scale - into_window(&self.limit, self.now))
-            }
-            _ => return Tokens::whole(burst - self.balance()),
-        };
-        Tokens { scaled, scale }
+        match self.state {
+            State::Smooth(level) => Tokens {
+                scaled: burst * scale - level,
+                scale,
+            },
+            _ => Tokens::whole(burst - self.balance()),
+        }
     }
 
     /// What is missing from the burst, debt left out.
@@ -244,21 +243,27 @@ impl Meter {
         self.missing().min(Tokens::whole(self.burst()))
     }
 
-    /// A sliding counter's debt is in whole tokens.
     pub fn debt(&self) -> Tokens {
-        match self.state {
-            State::Smooth(level) => Tokens {
-                scaled: -level.min(0),
-                scale: self.terms().1,
-            },
-            _ => Tokens::whole(-self.balance().min(0)),
-        }
+        let Tokens { scaled, scale } = self.missing();
+        let scaled = (scaled - self.burst() * scale).max(0);
+        Tokens { scaled, scale }
     }
 
     pub fn forgive_debt(&mut self) {
         match &mut self.state {
             State::Smooth(level) => *level = (*level).max(0),
+            State::Sliding { .. } => self.forget_beyond(self.burst()),
             _ => self.refund(self.debt().scaled),
+        }
+    }
+
+    /// Has a sliding counter forget its oldest tokens, until no more than `spent` count.
+    fn forget_beyond(&mut self, spent: i128) {
+        let period = self.terms().1;
+        let unexpired = period - into_window(&self.limit, self.now);
+        if let State::Sliding { previous, current } = &mut self.state {
+            *current = spent.min(*current);
+            *previous = ((spent - *current) * period / unexpired).min(*previous);
         }
     }
 
@@ -314,12 +319,7 @@ impl Meter {
     /// Starts this full meter with what `source` has spent, up to the burst, and with `debt`.
     pub fn start(&mut self, source: Option<&Self>, is_like: bool, debt: Tokens) {
         let ((count, period, burst), now) = (self.terms(), self.now);
-        let spent = match source {
-            Some(source) if source.limit.kind() == Kind::Sliding => {
-                Tokens::whole(source.spent().times(1))
-            }
-            source => source.map_or(Tokens::NONE, Self::spent),
-        };
+        let spent = source.map_or(Tokens::NONE, Self::spent);
         let scaled = spent.min(Tokens::whole(burst)).times(period) + debt.times(period);
         let whole = (scaled + period - 1) / period;
         match (&mut self.state, source.map(|it| (&it.state, it.terms().1))) {
@@ -336,10 +336,8 @@ impl Meter {
                 self.charge(debt.times(1));
             }
             (_, Some((&State::Sliding { previous, current }, _))) if is_like => {
-                let (current, unexpired) =
-                    (current.min(whole), period - into_window(&self.limit, now));
-                let previous = previous.min((whole - current) * period / unexpired);
                 self.state = State::Sliding { previous, current };
+                self.forget_beyond(spent.times(1).min(burst));
                 self.charge(whole - (burst - self.balance()));
             }
             _ => self.charge(whole),

@@ -45,7 +45,7 @@ fn pool(rng: &mut Rng) -> Vec<Quota> {
 }
 
 /// Every call gets the model's answer, through some forty changes.
-pub fn runs_of_changes_follow_the_model<S: Subject>() {
+pub fn runs_of_changes_follow_the_model<S: PlanSubject>() {
     for number in 0..S::SEQUENCES {
         let rng = &mut Rng::with_seed(9 << 32 | number);
         let pool = pool(rng);
@@ -67,7 +67,7 @@ pub fn runs_of_changes_follow_the_model<S: Subject>() {
                 11..14 => drop(checked.try_acquire(rng.u64(1..4))),
                 _ => step(rng, checked),
             }
-            checked.available();
+            checked.standing();
         }
     }
 }

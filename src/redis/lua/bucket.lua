@@ -10,7 +10,7 @@
 --   forgive(tokens, time, lack, to_fill)
 --                           credits up to `tokens` of what a grant still costs, which was made at
 --                           `time` and left it lacking `lack` tokens and `to_fill` from full
---   lack()                  what is missing from the burst; this alone is not a whole number
+--   lack()                  what is missing from the burst; a token bucket's has a fraction
 
 -- The token bucket. With a grid it is the stepped bucket and the fixed window.
 local function bucket(count, period, burst, locate, start_of)

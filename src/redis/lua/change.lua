@@ -48,10 +48,7 @@ end
 
 local function spent_of(meter) return min(meter.lack(), meter.burst) end
 
-local function debt_of(meter)
-  local debt = meter.lack() - meter.burst
-  return meter.kind == 'c' and math.ceil(debt) or debt
-end
+local function debt_of(meter) return meter.lack() - meter.burst end
 
 -- The part of a token that a token bucket has regained, in `period`ths of one.
 local function fraction_of(meter, period)
@@ -76,7 +73,7 @@ local function take_over(new, source, debtor, at)
     new.debit(debt)
   elseif source and new.kind == 'c' and is_like(source, new) then
     new.restore(source.state())
-    new.lower_to(spent + debt)
+    new.lower_to(spent)
     new.debit(spent + debt - new.burst + new.advance(at))
   else
     new.clear(at)
@@ -140,7 +137,7 @@ local function change(own, old, kept, at)
   end
   for _, meter in ipairs(gone) do
     if debt_has_moved[meter] and meter.advance(at) < 0 then
-      meter.credit(-meter.advance(at))
+      set_balance(meter, at, 0)
       meter.debit(0, true)
     end
   end

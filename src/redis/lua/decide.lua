@@ -162,17 +162,6 @@ local function by_receipt(receipt, apply)
   for _, meter in ipairs(own) do apply(meter, time, lacks[meter.text] or cost, times[meter.text], ends) end
 end
 
-local function set_balance(meter, tokens)
-  local more = tokens - meter.advance(at)
-  if more < 0 then
-    meter.debit(-more)
-  elseif more > 0 and meter.lower_to then
-    meter.lower_to(meter.burst - tokens)
-  elseif more > 0 then
-    meter.credit(more)
-  end
-end
-
 -- Gives a refusal, or nothing. A long line keeps its forecast, which then errs only on the safe side.
 local function adjust(op, tokens, argument)
   local line = extras and extras.line
@@ -202,7 +191,7 @@ local function adjust(op, tokens, argument)
     if line then line.close_gaps() end
     forecast = nil
   elseif op == SET_BALANCE then
-    set_balance(own[argument + 1], tokens)
+    set_balance(own[argument + 1], at, tokens)
     if line then line.close_gaps() end
     forecast = nil
   elseif op == CANCEL then

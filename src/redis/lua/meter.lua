@@ -56,6 +56,18 @@ local function debit_within(meter, at, tokens, most_debt)
   if room >= 0 then meter.debit(min(tokens, room), tokens > room) end
 end
 
+-- A token bucket keeps its part of a token.
+local function set_balance(meter, at, tokens)
+  local more = tokens - meter.advance(at)
+  if more < 0 then
+    meter.debit(-more)
+  elseif more > 0 and meter.lower_to then
+    meter.lower_to(meter.burst - tokens)
+  elseif more > 0 then
+    meter.credit(more)
+  end
+end
+
 -- Moves meters to `time`, and says whether they are all full.
 local function are_full(meters, time)
   local all = true

@@ -12,7 +12,13 @@ local function sliding(count, period, locate, start_of)
     previous, current = max(previous - (tokens - from_current), 0), current - from_current
   end
 
+  local function lack()
+    local share, part = muldiv(previous, ends - time, ends - starts)
+    return current + share + (part > 0 and 1 or 0)
+  end
+
   return {
+    lack = lack,
     restore = restore,
     credit = credit,
     clear = function(at) restore(at, 0, 0) end,
@@ -37,8 +43,7 @@ local function sliding(count, period, locate, start_of)
       elseif to > time then
         time = to
       end
-      local share, part = muldiv(previous, ends - time, ends - starts)
-      return count - current - share - (part > 0 and 1 or 0)
+      return count - lack()
     end,
 
     -- In the window where the total stops overflowing, `fading` tokens of the window before must
@@ -74,7 +79,5 @@ local function sliding(count, period, locate, start_of)
       current = min(current, spent)
       previous = min(previous, (muldiv(spent - current, ends - starts, ends - time)))
     end,
-
-    lack = function() return current + previous * (ends - time) / (ends - starts) end,
   }
 end
