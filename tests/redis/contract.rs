@@ -12,17 +12,45 @@ use crate::injected::{Injected, START};
 use crate::server::Server;
 use crate::suite::{self, KeyedSubject, PlanSubject, Subject, US, YEAR};
 
-contract!(lua, Shared);
-plan_contract!(lua_plans, Shared);
-calendar_contract!(lua_calendar, Shared);
+contract!(lua, Shared<OWN_QUOTA>);
+plan_contract!(lua_plans, Shared<OWN_QUOTA>);
+calendar_contract!(lua_calendar, Shared<OWN_QUOTA>);
+
+mod lua_limiters_quota {
+    use super::*;
+
+    tests_on!(Shared<LIMITERS_QUOTA>, runs: runs_of_changes_follow_the_model);
+}
+
+mod lua_plan_with_each_call {
+    use super::*;
+
+    tests_on!(Shared<PLAN>, runs: runs_of_changes_follow_the_model);
+}
+
+/// The ways in which a key gets a new quota.
+const OWN_QUOTA: u8 = 0;
+const LIMITERS_QUOTA: u8 = 1;
+const PLAN: u8 = 2;
 
 thread_local! {
     static SERVER: Server = Server::start();
 }
 
-struct Shared {
+struct Shared<const WAY: u8> {
     limiter: RedisLimiter,
+    plan: Quota,
     runtime: Runtime,
+}
+
+/// Awaits a verb of the limiter, or of its view if quotas come as plans.
+macro_rules! call {
+    ($shared:expr, $verb:ident $(, $argument:expr)*) => {
+        match (WAY, &$shared.limiter, &$shared.runtime) {
+            (PLAN, limiter, runtime) => runtime.block_on(limiter.with_quota(&$shared.plan).$verb("key" $(, $argument)*)),
+            (_, limiter, runtime) => runtime.block_on(limiter.$verb("key" $(, $argument)*)),
+        }
+    };
 }
 
 fn accepted(result: Result<(), penstock::Error>) -> bool {
@@ -36,10 +64,11 @@ fn accepted(result: Result<(), penstock::Error>) -> bool {
     result.inspect_err(refused).is_ok()
 }
 
-impl Subject for Shared {
+impl<const WAY: u8> Subject for Shared<WAY> {
     const GRAIN: u64 = US;
     const EARLY: u64 = 0;
     const START: u64 = START;
+    const SEQUENCES: u64 = if WAY == OWN_QUOTA { 100 } else { 30 };
     const CHARGES_KEPT_COUNTS: bool = true;
     const LIFETIME: u64 = 60 * YEAR;
     const MAX_COST: u64 = 10_u64.pow(15) / 4;
@@ -63,9 +92,13 @@ impl Subject for Shared {
             runtime.block_on(async { Injected::new(server) })
         });
         // A repeated denial does not know of the tokens that have come since.
-        let builder = RedisLimiter::builder("test", quota).remember_denials(Duration::ZERO);
+        let builder = RedisLimiter::builder("test", quota.clone()).remember_denials(Duration::ZERO);
         let limiter = runtime.block_on(async { builder.connection(connection).unwrap() });
-        Self { limiter, runtime }
+        Self {
+            limiter,
+            plan: quota,
+            runtime,
+        }
     }
 
     fn advance(&mut self, nanos: u64) {
@@ -74,40 +107,45 @@ impl Subject for Shared {
     }
 
     fn try_acquire(&mut self, cost: u64) -> Result<Granted, Denied> {
-        decision(self.runtime.block_on(self.limiter.try_acquire("key", cost)))
+        decision(call!(self, try_acquire, cost))
     }
 
     fn available(&mut self) -> u64 {
-        self.runtime
-            .block_on(self.limiter.available("key"))
-            .unwrap()
+        call!(self, available).unwrap()
     }
 
     fn take_up_to(&mut self, tokens: u64) -> u64 {
-        self.runtime
-            .block_on(self.limiter.take_up_to("key", tokens))
-            .unwrap()
+        call!(self, take_up_to, tokens).unwrap()
     }
 
     fn refund(&mut self, tokens: u64) {
-        self.runtime
-            .block_on(self.limiter.refund("key", tokens))
-            .unwrap();
+        call!(self, refund, tokens).unwrap();
     }
 
     fn charge(&mut self, tokens: u64) -> bool {
-        accepted(self.runtime.block_on(self.limiter.charge("key", tokens)))
+        accepted(call!(self, charge, tokens))
     }
 
     fn reset(&mut self) {
-        self.runtime.block_on(self.limiter.reset("key")).unwrap();
+        call!(self, reset).unwrap();
     }
 
     fn set_quota(&mut self, quota: Quota) -> bool {
-        accepted(
-            self.runtime
-                .block_on(self.limiter.set_key_quota("key", quota)),
-        )
+        match WAY {
+            OWN_QUOTA => {
+                return accepted(
+                    self.runtime
+                        .block_on(self.limiter.set_key_quota("key", quota)),
+                );
+            }
+            // On the runtime, whose clock dates the change.
+            LIMITERS_QUOTA => self
+                .runtime
+                .block_on(async { self.limiter.set_quota(quota).unwrap() }),
+            _ => self.plan = quota,
+        }
+        // These take effect with the key's next call.
+        self.try_acquire(0).is_ok()
     }
 
     fn visit_quota(&mut self, quota: Quota, _: Quota) {
@@ -117,15 +155,13 @@ impl Subject for Shared {
     }
 }
 
-impl PlanSubject for Shared {
+impl<const WAY: u8> PlanSubject for Shared<WAY> {
     fn standing(&mut self) -> Standing {
-        self.runtime.block_on(self.limiter.standing("key")).unwrap()
+        call!(self, standing).unwrap()
     }
 
     fn try_acquire_refundable(&mut self, cost: u64) -> Result<Receipt, Denied> {
-        let taken = self
-            .runtime
-            .block_on(self.limiter.try_acquire_refundable("key", cost));
+        let taken = call!(self, try_acquire_refundable, cost);
         taken.map_err(|refusal| match refusal {
             Refusal::Denied(denied) => denied,
             Refusal::Failed(error) => panic!("no decision: {error}"),
@@ -133,9 +169,7 @@ impl PlanSubject for Shared {
     }
 
     fn refund_grant(&mut self, receipt: Receipt, tokens: u64) {
-        self.runtime
-            .block_on(self.limiter.refund_grant("key", receipt, tokens))
-            .unwrap();
+        call!(self, refund_grant, receipt, tokens).unwrap();
     }
 
     fn block(&mut self, nanos: u64) -> bool {
@@ -146,7 +180,7 @@ impl PlanSubject for Shared {
     }
 }
 
-impl KeyedSubject for Shared {
+impl<const WAY: u8> KeyedSubject for Shared<WAY> {
     fn try_acquire_with(&mut self, cost: u64, quota: &Quota) -> Result<Granted, Denied> {
         decision(
             self.runtime

@@ -35,6 +35,7 @@ mod server;
 mod settling;
 mod simulation;
 mod storage;
+mod together;
 mod traffic;
 mod upgrade;
 mod views;

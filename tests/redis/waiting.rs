@@ -241,12 +241,14 @@ async fn waiters_get_what_a_change_took_over_as_the_new_quota_frees_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_waiter_that_is_dropped_just_as_its_time_comes_is_not_charged() {
-    let (_server, redis) = paused();
-    let limiter = redis.limiter("1/s and 100/day fixed");
-    assert_eq!(passes(&limiter, "a", 1).await, 1);
-    // Its time comes at 1.05 s here, and Redis says at 1.1 s that the key is not blocked.
-    redis.delay(50);
-    assert!(timeout(ms(1_075), limiter.acquire("a", 1)).await.is_err());
-    let standing = limiter.standing("a").await.unwrap();
-    assert_eq!(standing.iter().last().unwrap().remaining(), 99);
+    // Its time comes at 1 s on Redis and at 1.05 s here. At 1.1 s it would hear that there is no block.
+    for millis in [1_025, 1_075] {
+        let (_server, redis) = paused();
+        let limiter = redis.limiter("1/s and 100/day fixed");
+        assert_eq!(passes(&limiter, "a", 1).await, 1);
+        redis.delay(50);
+        assert!(timeout(ms(millis), limiter.acquire("a", 1)).await.is_err());
+        let standing = limiter.standing("a").await.unwrap();
+        assert_eq!(standing.iter().last().unwrap().remaining(), 99, "{millis}");
+    }
 }

@@ -194,6 +194,9 @@ local function adjust(op, tokens, argument)
     set_balance(own[argument + 1], at, tokens)
     if line then line.close_gaps() end
     forecast = nil
+  elseif op == CANCEL and argument <= now then
+    -- Its time came before the waiter had heard of it, so it has been charged.
+    for _, meter in ipairs(own) do meter.forgive(tokens, argument, tokens) end
   elseif op == CANCEL then
     if not line then return end
     if line.cancel(argument, tokens) then forecast = nil else forecast = extras.forecast end
