@@ -78,12 +78,12 @@ impl Answer {
         )
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn open() -> Self {
         Self::new(State::Open, Standing::default())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(state: State, standing: Standing) -> Self {
         Self {
             state,
@@ -93,7 +93,7 @@ impl Answer {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_refusal(&self) -> bool {
         !matches!(self.state, State::Open | State::Granted | State::Waived)
     }

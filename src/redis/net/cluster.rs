@@ -6,6 +6,7 @@
 //! A proxy may pass `CLUSTER SLOTS` on, though the nodes behind it are out of reach. So all goes to
 //! the server of the URL until that redirects a command, or another node has answered for it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ahash::AHashMap;
@@ -49,8 +50,8 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// The last slot of each range, in order, and its primary.
-    primaries: Vec<(u16, Address)>,
+    /// The primary of each range, by its last slot.
+    primaries: BTreeMap<u16, Address>,
     /// Under TLS, the names that nodes announce. Their certificates are for those.
     hostnames: AHashMap<Address, String>,
     links: AHashMap<Address, Arc<Link>>,
@@ -169,8 +170,7 @@ impl State {
 impl Shared {
     fn primary_of(&self, key: &[u8]) -> Address {
         let (slot, state) = (slot_of(key), self.state.lock());
-        let index = state.primaries.partition_point(|range| range.0 < slot);
-        match state.primaries.get(index) {
+        match state.primaries.range(slot..).next() {
             Some((_, primary)) if self.members.are_used.load(Relaxed) => primary.clone(),
             _ => Address::of(&self.server),
         }
@@ -240,7 +240,6 @@ impl Shared {
             .iter()
             .map(|range| (*range.slots.end(), reach(&range.nodes[0])));
         state.primaries = primaries.collect();
-        state.primaries.sort();
         let of_url = Address::of(&self.server);
         let is_needed =
             |address: &Address| *address == of_url || known.binary_search(address).is_ok();

@@ -11,18 +11,26 @@ use tokio::sync::oneshot;
 
 use crate::sync::{Arc, RwLock};
 
-/// Dropping the sender ends the task that watches the value's runtime.
-type Values<T> = RwLock<AHashMap<Id, (Arc<T>, oneshot::Sender<()>)>>;
+type Values<T> = RwLock<AHashMap<Id, Entry<T>>>;
+
+struct Entry<T> {
+    value: Arc<T>,
+    /// Dropping it ends the task that watches the value's runtime.
+    _alive: oneshot::Sender<()>,
+}
 
 pub(crate) struct PerRuntime<T>(Arc<Values<T>>);
 
 /// Removes a runtime's value when that runtime shuts down, and so drops its tasks.
-struct Watch<T>(Weak<Values<T>>, Id);
+struct Watch<T> {
+    values: Weak<Values<T>>,
+    runtime: Id,
+}
 
 impl<T> Drop for Watch<T> {
     fn drop(&mut self) {
-        if let Some(values) = self.0.upgrade() {
-            let removed = values.write().remove(&self.1);
+        if let Some(values) = self.values.upgrade() {
+            let removed = values.write().remove(&self.runtime);
             drop(removed);
         }
     }
@@ -36,17 +44,26 @@ impl<T: Send + Sync + 'static> PerRuntime<T> {
     /// The current runtime's value, which `make` gives the first time.
     pub(crate) fn get(&self, make: impl FnOnce() -> T) -> Arc<T> {
         let runtime = Handle::current();
-        if let Some((value, _)) = self.0.read().get(&runtime.id()) {
+        if let Some(Entry { value, .. }) = self.0.read().get(&runtime.id()) {
             return value.clone();
         }
         let (value, (alive, dropped)) = (Arc::new(make()), oneshot::channel());
         let mut values = self.0.write();
-        if let Some((value, _)) = values.get(&runtime.id()) {
+        if let Some(Entry { value, .. }) = values.get(&runtime.id()) {
             return value.clone();
         }
-        values.insert(runtime.id(), (value.clone(), alive));
+        values.insert(
+            runtime.id(),
+            Entry {
+                value: value.clone(),
+                _alive: alive,
+            },
+        );
         drop(values);
-        let watch = Watch(Arc::downgrade(&self.0), runtime.id());
+        let watch = Watch {
+            values: Arc::downgrade(&self.0),
+            runtime: runtime.id(),
+        };
         runtime.spawn(async move {
             let _watch = watch;
             let _ = dropped.await;
