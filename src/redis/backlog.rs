@@ -2,7 +2,7 @@
 //!
 //! A *delivery* is a call that must arrive, such as a settlement. It goes from the `background`
 //! thread, and is tried again for as long as it has certainly not run. A *straggler* is a call on a
-//! caller's runtime that was posted, or whose caller has gone; it may end in a delivery.
+//! caller's runtime whose caller has timed out or gone; it may end in a delivery.
 
 use std::cell::Cell;
 use std::pin::Pin;
@@ -36,9 +36,11 @@ pub(super) struct Backlog {
     /// Whether the connection is the user's. It ends with the user's runtime, so deliveries gain
     /// nothing from another thread, and that runtime must not wait for them.
     stays_on_runtime: bool,
+    /// The runtime on which the limiter was built, if it stays on one.
+    home: Option<Handle>,
     timeout: Duration,
     deliveries: Arc<Tally>,
-    pub(super) stragglers: Tally,
+    stragglers: Tally,
     /// The newest delivery for each key's name.
     newest: Mutex<AHashMap<Box<[u8]>, Newest>>,
     /// Whether `newest` has any. It is written under that lock, and a thread sees its own write.
@@ -86,6 +88,7 @@ impl Backlog {
         Ok(Self {
             background: background::runtime()?,
             stays_on_runtime,
+            home: Handle::try_current().ok().filter(|_| stays_on_runtime),
             timeout,
             deliveries: Arc::default(),
             stragglers: Tally::default(),
@@ -99,7 +102,7 @@ impl Backlog {
     /// The runtime for work that no caller waits for.
     fn runtime(&self) -> Handle {
         let current = Handle::try_current().ok().filter(|_| self.stays_on_runtime);
-        current.unwrap_or_else(|| self.background.clone())
+        current.unwrap_or_else(|| self.home.as_ref().unwrap_or(&self.background).clone())
     }
 
     /// Makes `attempt` until it succeeds or may have run. Later calls on the key called `name`
@@ -138,7 +141,7 @@ impl Backlog {
     }
 
     /// Reports a correction that Redis may never get.
-    pub(super) fn lose(&self, error: Error) {
+    fn lose(&self, error: Error) {
         let cause = error.to_string();
         tracing::warn!(target: "penstock::redis", cause, "a settlement or a refund may be lost");
         *self.lost.lock() = Some(error);

@@ -6,11 +6,9 @@
 //! Every reply is read, even after its caller has timed out or gone, and a grant that reaches no
 //! caller is given back.
 
-use std::mem::take;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
@@ -22,7 +20,7 @@ use super::request::{Answer, Op, Request, Verdict};
 use super::script::{Batch, MAX_BATCH};
 use super::undo::undo;
 use crate::model::error::{Error, ErrorKind};
-use crate::sync::{Arc, AtomicBool, Mutex, Relaxed};
+use crate::sync::Arc;
 
 /// For what is given back or settled: there is no more of that than there were grants.
 const NO_LIMIT: usize = usize::MAX;
@@ -33,11 +31,6 @@ pub(super) struct Batcher {
     pub(super) backlog: Arc<Backlog>,
     max_pending: usize,
     lanes: PerRuntime<Lanes>,
-    /// Calls that nobody waits for. Whichever runtime calls next sends them, since the one that
-    /// left them may never run again.
-    outbox: Mutex<Vec<Call>>,
-    /// Whether the outbox has any. It is written under the outbox's lock.
-    has_posted: AtomicBool,
 }
 
 pub(super) struct Reply {
@@ -52,7 +45,6 @@ pub(super) struct Place(Option<Box<Booking>>);
 struct Booking {
     batcher: Arc<Batcher>,
     cancel: Request,
-    runtime: Handle,
 }
 
 impl Place {
@@ -64,7 +56,7 @@ impl Place {
 impl Drop for Place {
     fn drop(&mut self) {
         if let Some(booking) = self.0.take() {
-            booking.batcher.post(booking.cancel, Some(booking.runtime));
+            booking.batcher.deliver(booking.cancel);
         }
     }
 }
@@ -120,8 +112,6 @@ impl Batcher {
             backlog: Arc::new(backlog),
             max_pending,
             lanes: PerRuntime::new(),
-            outbox: Mutex::default(),
-            has_posted: AtomicBool::new(false),
         })
     }
 
@@ -212,7 +202,8 @@ impl Batcher {
             .await
     }
 
-    /// Has a request sent that must arrive, whatever becomes of this runtime.
+    /// Has a request sent that must arrive, whatever becomes of this runtime. The key's next
+    /// calls come after it.
     pub(super) fn deliver(self: &Arc<Self>, request: Request) {
         let (batcher, name) = (self.clone(), request.name.clone());
         drop(self.backlog.deliver(Some(name), move || {
@@ -221,41 +212,12 @@ impl Batcher {
         }));
     }
 
-    /// Has a request sent that nobody waits for, ahead of this caller's next call and on the same
-    /// connection. Outside any runtime, `otherwise` is the one to send it from.
-    pub(super) fn post(self: &Arc<Self>, request: Request, otherwise: Option<Handle>) {
-        let caller = Caller::Nobody(self.backlog.stragglers.ticket());
-        let mut outbox = self.outbox.lock();
-        outbox.push(Call { request, caller });
-        self.has_posted.store(true, Relaxed);
-        drop(outbox);
-        if let Some(runtime) = Handle::try_current().ok().or(otherwise) {
-            let batcher = self.clone();
-            runtime.spawn(async move { drop(batcher.lanes()) });
-        }
-    }
-
-    /// Waits for all that was posted or delivered, and for the replies that came too late.
-    pub(super) async fn flush(self: &Arc<Self>) -> Result<(), Error> {
-        self.lanes();
-        self.backlog.flush().await
-    }
-
-    /// The current runtime's lanes, with whatever was in the outbox put in them.
-    fn lanes(self: &Arc<Self>) -> Arc<Lanes> {
-        let lanes = self.lanes.get(|| {
+    /// The current runtime's lanes.
+    fn lanes(&self) -> Arc<Lanes> {
+        self.lanes.get(|| {
             self.backlog.hold_exit();
             Lanes::new(self.endpoint.link())
-        });
-        if self.has_posted.load(Relaxed) {
-            // Held throughout, so that no later call gets ahead of these.
-            let mut outbox = self.outbox.lock();
-            for call in take(&mut *outbox) {
-                self.enqueue(&lanes, call, NO_LIMIT);
-            }
-            self.has_posted.store(false, Relaxed);
-        }
-        lanes
+        })
     }
 
     /// How many calls a long job makes at once, which leaves room for decisions.
@@ -280,7 +242,6 @@ impl Batcher {
             Place(Some(Box::new(Booking {
                 batcher: self.clone(),
                 cancel: Request::new(request.name, request.plan, Op::Cancel(cost, answer.detail)),
-                runtime: Handle::current(),
             })))
         });
         Reply { answer, place }
@@ -298,8 +259,7 @@ impl Batcher {
         request: Request,
         most: usize,
     ) -> Awaited<'_> {
-        let (sender, reply) = oneshot::channel();
-        let caller = Caller::Waiting(sender);
+        let (caller, reply) = oneshot::channel();
         self.enqueue(lanes, Call { request, caller }, most);
         Awaited {
             batcher: self,
@@ -310,7 +270,7 @@ impl Batcher {
     fn enqueue(self: &Arc<Self>, lanes: &Arc<Lanes>, call: Call, most: usize) {
         match lanes.join(call, most) {
             Joined::Waits => {}
-            Joined::Refused(call) => self.fail(call, self.overloaded().into()),
+            Joined::Refused(call) => _ = call.caller.send(Err(self.overloaded().into())),
             Joined::Filled(lane) => {
                 let (batcher, lanes) = (self.clone(), lanes.clone());
                 // It takes the oldest calls when it runs, so that no task sends later ones first.
@@ -334,7 +294,7 @@ impl Batcher {
             in_flight,
         }: Departure,
     ) {
-        calls.retain(|call| !matches!(&call.caller, Caller::Waiting(it) if it.is_closed()));
+        calls.retain(|call| !call.caller.is_closed());
         if calls.is_empty() {
             return;
         }
@@ -382,14 +342,6 @@ impl Batcher {
         let running = self.backlog.finish_anyway(running, Trip::hand_out);
         self.exchange.until(deadline, &link, &name, running).await
     }
-
-    fn fail(self: &Arc<Self>, Call { request, caller }: Call, failed: TripError) {
-        match caller {
-            Caller::Waiting(sender) => _ = sender.send(Err(failed)),
-            Caller::Nobody(_) if failed.can_retry => self.deliver(request),
-            Caller::Nobody(_) => self.backlog.lose(failed.error),
-        }
-    }
 }
 
 impl Trip {
@@ -408,7 +360,7 @@ impl Trip {
         let Ok(Some(answers)) = result else {
             for (request, caller) in requests.zip(callers) {
                 match &result {
-                    Err(failed) => batcher.fail(Call { request, caller }, failed.clone()),
+                    Err(failed) => _ = caller.send(Err(failed.clone())),
                     Ok(_) => batcher.enqueue(&lanes, Call { request, caller }, NO_LIMIT),
                 }
             }
@@ -420,8 +372,8 @@ impl Trip {
         for (request, answer) in requests.zip(answers) {
             let answered = Ok(Answered { request, answer });
             let unread = match callers.next() {
-                Some(Caller::Waiting(sender)) => sender.send(answered).err(),
-                _ => Some(answered),
+                Some(caller) => caller.send(answered).err(),
+                None => Some(answered),
             };
             if let Some(Ok(Answered { request, answer })) = unread {
                 batcher.give_back(&request, answer);

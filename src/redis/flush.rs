@@ -26,7 +26,7 @@ impl RedisLimiter {
         for request in self.leases.iter().flat_map(|leases| leases.end_all()) {
             batcher.deliver(request);
         }
-        let flushed = batcher.flush().await;
+        let flushed = batcher.backlog.flush().await;
         self.client.denials.forget_all();
         flushed
     }

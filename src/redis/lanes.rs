@@ -13,7 +13,6 @@ use super::exchange::TripError;
 use super::net::Link;
 use super::request::{Answer, Request};
 use super::script::MAX_BATCH;
-use super::tally::Ticket;
 use crate::sync::{Arc, Mutex};
 
 /// A key's name, or nothing for the lane that all keys share.
@@ -24,11 +23,7 @@ pub(super) struct Call {
     pub(super) caller: Caller,
 }
 
-pub(super) enum Caller {
-    Waiting(oneshot::Sender<Result<Answered, TripError>>),
-    /// The call was posted, and only `flush` waits for it.
-    Nobody(#[expect(dead_code, reason = "it counts until it is dropped")] Ticket),
-}
+pub(super) type Caller = oneshot::Sender<Result<Answered, TripError>>;
 
 pub(super) struct Answered {
     pub(super) request: Request,

@@ -270,7 +270,7 @@ impl RedisLimiter {
         plans.set_common(plans.compile(quota)?);
         self.client.denials.forget_all();
         for request in self.leases.iter().flat_map(|leases| leases.end_all()) {
-            self.client.batcher.post(request, None);
+            self.client.batcher.deliver(request);
         }
         Ok(())
     }

@@ -80,6 +80,7 @@ async fn a_permit_takes_one_round_trip_and_its_place_is_free_at_once() {
     assert_eq!(limiter.in_flight("a").await, Ok(0));
     let before = server.scripts();
     let mut permits = take_all().await;
+    assert!(decided(limiter.try_acquire("a").await).is_none());
     assert_eq!(server.scripts() - before, 40);
     for _ in 0..5 {
         assert!(decided(limiter.try_acquire("a").await).is_none());

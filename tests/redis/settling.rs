@@ -14,7 +14,7 @@ use crate::layer::status;
 use crate::runtimes::runtime;
 use crate::server::{Server, cluster};
 use crate::suite::quota;
-use crate::{builder, eventually, failure, seconds};
+use crate::{builder, denial, eventually, failure, seconds};
 
 const MONTH: &str = "1000000/3650day fixed";
 const DEADLINE: Duration = Duration::from_millis(250);
@@ -247,4 +247,28 @@ async fn a_plan_is_settled_under_its_own_quota() {
     server.run("FLUSHALL");
     grant.settle(500_001).unwrap();
     assert_eq!(limiter.available("global").await, Ok(500_000));
+}
+
+#[test]
+fn a_runtime_that_ends_gives_up_the_places_of_its_waiters() {
+    let server = Server::start();
+    let limiter = builder("1/day").url(&server.url()).unwrap();
+    let days_to_wait = async || {
+        let denied = denial(limiter.acquire_within("a", 1, seconds(1)).await);
+        denied.retry_after().unwrap().as_secs().div_ceil(86_400)
+    };
+    runtime().block_on(async {
+        limiter.try_acquire("a", 1).await.unwrap();
+        let waiter = limiter.clone();
+        tokio::spawn(async move { waiter.acquire("a", 1).await });
+        tokio::task::yield_now().await;
+        // These follow the booking on its connection.
+        for _ in 0..3 {
+            limiter.available("a").await.unwrap();
+        }
+        assert_eq!(days_to_wait().await, 2);
+    });
+    let observer = builder("1/day").url(&server.url()).unwrap();
+    let denied = denial(runtime().block_on(observer.try_acquire("a", 1)));
+    assert!(denied.retry_after().unwrap() <= seconds(86_400));
 }

@@ -85,6 +85,16 @@ impl Holder {
         max: u32,
     ) -> Result<Option<RedisPermit>, Error> {
         let name = self.name(key)?;
+        // A flood on one server stays there.
+        if self
+            .state
+            .lock()
+            .held
+            .get(&name)
+            .is_some_and(|held| held.len() >= max as usize)
+        {
+            return Ok(None);
+        }
         let (number, returned) = self.state.lock().start_taking(&name);
         let changes = Changes {
             returned,

@@ -110,7 +110,7 @@ impl RedisInFlightLimiter {
     /// Waits until Redis has back every permit that was dropped, as [`RedisLimiter::flush`] waits
     /// for settlements. A runtime that ends does so too.
     pub async fn flush(&self) -> Result<(), Error> {
-        self.holder.batcher.flush().await
+        self.holder.batcher.backlog.flush().await
     }
 }
 

@@ -198,7 +198,7 @@ impl Leases {
     fn step<T>(&self, lease: &Lease, step: impl FnOnce(&mut Policy, &Stock) -> T) -> T {
         let (result, returns) = lease.step(&self.client, step);
         for request in returns {
-            self.client.batcher.post(request, None);
+            self.client.batcher.deliver(request);
             self.client.denials.forget(&lease.key);
         }
         result
