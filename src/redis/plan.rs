@@ -27,10 +27,15 @@ pub(super) struct Plan {
     /// `None` for a quota that comes with each call.
     since: Option<Instant>,
     /// The limits that have a state in Redis, which one that allows nothing does not.
-    metered: Vec<(Limit, Option<Calendar>)>,
+    metered: Vec<Metered>,
     /// How far the server's clock was last seen to be ahead of ours, in microseconds, wrapping.
     server_lead: AtomicU64,
     pub(super) long_values: Arc<LongValues>,
+}
+
+struct Metered {
+    limit: Limit,
+    calendar: Option<Calendar>,
 }
 
 /// Which of a calendar's windows a call takes along. By default, a few around the present.
@@ -60,13 +65,18 @@ impl Plan {
         quota.validate()?;
         let limits = quota.limits().iter().filter(|limit| limit.count() > 0);
         limits.clone().try_for_each(check)?;
-        let metered: Vec<_> = limits.map(|limit| (*limit, limit.calendar())).collect();
-        let has_calendar = metered.iter().any(|limit| limit.1.is_some());
+        let metered: Vec<_> = limits
+            .map(|&limit| Metered {
+                limit,
+                calendar: limit.calendar(),
+            })
+            .collect();
+        let has_calendar = metered.iter().any(|it| it.calendar.is_some());
         let mut head = String::from(if has_calendar { "pk2" } else { "pk1" });
         head.extend(
             metered
                 .iter()
-                .map(|limit| format!(" {}", stored_text(&limit.0))),
+                .map(|it| format!(" {}", stored_text(&it.limit))),
         );
         if since.is_none() {
             head += &format!(" q{}", hex(quota.to_string().as_bytes()));
@@ -88,11 +98,11 @@ impl Plan {
 
     /// Whether a denial can start a block.
     pub(super) fn blocks(&self) -> bool {
-        self.metered.iter().any(|limit| limit.0.block().is_some())
+        self.metered.iter().any(|it| it.limit.block().is_some())
     }
 
     pub(super) fn has_log(&self) -> bool {
-        self.metered.iter().any(|limit| limit.0.kind() == Kind::Log)
+        self.metered.iter().any(|it| it.limit.kind() == Kind::Log)
     }
 
     /// The first limit that `cost` can never fit.
@@ -159,7 +169,7 @@ impl Plan {
         let queue = self.quota.queue_size().map_or(-1.0, |size| size as f64);
         // The shortcut takes these, and leaves alone a quota that has zeros here.
         let bucket = match &self.metered[..] {
-            [(lone, _)] if lone.family() == Kind::Bucket && !self.blocks() => {
+            [Metered { limit: lone, .. }] if lone.family() == Kind::Bucket && !self.blocks() => {
                 [lone.count(), lone.period_nanos() / 1_000, lone.burst()]
             }
             _ => [0; 3],
@@ -170,7 +180,7 @@ impl Plan {
         push_numbers(&mut bytes, bucket);
         bytes.extend(self.head.as_bytes());
         if self.blocks() || self.head.starts_with("pk2") {
-            for (limit, calendar) in &self.metered {
+            for Metered { limit, calendar } in &self.metered {
                 push_numbers(&mut bytes, [limit.block_nanos().div_ceil(1_000)]);
                 match calendar {
                     Some(calendar) => self.push_windows(&mut bytes, *calendar, reach),

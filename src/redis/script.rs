@@ -50,6 +50,12 @@ pub(super) struct Batch<'a> {
     pub(super) all_or_nothing: bool,
 }
 
+/// An argument after the runs, to which they refer by number.
+enum Argument<'a> {
+    QuotaOf(&'a Request),
+    Receipt(&'a [u8]),
+}
+
 impl Batch<'_> {
     pub(super) fn command(self, by: By) -> Cmd {
         static SCRIPT: OnceLock<Script> = OnceLock::new();
@@ -67,17 +73,16 @@ impl Batch<'_> {
 
         let mut runs = Vec::with_capacity(1 + 23 * requests.len());
         runs.push(self.kind());
-        // The arguments after the runs. Each is a request's receipt, or else its quota.
-        let mut others: Vec<(&Request, Option<&[u8]>)> = Vec::new();
+        let mut others = Vec::new();
         for (key, same_key) in (1..).zip(keys()) {
             command.arg(&*same_key[0].name);
             for group in same_key.chunk_by(Request::groups_with) {
                 let first = &group[0];
                 let known = others
                     .iter()
-                    .position(|it| it.1.is_none() && it.0.has_quota_of(first));
+                    .position(|it| matches!(it, Argument::QuotaOf(it) if it.has_quota_of(first)));
                 let quota = known.unwrap_or_else(|| {
-                    others.push((first, None));
+                    others.push(Argument::QuotaOf(first));
                     others.len() - 1
                 });
                 // If any of them moves the key to their quota, it is there for all.
@@ -92,7 +97,7 @@ impl Batch<'_> {
                     } = run[0].op.on_wire();
                     if let Op::RefundGrant(_, receipt) | Op::Absorb(receipt) = &run[0].op {
                         argument = others.len() as u64 + 2;
-                        others.push((first, Some(receipt)));
+                        others.push(Argument::Receipt(receipt));
                     }
                     left -= run.len();
                     runs.extend([key, quota as u8 + 2, code, run.len() as u8]);
@@ -105,10 +110,12 @@ impl Batch<'_> {
         command.arg(runs);
 
         let now = Instant::now();
-        for (request, receipt) in others {
-            match receipt {
-                Some(receipt) => command.arg(receipt),
-                None => command.arg(request.plan.argument(request.reach, now)),
+        for argument in others {
+            match argument {
+                Argument::Receipt(receipt) => command.arg(receipt),
+                Argument::QuotaOf(request) => {
+                    command.arg(request.plan.argument(request.reach, now))
+                }
             };
         }
         command

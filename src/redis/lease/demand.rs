@@ -4,13 +4,13 @@
 //! off that count, and takes the counter over at zero, so the busier key keeps it. Counts that are
 //! lost in a race only make a lease start later.
 
+use super::policy::{Asked, MILLISECOND};
 use crate::sync::{AtomicU64, Relaxed};
 
 const COUNTERS: usize = 1 << 15;
 /// A key is busy when it has this many calls within the window.
 const BUSY_CALLS: u64 = 8;
 const WINDOW_MILLIS: u32 = 1_000;
-const MILLISECOND: u64 = 1_000_000;
 
 /// Each counter is the time of its first call in milliseconds (32 bits), 24 bits of its key's hash,
 /// and the count (8 bits).
@@ -21,8 +21,8 @@ impl Demand {
         Self((0..COUNTERS).map(|_| AtomicU64::new(0)).collect())
     }
 
-    /// Counts a call. If that makes its key busy, gives the calls and the nanoseconds they took.
-    pub(super) fn count(&self, hash: u64, now: u64) -> Option<(u64, u64)> {
+    /// Counts a call of `cost`. If that makes its key busy, gives about what its calls have asked for.
+    pub(super) fn count(&self, hash: u64, cost: u64, now: u64) -> Option<Asked> {
         let counter = &self.0[hash as usize % COUNTERS];
         let (word, millis, tag) = (
             counter.load(Relaxed),
@@ -40,6 +40,9 @@ impl Demand {
             0
         };
         counter.store(next, Relaxed);
-        (next == 0).then_some((BUSY_CALLS, u64::from(age) * MILLISECOND))
+        (next == 0).then(|| Asked {
+            tokens: cost.saturating_mul(BUSY_CALLS),
+            since: now.saturating_sub(u64::from(age) * MILLISECOND),
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use super::policy::Policy;
 use crate::local::stock::Stock;
+use crate::model::decision::{Granted, Span};
 use crate::redis::client::Client;
 use crate::redis::plan::Plan;
 use crate::redis::request::{Op, OtherQuota, Request, receipt};
@@ -34,14 +35,14 @@ impl Lease {
         }
     }
 
-    /// The tokens remaining and the time to fill, after a grant that `left` so many in the stock.
-    #[inline(always)]
-    pub(super) fn outlook(&self, cost: u64, left: u64) -> (u64, u64) {
+    /// What a grant reports that `left` so many tokens in the stock.
+    #[inline]
+    pub(super) fn granted(&self, cost: u64, left: u64) -> Granted {
         let remaining = self.beside_stock.load(Relaxed).saturating_add(left);
-        (
-            remaining.min(self.burst.saturating_sub(cost)),
-            self.to_fill.load(Relaxed),
-        )
+        Granted {
+            remaining: remaining.min(self.burst.saturating_sub(cost)),
+            reset: Span::from_nanos(self.to_fill.load(Relaxed)),
+        }
     }
 
     /// Runs a step of the policy, and gives the requests that return what it no longer needs.
@@ -52,9 +53,9 @@ impl Lease {
     ) -> (T, Vec<Request>) {
         let mut policy = self.policy.lock();
         let result = step(&mut policy, &self.stock);
-        let (beside_stock, to_fill) = policy.outlook();
-        self.beside_stock.store(beside_stock, Relaxed);
-        self.to_fill.store(to_fill, Relaxed);
+        let outlook = policy.outlook();
+        self.beside_stock.store(outlook.remaining, Relaxed);
+        self.to_fill.store(outlook.reset.nanos(), Relaxed);
         let unused = policy.unused.drain(..).filter(|drawn| drawn.tokens > 0);
         let returns = unused.map(|drawn| {
             let op = Op::RefundGrant(drawn.tokens, receipt(drawn.cost, &drawn.standing, &[]));

@@ -9,7 +9,7 @@
 //! Times are nanoseconds on the limiter's clock.
 
 use crate::local::stock::{self, Stock};
-use crate::model::decision::{Denied, Span};
+use crate::model::decision::{Denied, Granted, Span};
 use crate::model::quota::{Kind, Limit};
 use crate::model::standing::Standing;
 use crate::redis::plan::Plan;
@@ -18,6 +18,7 @@ use crate::redis::request::aged;
 pub(super) const MILLISECOND: u64 = 1_000_000;
 /// Drawn tokens are granted for this long, counted from before the draw was sent. With the time
 /// between sweeps, it makes the second within which a change on Redis reaches every server.
+/// `LEASE_TIME` in `lua/decide.lua` must outlast that second.
 const HOLD: u64 = 900 * MILLISECOND;
 /// A draw is sized to last this long, so that it is spent in time even after waiting as the spare.
 const SPAN: u64 = 400 * MILLISECOND;
@@ -55,6 +56,20 @@ pub(super) struct Delivery {
     pub(super) standing: Standing,
 }
 
+/// The tokens that calls have asked for since a time.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Asked {
+    pub(super) tokens: u64,
+    pub(super) since: u64,
+}
+
+/// A limit that has run low, and the time until which that is believed.
+#[derive(Clone, Copy)]
+struct Low {
+    limit: usize,
+    until: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Policy {
     burst: u64,
@@ -65,8 +80,9 @@ pub(super) struct Policy {
     spare: Option<Drawn>,
     /// Tokens to give back, which the caller collects after each step.
     pub(super) unused: Vec<Drawn>,
-    /// The tokens asked for since a time, and the last cost. The past fades by halving both.
-    demand: (u64, u64),
+    /// The past fades by halving both its tokens and its time.
+    demand: Asked,
+    /// That of the last call.
     cost: u64,
     last_draw: u64,
     /// No draw starts before this. While one is under way, it is that one's deadline.
@@ -76,19 +92,17 @@ pub(super) struct Policy {
     received: u64,
     round_trip: u64,
     delivered: u64,
-    /// The limit that is low, and the time until which that is believed.
-    low: Option<(usize, u64)>,
+    low: Option<Low>,
     pause: u64,
     ended: bool,
 }
 
 impl Policy {
-    /// For a key that was asked for `demand` tokens in the time `elapsed` up to `now`.
-    pub(super) fn new(plan: &Plan, burst: u64, (demand, elapsed): (u64, u64), now: u64) -> Self {
+    pub(super) fn new(plan: &Plan, burst: u64, demand: Asked, now: u64) -> Self {
         Self {
             burst,
             may_deny: !plan.blocks(),
-            demand: (demand, now.saturating_sub(elapsed)),
+            demand,
             last_draw: now,
             ..Self::default()
         }
@@ -99,7 +113,7 @@ impl Policy {
         if stock.take(cost, now).is_some() {
             return true;
         }
-        (self.demand.0, self.cost) = (self.demand.0.saturating_add(cost), cost);
+        (self.demand.tokens, self.cost) = (self.demand.tokens.saturating_add(cost), cost);
         self.expire(stock, now);
         let Some(mut spare) = self.spare.take() else {
             return false;
@@ -126,8 +140,8 @@ impl Policy {
     pub(super) fn deny(&mut self, stock: &Stock, cost: u64, now: u64) -> Option<Denied> {
         let low = self
             .low
-            .filter(|low| now < low.1 && cost <= self.delivered.max(1));
-        let Some((limit, until)) = low else {
+            .filter(|low| now < low.until && cost <= self.delivered.max(1));
+        let Some(Low { limit, until }) = low else {
             let left = self.unload(stock);
             self.unused.extend(left);
             return None;
@@ -143,7 +157,7 @@ impl Policy {
             return None;
         }
         self.count_demand(stock.held());
-        let (mut demand, mut elapsed) = (self.demand.0, now.saturating_sub(self.demand.1));
+        let (mut demand, mut elapsed) = (self.demand.tokens, now.saturating_sub(self.demand.since));
         let wanted = stock::wanted(demand, elapsed, SPAN, self.burst);
         while elapsed > SPAN {
             (demand, elapsed) = (demand.div_ceil(2), elapsed / 2);
@@ -151,9 +165,12 @@ impl Policy {
         if wanted < self.cost.saturating_mul(LEAST_DRAW_CALLS) {
             return None;
         }
-        self.demand = (demand, now - elapsed);
+        self.demand = Asked {
+            tokens: demand,
+            since: now - elapsed,
+        };
         (self.last_draw, self.next_draw) = (now, now + timeout + RETRY_PAUSE);
-        if let Some((_, until)) = self.low.as_mut().filter(|low| now < low.1) {
+        if let Some(Low { until, .. }) = self.low.as_mut().filter(|low| now < low.until) {
             *until = (*until).max(now + 4 * self.round_trip + 5 * MILLISECOND);
         }
         Some(wanted)
@@ -189,7 +206,7 @@ impl Policy {
         }
         if let Some(limit) = self.low_limit() {
             let until = now + 2 * self.pause + 4 * self.round_trip + 10 * MILLISECOND;
-            (self.low, self.next_draw) = (Some((limit, until)), now + self.pause);
+            (self.low, self.next_draw) = (Some(Low { limit, until }), now + self.pause);
         }
     }
 
@@ -255,13 +272,13 @@ impl Policy {
     }
 
     /// The tokens beside the stock, here and in Redis, and the time to fill: as of the last draw.
-    pub(super) fn outlook(&self) -> (u64, u64) {
+    pub(super) fn outlook(&self) -> Granted {
         let spare = self.spare.as_ref().map_or(0, |spare| spare.tokens);
         let to_fill = self.seen.iter().map(|limit| limit.full.nanos()).max();
-        (
-            self.seen.remaining().saturating_add(spare),
-            to_fill.unwrap_or(0),
-        )
+        Granted {
+            remaining: self.seen.remaining().saturating_add(spare),
+            reset: Span::from_nanos(to_fill.unwrap_or(0)),
+        }
     }
 
     /// How the bucket stood at the last draw, with what is held here, after a call of `cost`.
@@ -313,7 +330,7 @@ impl Policy {
     /// Counts what calls have taken from the stock, which has `left` now.
     fn count_demand(&mut self, left: u64) {
         if let Some(current) = &mut self.current {
-            self.demand.0 = self.demand.0.saturating_add(current.tokens - left);
+            self.demand.tokens = self.demand.tokens.saturating_add(current.tokens - left);
             current.tokens = left;
         }
     }

@@ -13,7 +13,7 @@ use super::entry::Lease;
 use super::policy::{Delivery, MILLISECOND, Policy, leasable_burst};
 use crate::clock::{Clock, Timeline};
 use crate::local::stock::{BALANCE_SHARE, Stock};
-use crate::model::decision::{Denied, Granted, Span};
+use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
 use crate::model::standing::Standing;
 use crate::redis::client::Client;
@@ -46,8 +46,15 @@ pub(crate) struct Leases {
     hasher: RandomState,
     shards: [CachePadded<Shard>; SHARDS],
     demand: Demand,
-    /// The number of the task that sweeps, and when it last did; `None` while there is none.
-    sweeper: Mutex<(u64, Option<u64>)>,
+    sweeper: Mutex<Sweeper>,
+}
+
+#[derive(Default)]
+struct Sweeper {
+    /// The number of the task that sweeps. An earlier one stops when it sees another here.
+    task: u64,
+    /// When it last did; `None` while there is none.
+    swept: Option<u64>,
 }
 
 impl Leases {
@@ -82,7 +89,7 @@ impl Leases {
     }
 
     /// Grants from the key's stock, if that has the tokens and the query needs no levels.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&self, query: &Query<'_>) -> Option<Granted> {
         let (Query { key, cost, .. }, now) = (*query, self.time.now());
         let (hash, shard) = self.locate(key);
@@ -91,7 +98,7 @@ impl Leases {
                 lease.table == self.number && query.goes_by(&lease.plan) && *lease.key == *key;
             let left = (is_ours && !query.levels && query.may_use_lease())
                 .then(|| lease.stock.take(cost, now))??;
-            Some(lease.outlook(cost, left))
+            Some(lease.granted(cost, left))
         };
         let taken = RECENT.try_with(|recent| {
             let recent = &mut recent.try_borrow_mut().ok()?[hash as usize % RECENT_LEASES];
@@ -101,7 +108,7 @@ impl Leases {
             let lease = shard.read().get(&hash)?.clone();
             take_from(recent.insert(lease))
         });
-        taken.ok()?.map(granted)
+        taken.ok()?
     }
 
     /// Decides a query on the key's lease if that can be done, and starts a lease or a draw if one
@@ -141,7 +148,7 @@ impl Leases {
             self.keep_sweeping(&runtime, now);
             runtime.spawn(self.clone().draw(lease.clone(), wanted));
         }
-        Some(decided?.map_or_else(|| Ok(granted(lease.outlook(cost, lease.stock.held()))), Err))
+        Some(decided?.map_or_else(|| Ok(lease.granted(cost, lease.stock.held())), Err))
     }
 
     /// The key's lease under the query's quota. A key gets one once it is busy.
@@ -156,7 +163,7 @@ impl Leases {
             None => {}
         }
         let (hash, shard) = self.locate(key);
-        let (calls, elapsed) = self.demand.count(hash, now)?;
+        let asked = self.demand.count(hash, cost, now)?;
         let runtime = Handle::try_current().ok()?;
         let mut leases = shard.write();
         // Under the shard's lock, so that a change of quota either shows here or finds this lease.
@@ -170,7 +177,7 @@ impl Leases {
         if !query.goes_by(&plan) || leases.len() >= SHARD_LEASES || leases.contains_key(&hash) {
             return None;
         }
-        let policy = Policy::new(&plan, burst, (calls * cost, elapsed), now);
+        let policy = Policy::new(&plan, burst, asked, now);
         let lease = Arc::new(Lease::new(self.number, key, plan, burst, policy));
         leases.insert(hash, lease.clone());
         drop(leases);
@@ -231,9 +238,15 @@ impl Leases {
     /// Starts a task that sweeps, unless one is doing so. Its runtime may have stopped running.
     fn keep_sweeping(self: &Arc<Self>, runtime: &Handle, now: u64) {
         let mut sweeper = self.sweeper.lock();
-        if sweeper.1.is_none_or(|swept| now > swept + 5 * SWEEP_PAUSE) {
-            *sweeper = (sweeper.0 + 1, Some(now));
-            let (leases, number) = (Arc::downgrade(self), sweeper.0);
+        if sweeper
+            .swept
+            .is_none_or(|swept| now > swept + 5 * SWEEP_PAUSE)
+        {
+            *sweeper = Sweeper {
+                task: sweeper.task + 1,
+                swept: Some(now),
+            };
+            let (leases, number) = (Arc::downgrade(self), sweeper.task);
             drop(sweeper);
             runtime.spawn(Self::sweep_while_needed(leases, number));
         }
@@ -260,18 +273,12 @@ impl Leases {
             }
         }
         let mut sweeper = self.sweeper.lock();
-        if sweeper.0 == number {
+        if sweeper.task == number {
             let is_needed = self.shards.iter().any(|shard| !shard.read().is_empty());
-            sweeper.1 = is_needed.then_some(now);
+            sweeper.swept = is_needed.then_some(now);
         }
-        sweeper.0 == number && sweeper.1.is_some()
+        sweeper.task == number && sweeper.swept.is_some()
     }
-}
-
-#[inline(always)]
-fn granted((remaining, to_fill): (u64, u64)) -> Granted {
-    let reset = Span::from_nanos(to_fill);
-    Granted { remaining, reset }
 }
 
 impl Drop for Leases {

@@ -11,6 +11,10 @@
 --                           credits up to `tokens` of what a grant still costs, which was made at
 --                           `time` and left it lacking `lack` tokens and `to_fill` from full
 --   lack()                  what is missing from the burst; a token bucket's has a fraction
+--
+-- It takes from:
+--   numbers  muldiv, refill, time_to_gain
+--   reader   read_pair
 
 -- The token bucket. With a grid it is the stepped bucket and the fixed window.
 local function bucket(count, period, burst, locate, start_of)

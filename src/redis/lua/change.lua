@@ -2,6 +2,10 @@
 --
 -- One thing differs here. Servers can go on using the old quota, so what the key is granted is also
 -- charged to the counts that it keeps. A kept count is a meter with the time `keep` of its expiry.
+--
+-- It takes from:
+--   numbers  EXACT, muldiv, time_to_gain
+--   meter    max_debt, set_balance, are_full, sort_by
 
 local MAX_KEPT = 8
 
@@ -85,13 +89,14 @@ local function refill_time(meter) return time_to_gain(meter.burst, 0, meter.coun
 
 -- Those of the `meters` that are kept beside the `own` limits, each with its expiry.
 local function counts_to_keep(meters, own, at)
-  local kept, refill = {}, 0
-  for _, new in ipairs(own) do refill = max(refill, refill_time(new)) end
+  local kept, longest_refill = {}, 0
+  for _, new in ipairs(own) do longest_refill = max(longest_refill, refill_time(new)) end
   for _, meter in ipairs(meters) do
     local is_shown = false
     for _, new in ipairs(own) do is_shown = is_shown or is_like(new, meter) and new.lack() >= meter.lack() end
     if not is_shown then
-      meter.keep = meter.keep or min(at + max(refill, refill_time(meter), meter.wait(meter.burst)), EXACT - 1)
+      local lasts = not meter.keep and max(longest_refill, refill_time(meter), meter.wait(meter.burst))
+      meter.keep = meter.keep or min(at + lasts, EXACT - 1)
       kept[#kept + 1] = meter
     end
   end

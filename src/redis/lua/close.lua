@@ -4,6 +4,14 @@
 -- proportion to its length. So it gets padding before each part, which shrinks and grows as the
 -- parts do. A long list then stays where it is, and only what is around it is written. That holds
 -- when quotas take turns too: the lists keep their order, and each starts at a multiple of 16.
+--
+-- It takes from:
+--   numbers  EXACT, MAX_TOKENS
+--   batch    values, store
+--   reader   name, length, digits, read_bytes
+--   list     is_long, added_bytes, list_bytes
+--   meter    sort_by
+--   open     PADDING, BLOCK
 
 local LEAST_PADDING = 48
 

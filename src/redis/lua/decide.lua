@@ -1,7 +1,14 @@
 -- What each kind of call does to the open key.
+--
+-- It takes from:
+--   numbers  EXACT
+--   batch    LEVEL, TAKE, now
+--   meter    spare_meters, max_debt, debit_within, set_balance
+--   line     new_line
 
 local BOOK, BOOK_DESPITE_LEASES, REBOOK, TAKE_LEAVING, TAKE_UP_TO, DRAW = 1, 2, 3, 4, 5, 6
-local CHARGE, REFUND, REFUND_GRANT, ABSORB, CANCEL, RESET, START_BLOCK, UNBLOCK, SET_BALANCE = 7, 8, 9, 10, 11, 12, 13, 14, 15
+local CHARGE, REFUND, REFUND_GRANT, ABSORB, CANCEL = 7, 8, 9, 10, 11
+local RESET, START_BLOCK, UNBLOCK, SET_BALANCE = 12, 13, 14, 15
 local QUEUE_FULL, TOO_LONG, DEBT_LIMIT = -1, -2, -3
 -- A lease gives back what it has not spent within this time of a draw; see `lease/policy.rs`.
 local LEASE_TIME = 1.1e6

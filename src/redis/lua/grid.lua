@@ -1,5 +1,8 @@
 -- Where a limit's windows start. A grid is two functions: `locate(time)` gives the number, start and
 -- end of the window that a time is in, and `start_of(number)` gives a window's start.
+--
+-- It takes from:
+--   batch  now
 
 local function even_grid(period, phase)
   return function(time)

@@ -2,6 +2,12 @@
 --
 -- Nothing is taken for a booking until its time, so to cancel is only to mark it as a gap. Those
 -- behind it have their times already; the gap goes to the next caller who fits it.
+--
+-- It takes from:
+--   batch   now
+--   reader  length, read_pair
+--   list    new_list, copy_list, pair_at, pairs_between, push, drop_first, keep_first, rank
+--   marks   new_marks
 
 -- A line up to this long is played through again after a change. A longer one never is.
 local SHORT_LINE = 64

@@ -2,6 +2,9 @@
 --
 -- It has `size` pairs. The first `stored` of them stay where they are in the open key's value, from
 -- `pos` on. The others were added since: they are in `added`, after `skipped` pairs that are gone.
+--
+-- It takes from:
+--   reader  read_bytes, view
 
 -- A list with more pairs than this is changed in place, and not written whole.
 local LONG_LIST = 256

@@ -1,6 +1,11 @@
 -- The sliding window log. Its entries are pairs of an expiry and a running total, oldest first, and
 -- never hold more than the count. Debt takes over each entry's tokens for another period as they
 -- expire.
+--
+-- It takes from:
+--   numbers  EXACT
+--   reader   read_number, read_pair
+--   list     new_list, copy_list, pair_at, push, drop_first, keep_first, rank
 
 -- No call rewrites more entries than this. Beyond it, neighbours are joined under the later expiry.
 local MAX_REWRITTEN = 256

@@ -1,4 +1,15 @@
 -- Decides the groups of runs that the shortcut left.
+--
+-- It takes from:
+--   numbers  EXACT, TEN_YEARS
+--   batch    RUN, RUN_BYTES, QUOTA, ANSWER, runs, batch_kind, run_count, now, reply, values, emptied,
+--            store
+--   reader   name, text, lengths, met_long_value, start_reading
+--   grid     off_calendar
+--   meter    LIMIT, new_meter
+--   open     open
+--   close    close, store_long
+--   decide   BOOK, REBOOK, CHARGE, own, at, extras, changed, longest, outlook, decide, list_levels
 
 local FOREIGN, OFF_CALENDAR, OTHER_PLAN = -4, -5, -6
 -- A group's mode is 1 if it must store nothing, plus one of these for a key under another quota. By

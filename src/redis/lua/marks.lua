@@ -1,4 +1,7 @@
 -- A line's marks, a letter for each booking. They are read and changed a chunk at a time.
+--
+-- It takes from:
+--   reader  read_bytes
 
 local CHUNK = 1024
 

@@ -1,4 +1,12 @@
 -- Making meters from the limits in a value's head, and what is done to several at once.
+--
+-- It takes from:
+--   numbers  EXACT, MAX_TOKENS, TEN_YEARS, muldiv
+--   reader   read_number, read_pair
+--   grid     even_grid, calendar_grid
+--   bucket   bucket
+--   sliding  sliding
+--   log      log
 
 -- A `+` if the limit is kept for another quota; its text; and in that its kind, count, period, burst
 -- and grid. The grid is empty, or a comma and then a phase or `z` and the name of a calendar.

@@ -1,4 +1,5 @@
--- The files of this folder are joined into one script, in the order that `script.rs` gives.
+-- The files of this folder are joined into one script, in the order that `script.rs` gives. Each lists
+-- what it takes from the earlier ones, apart from short names for the functions of Lua and Redis.
 --
 -- Every number is whole and under 2^52, where a double's sums, floors and remainders are exact.
 -- Times are microseconds since 1970. A script defines its functions anew on every run, so those

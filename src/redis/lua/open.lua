@@ -8,6 +8,14 @@
 --   extras.forecast    the own meters as they will stand at `.time`, with the whole line served
 --   extras.changed     whether opening did work that is worth storing
 -- `at` is ahead of the clock only if that stepped back; time then stands still.
+--
+-- It takes from:
+--   numbers  EXACT
+--   batch    now
+--   reader   text, length, read_number, read_pair
+--   meter    LIMIT, new_meter, spare_meters, max_debt, debit_within, are_full
+--   change   change
+--   line     new_line
 
 -- No limit has a burst of 0. These two pass for kept limits, so that any reader of format 1 skips
 -- the padding and keeps the block. A block that has ended serves as padding of an odd size.

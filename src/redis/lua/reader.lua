@@ -1,4 +1,8 @@
 -- Reading the open key's value. Of a long one, only the pages that a call looks at are fetched.
+--
+-- It takes from:
+--   numbers  EXACT
+--   batch    values
 
 local min, max, floor, find, concat = math.min, math.max, math.floor, string.find, table.concat
 local FIRST_READ, PAGE, LONG_VALUE = 4096, 512, 65536

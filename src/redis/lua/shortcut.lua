@@ -1,5 +1,11 @@
 -- The usual call: taking from one token bucket that no other quota, block or waiter has touched.
 -- It needs no meter, which halves its time. Every other run is left to `main.lua`.
+--
+-- It takes from:
+--   numbers  EXACT, refill, time_to_gain
+--   batch    RUN, RUN_BYTES, QUOTA, ANSWER, TAKE, runs, batch_kind, run_count, now, reply, values,
+--            store
+
 if batch_kind == 'p' then
   local known, count, period, burst, head
   -- A key's runs are adjacent, and keep their order: once one is left, so are the rest.

@@ -1,4 +1,9 @@
 -- The sliding window counter. Debt is a current count above the limit.
+--
+-- It takes from:
+--   numbers  EXACT, muldiv
+--   reader   read_pair
+
 local function sliding(count, period, locate, start_of)
   local previous, current, time, window, starts, ends
 
