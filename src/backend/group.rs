@@ -20,16 +20,16 @@ use crate::sync::Arc;
 
 /// One charge, with nothing left to choose.
 #[derive(Clone, Copy)]
-pub(crate) struct Bill<'a> {
+pub(crate) struct Debit<'a> {
     pub(crate) store: &'a Store,
     pub(crate) ask: Ask<'a>,
     /// The policy's name, if it has one.
     pub(crate) name: Option<&'a str>,
-    /// The quota of `ask`, for an [`OwnedBill`] to share.
+    /// The quota of `ask`, for an [`OwnedDebit`] to share.
     pub(crate) plan: Option<&'a Arc<Quota>>,
 }
 
-impl Bill<'_> {
+impl Debit<'_> {
     /// The quota under which `answer` was given, or would have been.
     pub(crate) fn quota(&self, answer: &Answer) -> Quota {
         match self.store.fallback() {
@@ -41,9 +41,9 @@ impl Bill<'_> {
     }
 }
 
-/// A [`Bill`] that outlives its request's head.
+/// A [`Debit`] that outlives its request's head.
 #[derive(Clone, Debug)]
-pub(crate) struct OwnedBill {
+pub(crate) struct OwnedDebit {
     store: Store,
     pub(crate) key: ClientKey,
     pub(crate) cost: u64,
@@ -54,24 +54,24 @@ pub(crate) struct OwnedBill {
     pub(crate) name: Option<Box<str>>,
 }
 
-impl From<&Bill<'_>> for OwnedBill {
-    fn from(bill: &Bill<'_>) -> Self {
+impl From<&Debit<'_>> for OwnedDebit {
+    fn from(debit: &Debit<'_>) -> Self {
         Self {
-            store: bill.store.clone(),
-            key: bill.ask.key(),
-            cost: bill.ask.cost,
-            plan: bill.plan.cloned(),
-            max_wait: bill.ask.max_wait,
-            reserve: bill.ask.reserve,
-            checks_block: bill.ask.checks_block,
-            name: bill.name.map(Box::from),
+            store: debit.store.clone(),
+            key: debit.ask.key(),
+            cost: debit.ask.cost,
+            plan: debit.plan.cloned(),
+            max_wait: debit.ask.max_wait,
+            reserve: debit.ask.reserve,
+            checks_block: debit.ask.checks_block,
+            name: debit.name.map(Box::from),
         }
     }
 }
 
-impl OwnedBill {
-    pub(crate) fn borrowed(&self) -> Bill<'_> {
-        Bill {
+impl OwnedDebit {
+    pub(crate) fn borrowed(&self) -> Debit<'_> {
+        Debit {
             store: &self.store,
             ask: Ask {
                 quota: self.plan.as_deref(),
@@ -97,79 +97,92 @@ pub(crate) enum Progress {
 
 /// Fills in each open answer that takes no time.
 #[inline(always)]
-pub(crate) fn decide_now(bills: &[Bill<'_>], answers: &mut [Answer]) -> Progress {
+pub(crate) fn decide_now(debits: &[Debit<'_>], answers: &mut [Answer]) -> Progress {
     let mut progress = Progress::Granted;
-    for (bill, answer) in bills.iter().zip(&mut *answers) {
+    for (debit, answer) in debits.iter().zip(&mut *answers) {
         // After a refusal, only those that will refuse too are asked, for the longest wait.
-        if progress == Progress::Refused && !is_short(bill) {
+        if progress == Progress::Refused && !is_short(debit) {
             continue;
         }
-        bill.store.decide_now(&bill.ask, answer);
+        debit.store.decide_now(&debit.ask, answer);
         if answer.is_refusal() {
             progress = Progress::Refused;
         } else if matches!(answer.state, State::Open) && progress == Progress::Granted {
             progress = Progress::Open;
         }
     }
-    if progress == Progress::Refused && bills.len() > 1 {
-        bills
+    if progress == Progress::Refused && debits.len() > 1 {
+        debits
             .iter()
             .zip(answers)
-            .for_each(|(bill, answer)| give_back(bill, answer));
+            .for_each(|(debit, answer)| give_back(debit, answer));
     }
     progress
 }
 
 /// Whether a look, which takes nothing, finds too few tokens.
-fn is_short(bill: &Bill<'_>) -> bool {
+fn is_short(debit: &Debit<'_>) -> bool {
     let mut look = Answer::open();
     let plain = Ask {
         reserve: 0,
-        ..bill.ask.with_cost(0)
+        ..debit.ask.with_cost(0)
     };
-    bill.store.decide_now(&plain, &mut look);
-    let needed = bill.ask.cost.saturating_add(bill.ask.reserve);
+    debit.store.decide_now(&plain, &mut look);
+    let needed = debit.ask.cost.saturating_add(debit.ask.reserve);
     look.state != State::Open && look.standing.remaining() < needed
 }
 
-fn give_back(bill: &Bill<'_>, answer: &mut Answer) {
+fn give_back(debit: &Debit<'_>, answer: &mut Answer) {
     if answer.state == State::Granted {
         let grant = std::mem::replace(answer, Answer::open());
         // Only a cost above the grant's can fail.
-        let _ = bill.store.settle(bill.ask, grant, 0);
+        let _ = debit.store.settle(debit.ask, grant, 0);
     }
 }
 
 /// Charges that take time to decide. If it is dropped before the end, it gives back what it took.
 pub(crate) struct Group {
-    bills: Vec<OwnedBill>,
+    debits: Vec<OwnedDebit>,
     answers: Vec<Answer>,
     when_down: WhenDown,
 }
 
+/// An answer for each debit. If any is a refusal, nothing is taken.
+pub(crate) struct Decided {
+    debits: Vec<OwnedDebit>,
+    pub(crate) answers: Vec<Answer>,
+}
+
+impl Decided {
+    pub(crate) fn debits(&self) -> Vec<Debit<'_>> {
+        self.debits.iter().map(OwnedDebit::borrowed).collect()
+    }
+}
+
 impl Group {
     /// Goes on from the `answers` of [`decide_now`]. `when_down` is for stores that made no choice.
-    pub(crate) fn new(bills: &[Bill<'_>], answers: &mut [Answer], when_down: WhenDown) -> Self {
+    pub(crate) fn new(debits: &[Debit<'_>], answers: &mut [Answer], when_down: WhenDown) -> Self {
         let take = |answer| std::mem::replace(answer, Answer::open());
         Self {
-            bills: bills.iter().map(OwnedBill::from).collect(),
+            debits: debits.iter().map(OwnedDebit::from).collect(),
             answers: answers.iter_mut().map(take).collect(),
             when_down,
         }
     }
 
-    /// Gives an answer for each bill. If any is a refusal, nothing is taken.
-    pub(crate) async fn decide(mut self) -> (Vec<OwnedBill>, Vec<Answer>) {
-        if let [bill] = &self.bills[..] {
-            let Bill { store, ask, .. } = bill.borrowed();
+    pub(crate) async fn decide(mut self) -> Decided {
+        if let [debit] = &self.debits[..]
+            && self.answers[0].state == State::Open
+        {
+            let Debit { store, ask, .. } = debit.borrowed();
             self.answers[0] = store.decide(ask, self.when_down).await;
         } else if !self.decide_several().await {
             self.give_back(|_| true);
         }
-        (
-            std::mem::take(&mut self.bills),
-            std::mem::take(&mut self.answers),
-        )
+        Decided {
+            debits: std::mem::take(&mut self.debits),
+            answers: std::mem::take(&mut self.answers),
+        }
     }
 
     /// Says whether all were granted. Queues are waited in one at a time, and the charges that
@@ -190,7 +203,7 @@ impl Group {
                 return !is_refused;
             };
             self.give_back(|index| !waited_for.contains(&index));
-            let Bill { store, ask, .. } = self.bills[index].borrowed();
+            let Debit { store, ask, .. } = self.debits[index].borrowed();
             let ask = ask.within(ask.max_wait.saturating_sub(waited));
             self.answers[index] = store.decide(ask, self.when_down).await;
             if self.answers[index].is_refusal() {
@@ -204,7 +217,7 @@ impl Group {
     /// Offers the open charges to the first one's back end, and says whether that took them on.
     async fn ask_together(&mut self) -> bool {
         let (mut fallbacks, mut charges, mut answers) = (Vec::new(), Vec::new(), Vec::new());
-        for (Bill { store, ask, .. }, answer) in open(&self.bills, &mut self.answers) {
+        for (Debit { store, ask, .. }, answer) in open(&self.debits, &mut self.answers) {
             let Some(fallback) = store.fallback().filter(|it| !it.health().is_silent()) else {
                 return false;
             };
@@ -253,7 +266,7 @@ impl Group {
     async fn ask_each(&mut self) {
         let when_down = self.when_down;
         let (mut calls, mut advised) = (Vec::new(), Vec::<(&Store, Advice)>::new());
-        for (Bill { store, ask, .. }, answer) in open(&self.bills, &mut self.answers) {
+        for (Debit { store, ask, .. }, answer) in open(&self.debits, &mut self.answers) {
             // A request that probes a back end does so with all its charges.
             let known = advised.iter().find(|(other, _)| other.is(store));
             let advice = known.map_or_else(|| store.advice(), |&(_, advice)| advice);
@@ -274,22 +287,25 @@ impl Group {
     }
 
     fn give_back(&mut self, is_chosen: impl Fn(usize) -> bool) {
-        for (index, (bill, answer)) in self.bills.iter().zip(&mut self.answers).enumerate() {
+        for (index, (debit, answer)) in self.debits.iter().zip(&mut self.answers).enumerate() {
             if is_chosen(index) {
-                give_back(&bill.borrowed(), answer);
+                give_back(&debit.borrowed(), answer);
             }
         }
     }
 }
 
 /// The charges that have no answer yet, each as a request that will not wait.
-fn open<'a>(bills: &'a [OwnedBill], answers: &'a mut [Answer]) -> Vec<(Bill<'a>, &'a mut Answer)> {
-    let without_wait = |bill: &'a OwnedBill| {
-        let mut bill = bill.borrowed();
-        bill.ask.max_wait = Duration::ZERO;
-        bill
+fn open<'a>(
+    debits: &'a [OwnedDebit],
+    answers: &'a mut [Answer],
+) -> Vec<(Debit<'a>, &'a mut Answer)> {
+    let without_wait = |debit: &'a OwnedDebit| {
+        let mut debit = debit.borrowed();
+        debit.ask.max_wait = Duration::ZERO;
+        debit
     };
-    let all = bills.iter().map(without_wait).zip(answers);
+    let all = debits.iter().map(without_wait).zip(answers);
     all.filter(|(_, answer)| answer.state == State::Open)
         .collect()
 }

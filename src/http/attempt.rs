@@ -6,50 +6,35 @@ use super::fault::Fault;
 use super::in_flight::{InFlight, PermitAsk, RemotePermit};
 use super::settings::Settings;
 use crate::Lookup;
-use crate::backend::{Answer, Bill, Group, OwnedBill, Progress, decide_now};
+use crate::backend::{Answer, Debit, Decided, Group, Progress, decide_now};
 
 pub(super) enum Attempt {
     Granted,
     /// No tokens are taken, and the answers say why.
     Refused,
-    /// A permit was refused, so no tokens were asked for.
+    /// A permit was refused, so no tokens are taken.
     NoPermit(Fault),
     /// It takes time, in a queue or on a back end. Dropping the future takes no tokens.
     Later(Deciding),
 }
 
-/// Fails if a permit is refused.
+/// Fails, and takes no tokens, if a permit is refused.
 pub(super) type Deciding = Pin<Box<dyn Future<Output = Result<Decided, Fault>> + Send>>;
 
-/// An answer for each bill. If any is a refusal, no tokens are taken.
-pub(super) struct Decided {
-    bills: Vec<OwnedBill>,
-    pub(super) answers: Vec<Answer>,
-}
-
-impl Decided {
-    pub(super) fn bills(&self) -> Vec<Bill<'_>> {
-        self.bills.iter().map(OwnedBill::borrowed).collect()
-    }
-}
-
-/// Asks for the tokens of `bills`, and fills in their `answers` unless that takes time.
+/// Asks for the tokens of `debits`, and fills in their `answers` unless that takes time.
 #[inline(always)]
-pub(super) fn tokens(settings: &Settings, bills: &[Bill<'_>], answers: &mut [Answer]) -> Attempt {
-    match decide_now(bills, answers) {
+pub(super) fn tokens(settings: &Settings, debits: &[Debit<'_>], answers: &mut [Answer]) -> Attempt {
+    match decide_now(debits, answers) {
         Progress::Granted => Attempt::Granted,
         Progress::Refused => Attempt::Refused,
-        Progress::Open => Attempt::Later(go_on(settings, bills, answers)),
+        Progress::Open => Attempt::Later(go_on(settings, debits, answers)),
     }
 }
 
 #[inline(never)]
-fn go_on(settings: &Settings, bills: &[Bill<'_>], answers: &mut [Answer]) -> Deciding {
-    let group = Group::new(bills, answers, settings.store.usual_when_down());
-    Box::pin(async {
-        let (bills, answers) = group.decide().await;
-        Ok(Decided { bills, answers })
-    })
+fn go_on(settings: &Settings, debits: &[Debit<'_>], answers: &mut [Answer]) -> Deciding {
+    let group = Group::new(debits, answers, settings.store.usual_when_down());
+    Box::pin(async { Ok(group.decide().await) })
 }
 
 /// Like [`tokens`], after taking `permits` into `holder`.
@@ -57,7 +42,7 @@ pub(super) fn permits_and_tokens(
     settings: &Settings,
     permits: &[PermitAsk<'_>],
     holder: &InFlight,
-    bills: &[Bill<'_>],
+    debits: &[Debit<'_>],
     answers: &mut [Answer],
 ) -> Attempt {
     let (mut remote, when_down) = (Vec::new(), settings.store.usual_when_down());
@@ -71,21 +56,18 @@ pub(super) fn permits_and_tokens(
         }
     }
     if remote.is_empty() {
-        return tokens(settings, bills, answers);
+        return tokens(settings, debits, answers);
+    }
+    // A client that is known to have no tokens must not cost the back end a call for a permit.
+    if decide_now(debits, answers) == Progress::Refused {
+        return Attempt::Refused;
     }
     let (local, holder) = (settings.local_permits.clone(), holder.clone());
-    let bills: Vec<_> = bills.iter().map(OwnedBill::from).collect();
+    let group = Group::new(debits, answers, when_down);
     Attempt::Later(Box::pin(async move {
         for permit in remote {
             permit.take(&local, &holder).await?;
         }
-        let answers = vec![Answer::open(); bills.len()];
-        let mut decided = Decided { bills, answers };
-        let borrowed: Vec<_> = decided.bills.iter().map(OwnedBill::borrowed).collect();
-        if decide_now(&borrowed, &mut decided.answers) == Progress::Open {
-            let group = Group::new(&borrowed, &mut decided.answers, when_down);
-            (_, decided.answers) = group.decide().await;
-        }
-        Ok(decided)
+        Ok(group.decide().await)
     }))
 }

@@ -27,17 +27,22 @@ impl<L> Gate<L> {
     /// uses neither tower nor actix-web. If the quota has a queue, this waits for the request's turn.
     ///
     /// ```
+    /// use std::net::IpAddr;
+    ///
+    /// use bytes::Bytes;
+    /// use http::{Response, request::Parts};
     /// use penstock::http::{Gate, Verdict};
     ///
-    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), penstock::Error> {
-    /// let gate = Gate::new("1/min".parse()?)?;
-    /// let (request, ()) = http::Request::new(()).into_parts();
-    /// let peer = Some([192, 0, 2, 1].into());
-    ///
-    /// assert!(matches!(gate.check(&request, peer).await, Verdict::Admit(_)));
-    /// let Verdict::Refuse(reply) = gate.check(&request, peer).await else { unreachable!() };
-    /// assert_eq!(reply.status(), 429);
-    /// # Ok(()) }
+    /// async fn handle(gate: &Gate, request: &Parts, peer: IpAddr) -> Response<Bytes> {
+    ///     let mut admission = match gate.check(request, Some(peer)).await {
+    ///         Verdict::Admit(admission) => admission,
+    ///         Verdict::Refuse(reply) => return reply,
+    ///     };
+    ///     let (mut head, body) = Response::new(Bytes::from("hello")).into_parts();
+    ///     let headers = admission.finish(&head);
+    ///     head.headers.extend(headers);
+    ///     Response::from_parts(head, body)
+    /// }
     /// ```
     ///
     /// # Cancel safety

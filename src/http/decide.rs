@@ -17,7 +17,7 @@ use super::reply::{self, Reply};
 use super::report::{IN_FLIGHT, Refusal, Report};
 use super::settings::Settings;
 use super::shadow;
-use crate::backend::{Answer, Bill, KeyRef};
+use crate::backend::{Answer, Debit, KeyRef};
 use crate::sync::{Arc, Mutex};
 
 pub(super) enum Step {
@@ -36,13 +36,13 @@ pub(super) fn decide(
     if !settings.has_one_plain_charge() {
         return decide_charges(settings, head, admission);
     }
-    let bills = match demand::resolve(settings, head, const { &Charge::cost(1) }, 1) {
-        Ok(bill) => [bill],
+    let debits = match demand::resolve(settings, head, const { &Charge::cost(1) }, 1) {
+        Ok(debit) => [debit],
         Err(fault) => return refuse(settings, head, settings.name.as_deref(), fault),
     };
     let mut answers = [Answer::open()];
-    let attempt = attempt::tokens(settings, &bills, &mut answers);
-    conclude(settings, head, attempt, &bills, &answers, admission)
+    let attempt = attempt::tokens(settings, &debits, &mut answers);
+    conclude(settings, head, attempt, &debits, &answers, admission)
 }
 
 /// Collects a request's charges, and sorts them into those enforced and those in shadow mode.
@@ -70,9 +70,9 @@ fn decide_charges(settings: &Arc<Settings>, head: &impl Head, admission: &mut Ad
             Action::Exempt => continue,
             Action::Refuse(status) => Err(Fault::Refused(status)),
             Action::Take(cost) => {
-                demand::resolve(settings, head, charge, cost).and_then(|mut bill| {
-                    bill.ask.key.scope = shadow_scope.as_deref().or(bill.ask.key.scope);
-                    demand.add(bill, charge.max_in_flight)
+                demand::resolve(settings, head, charge, cost).and_then(|mut debit| {
+                    debit.ask.key.scope = shadow_scope.as_deref().or(debit.ask.key.scope);
+                    demand.add(debit, charge.max_in_flight)
                 })
             }
         };
@@ -86,7 +86,7 @@ fn decide_charges(settings: &Arc<Settings>, head: &impl Head, admission: &mut Ad
         Report::shadowed(settings, head).fault(settings.name_of(charge), fault);
         shadowed = Demand::default();
     }
-    let Some(first) = enforced.bills.first().or(shadowed.bills.first()) else {
+    let Some(first) = enforced.debits.first().or(shadowed.debits.first()) else {
         if shadow_fault.is_none() {
             Report::of_gate(settings, head).exempt(settings.name_of(&charges[0]));
         }
@@ -112,21 +112,21 @@ fn decide_charges(settings: &Arc<Settings>, head: &impl Head, admission: &mut Ad
 fn enforce(
     settings: &Arc<Settings>,
     head: &dyn Head,
-    Demand { bills, permits }: &Demand<'_>,
+    Demand { debits, permits }: &Demand<'_>,
     shadowed: &Demand<'_>,
     admission: &mut Admission,
 ) -> Step {
-    let mut answers: SmallVec<[_; 3]> = bills.iter().map(|_| Answer::open()).collect();
+    let mut answers: SmallVec<[_; 3]> = debits.iter().map(|_| Answer::open()).collect();
     let attempt = match &permits[..] {
-        [] => attempt::tokens(settings, bills, &mut answers),
+        [] => attempt::tokens(settings, debits, &mut answers),
         _ => {
             let holder = admission.in_flight();
-            attempt::permits_and_tokens(settings, permits, holder, bills, &mut answers)
+            attempt::permits_and_tokens(settings, permits, holder, debits, &mut answers)
         }
     };
-    let mut step = conclude(settings, head, attempt, bills, &answers, admission);
+    let mut step = conclude(settings, head, attempt, debits, &answers, admission);
     match &mut step {
-        _ if shadowed.bills.is_empty() => {}
+        _ if shadowed.debits.is_empty() => {}
         Step::Pass => shadow::decide(settings, head, shadowed, admission),
         Step::Wait(waiting) => waiting.shadowed = Some(shadowed.into()),
         Step::Refuse(_) => {}
@@ -139,19 +139,19 @@ fn conclude(
     settings: &Settings,
     head: &dyn Head,
     attempt: Attempt,
-    bills: &[Bill<'_>],
+    debits: &[Debit<'_>],
     answers: &[Answer],
     admission: &mut Admission,
 ) -> Step {
     match attempt {
         Attempt::Granted => {
             if settings.needs_standing() {
-                admit(settings, head, bills, answers, admission);
+                admit(settings, head, debits, answers, admission);
             }
             Step::Pass
         }
         Attempt::Refused => {
-            refusal(settings, head, bills, answers).map_or(Step::Pass, Step::Refuse)
+            refusal(settings, head, debits, answers).map_or(Step::Pass, Step::Refuse)
         }
         Attempt::NoPermit(fault) => refuse(settings, head, IN_FLIGHT, fault),
         Attempt::Later(deciding) => Step::Wait(Waiting::new(deciding)),
@@ -163,20 +163,20 @@ fn conclude(
 fn admit(
     settings: &Settings,
     head: &dyn Head,
-    bills: &[Bill<'_>],
+    debits: &[Debit<'_>],
     answers: &[Answer],
     admission: &mut Admission,
 ) {
-    for (bill, answer) in bills.iter().zip(answers) {
-        if bill.ask.checks_block {
+    for (debit, answer) in debits.iter().zip(answers) {
+        if debit.ask.checks_block {
             continue;
         }
-        (admission.fields).add(settings.headers, bill.name, &answer.standing, None);
+        (admission.fields).add(settings.headers, debit.name, &answer.standing, None);
         if settings.keeps_grants() {
-            admission.keep(settings, Grant::new(bill, Some(answer.clone())));
+            admission.keep(settings, Grant::new(debit, Some(answer.clone())));
         }
     }
-    Report::of_gate(settings, head).admitted(bills, answers);
+    Report::of_gate(settings, head).admitted(debits, answers);
 }
 
 /// The reply, if any of the `answers` is a refusal.
@@ -184,12 +184,12 @@ fn admit(
 fn refusal(
     settings: &Settings,
     head: &dyn Head,
-    bills: &[Bill<'_>],
+    debits: &[Debit<'_>],
     answers: &[Answer],
 ) -> Option<Reply> {
     Some(
-        match Report::of_gate(settings, head).refused(bills, answers)? {
-            Refusal::Denial(denial) => reply::to_denial(settings, &denial, bills, answers),
+        match Report::of_gate(settings, head).refused(debits, answers)? {
+            Refusal::Denial(denial) => reply::to_denial(settings, &denial, debits, answers),
             Refusal::Fault(fault) => reply::to_fault(head, fault),
         },
     )
@@ -229,11 +229,11 @@ impl Waiting {
             Ok(decided) => decided,
             Err(fault) => return Poll::Ready(refuse(settings, head, IN_FLIGHT, fault)),
         };
-        let bills = decided.bills();
-        if let Some(reply) = refusal(settings, head, &bills, &decided.answers) {
+        let debits = decided.debits();
+        if let Some(reply) = refusal(settings, head, &debits, &decided.answers) {
             return Poll::Ready(Step::Refuse(reply));
         }
-        admit(settings, head, &bills, &decided.answers, admission);
+        admit(settings, head, &debits, &decided.answers, admission);
         if let Some(shadowed) = &self.shadowed {
             shadow::decide(settings, head, &shadowed.borrowed(), admission);
         }

@@ -8,13 +8,13 @@ use super::head::Head;
 use super::in_flight::PermitAsk;
 use super::settings::Settings;
 use crate::Lookup;
-use crate::backend::{Ask, Bill, ClientKey, KeyRef, OwnedBill, Store};
+use crate::backend::{Ask, ClientKey, Debit, KeyRef, OwnedDebit, Store};
 
 /// What a request has to get, all or nothing.
 #[derive(Default)]
 pub(super) struct Demand<'a> {
     /// At most one for each bucket.
-    pub(super) bills: SmallVec<[Bill<'a>; 3]>,
+    pub(super) debits: SmallVec<[Debit<'a>; 3]>,
     /// At most one for each key.
     pub(super) permits: SmallVec<[PermitAsk<'a>; 1]>,
 }
@@ -26,7 +26,7 @@ pub(super) fn resolve<'a>(
     head: &'a impl Head,
     charge: &'a Charge,
     cost: u64,
-) -> Result<Bill<'a>, Fault> {
+) -> Result<Debit<'a>, Fault> {
     let mut key = match &charge.key {
         Some(key) => settings.keying.checked(key.borrowed())?,
         None => settings.keying.usual(head)?,
@@ -34,7 +34,7 @@ pub(super) fn resolve<'a>(
     if let scope @ Some(_) = charge.scope.as_deref() {
         key = settings.keying.checked(KeyRef { scope, ..key })?;
     }
-    Ok(Bill {
+    Ok(Debit {
         store: charge.store.as_ref().unwrap_or(&settings.store),
         ask: Ask {
             key,
@@ -53,8 +53,12 @@ pub(super) fn resolve<'a>(
 
 impl<'a> Demand<'a> {
     /// Two charges on one bucket become one, so that the wait is right for their sum.
-    pub(super) fn add(&mut self, bill: Bill<'a>, max_in_flight: Option<u32>) -> Result<(), Fault> {
-        let (store, key) = (bill.store, bill.ask.key);
+    pub(super) fn add(
+        &mut self,
+        debit: Debit<'a>,
+        max_in_flight: Option<u32>,
+    ) -> Result<(), Fault> {
+        let (store, key) = (debit.store, debit.ask.key);
         if let Some(max) = max_in_flight {
             match self.permits.iter_mut().find(|it| it.key == key) {
                 _ if max == 0 => return Err(Fault::NoneInFlight),
@@ -62,14 +66,14 @@ impl<'a> Demand<'a> {
                 None => self.permits.push(PermitAsk { store, key, max }),
             }
         }
-        match self.bills.iter_mut().find(|it| is_for(it, &bill, key)) {
-            Some(same) if same.ask.quota != bill.ask.quota => return Err(Fault::QuotasDiffer),
-            Some(Bill { ask, .. }) => {
+        match self.debits.iter_mut().find(|it| is_for(it, &debit, key)) {
+            Some(same) if same.ask.quota != debit.ask.quota => return Err(Fault::QuotasDiffer),
+            Some(Debit { ask, .. }) => {
                 // Only `unlimited` holds `u64::MAX`, so a sum that stops there never fits either.
-                ask.cost = ask.cost.saturating_add(bill.ask.cost);
-                ask.reserve = ask.reserve.max(bill.ask.reserve);
+                ask.cost = ask.cost.saturating_add(debit.ask.cost);
+                ask.reserve = ask.reserve.max(debit.ask.reserve);
             }
-            None => self.bills.push(bill),
+            None => self.debits.push(debit),
         }
         Ok(())
     }
@@ -85,10 +89,11 @@ impl<'a> Demand<'a> {
     /// at the client's plain key in front of the charges.
     pub(super) fn add_block_checks(&mut self) {
         loop {
-            let plain = |bill: &Bill<'a>| KeyRef::from(bill.ask.key.client);
-            let is_seen =
-                |bill: &Bill<'a>| (self.bills.iter()).any(|other| is_for(other, bill, plain(bill)));
-            let Some(&scoped) = self.bills.iter().find(|bill| !is_seen(bill)) else {
+            let plain = |debit: &Debit<'a>| KeyRef::from(debit.ask.key.client);
+            let is_seen = |debit: &Debit<'a>| {
+                (self.debits.iter()).any(|other| is_for(other, debit, plain(debit)))
+            };
+            let Some(&scoped) = self.debits.iter().find(|debit| !is_seen(debit)) else {
                 return;
             };
             let ask = Ask {
@@ -99,31 +104,31 @@ impl<'a> Demand<'a> {
                 checks_block: true,
                 ..scoped.ask
             };
-            let check = Bill {
+            let check = Debit {
                 ask,
                 plan: None,
                 ..scoped
             };
-            self.bills.insert(0, check);
+            self.debits.insert(0, check);
         }
     }
 
-    /// If one of several is denied, the others are given back, and that takes their receipts.
+    /// Tokens are given back if another charge or a permit is refused, and that takes their receipt.
     pub(super) fn ask_for_receipts(&mut self) {
-        if self.bills.len() > 1 {
-            (self.bills.iter_mut()).for_each(|bill| bill.ask.needs_standing = true);
+        if self.debits.len() + self.permits.len() > 1 {
+            (self.debits.iter_mut()).for_each(|debit| debit.ask.needs_standing = true);
         }
     }
 }
 
-/// Whether `bill` is for `key` in the limiter of `other`.
-fn is_for(bill: &Bill<'_>, other: &Bill<'_>, key: KeyRef<'_>) -> bool {
-    bill.ask.key == key && bill.store.is(other.store)
+/// Whether `debit` is for `key` in the limiter of `other`.
+fn is_for(debit: &Debit<'_>, other: &Debit<'_>, key: KeyRef<'_>) -> bool {
+    debit.ask.key == key && debit.store.is(other.store)
 }
 
 /// A [`Demand`] that outlives its request's head.
 pub(super) struct OwnedDemand {
-    bills: Vec<OwnedBill>,
+    debits: Vec<OwnedDebit>,
     permits: Vec<OwnedPermitAsk>,
 }
 
@@ -141,7 +146,7 @@ impl From<&Demand<'_>> for OwnedDemand {
             max: ask.max,
         };
         Self {
-            bills: demand.bills.iter().map(OwnedBill::from).collect(),
+            debits: demand.debits.iter().map(OwnedDebit::from).collect(),
             permits: demand.permits.iter().map(own).collect(),
         }
     }
@@ -155,7 +160,7 @@ impl OwnedDemand {
             max: ask.max,
         });
         Demand {
-            bills: self.bills.iter().map(OwnedBill::borrowed).collect(),
+            debits: self.debits.iter().map(OwnedDebit::borrowed).collect(),
             permits: permits.collect(),
         }
     }

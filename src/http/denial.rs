@@ -6,13 +6,13 @@ use std::time::Duration;
 use super::policy::SECOND;
 use super::request::RequestHead;
 use crate::Denied;
-use crate::backend::{Bill, ClientKey};
+use crate::backend::{ClientKey, Debit};
 
 /// A request that was denied for lack of tokens. If several of its charges were, this is the one
 /// with the longest wait.
 pub struct Denial<'a> {
     pub(super) request: RequestHead<'a>,
-    pub(super) bill: &'a Bill<'a>,
+    pub(super) debit: &'a Debit<'a>,
     pub(super) denied: Denied,
     pub(super) is_shadow: bool,
 }
@@ -25,12 +25,12 @@ impl<'a> Denial<'a> {
 
     /// The client.
     pub fn key(&self) -> ClientKey {
-        self.bill.ask.key()
+        self.debit.ask.key()
     }
 
     /// The tokens that the request would have taken.
     pub fn cost(&self) -> u64 {
-        self.bill.ask.cost
+        self.debit.ask.cost
     }
 
     /// The limiter's answer: the reason, the exact wait, and which limit it was.

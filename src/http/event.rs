@@ -8,7 +8,7 @@ use http::StatusCode;
 
 use super::request::RequestHead;
 use crate::Standing;
-use crate::backend::{Answer, Bill, ClientKey, State};
+use crate::backend::{Answer, ClientKey, Debit, State};
 
 /// What became of a charge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,7 +63,7 @@ pub struct Event<'a> {
 /// A charge, and its limiter's answer.
 #[derive(Clone, Copy)]
 pub(super) struct Decision<'a> {
-    pub(super) bill: &'a Bill<'a>,
+    pub(super) debit: &'a Debit<'a>,
     pub(super) answer: &'a Answer,
 }
 
@@ -86,7 +86,7 @@ impl<'a> Event<'a> {
         match (self.name, self.decision) {
             (Some(name), _) => name.into(),
             (None, None) => "".into(),
-            (None, Some(Decision { bill, answer })) => bill.quota(answer).to_string().into(),
+            (None, Some(Decision { debit, answer })) => debit.quota(answer).to_string().into(),
         }
     }
 
@@ -117,12 +117,12 @@ impl<'a> Event<'a> {
 
     /// The client, if a limiter was asked.
     pub fn key(&self) -> Option<ClientKey> {
-        self.decision.map(|it| it.bill.ask.key())
+        self.decision.map(|it| it.debit.ask.key())
     }
 
     /// The tokens that were asked for.
     pub fn cost(&self) -> u64 {
-        self.decision.map_or(0, |it| it.bill.ask.cost)
+        self.decision.map_or(0, |it| it.debit.ask.cost)
     }
 
     /// How the client's bucket stands after the decision, if a limiter was asked.

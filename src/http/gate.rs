@@ -96,6 +96,16 @@ impl<L> Gate<L> {
     }
 
     /// Sets how many leading bits of an IPv6 address make one client: 1 to 128, and 56 by default.
+    ///
+    /// Some IPv6 addresses stand for an IPv4 client:
+    ///
+    /// | Address | Counted as | Matches a trusted IPv4 range |
+    /// |---|---|---|
+    /// | IPv4-mapped, `::ffff:192.0.2.1` | that IPv4 address | yes |
+    /// | NAT64 (`64:ff9b::/96`), 6to4, Teredo, `::192.0.2.1`, `::ffff:0:192.0.2.1` | the IPv4 address inside | no |
+    /// | a site's own NAT64 (`64:ff9b:1::/48`) | the whole address | no |
+    ///
+    /// A translator on a prefix of your own network cannot be recognised. Behind one, use 128.
     pub fn ipv6_prefix(self, bits: u8) -> Result<Self, Error> {
         let prefix = Ipv6Prefix::new(bits)?;
         Ok(self.set(|settings| settings.keying.ipv6_prefix = prefix))
@@ -217,7 +227,8 @@ impl<L> Gate<L> {
     /// Adds a hook that sees every decision, for metrics.
     ///
     /// It is called once for each charge of an admitted request, once for each charge that refuses
-    /// a request, and once for an exempt request. It runs on the request's task, so keep it short.
+    /// a request, and once for an exempt request. A refusal by a limit in flight has the policy
+    /// `in-flight`. The hook runs on the request's task, so keep it short.
     pub fn on_decision(self, hook: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
         self.set(|settings| settings.on_decision.push(Arc::new(hook)))
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::Standing;
-use crate::backend::{Answer, Bill, ClientKey, Failure, OwnedBill};
+use crate::backend::{Answer, ClientKey, Debit, Failure, OwnedDebit};
 use crate::sync::{Arc, Mutex};
 
 /// The charges that a request has paid, in the order given. With
@@ -48,7 +48,7 @@ impl<'a> IntoIterator for &'a Grants {
 
 /// One charge that a request has paid. Its clones are the same grant, and may outlive the request.
 #[derive(Clone)]
-pub struct Grant(Arc<(OwnedBill, Mutex<Settlement>)>);
+pub struct Grant(Arc<(OwnedDebit, Mutex<Settlement>)>);
 
 /// The limiter is corrected when both are known. In shadow mode, the answer may come second.
 #[derive(Default)]
@@ -58,10 +58,10 @@ struct Settlement {
 }
 
 impl Grant {
-    pub(super) fn new(bill: &Bill<'_>, answer: Option<Answer>) -> Self {
+    pub(super) fn new(debit: &Debit<'_>, answer: Option<Answer>) -> Self {
         let real_cost = None;
         Self(Arc::new((
-            bill.into(),
+            debit.into(),
             Mutex::new(Settlement { answer, real_cost }),
         )))
     }
@@ -115,7 +115,7 @@ impl Grant {
             return Ok(());
         };
         drop(settlement);
-        let Bill { store, ask, .. } = self.0.0.borrowed();
+        let Debit { store, ask, .. } = self.0.0.borrowed();
         store.settle(ask, answer, cost)
     }
 }

@@ -13,7 +13,16 @@ use crate::{Error, ErrorKind};
 /// The proxies in front of a server, and the header in which they name the client.
 ///
 /// The header is read from the right, for as long as whoever wrote the entry is trusted. If the
-/// entries run out, or one holds no address, the last address reached is the client's.
+/// entries run out, or one holds no address, the last address reached is the client's. All its
+/// lines are one list, and ports and zones are dropped. With `10.0.0.0/8` trusted:
+///
+/// | Peer | `X-Forwarded-For` | Client |
+/// |---|---|---|
+/// | `198.51.100.9` | anything | `198.51.100.9` |
+/// | `10.0.0.1` | `192.0.2.1, 203.0.113.7:4711, 10.0.0.2` | `203.0.113.7` |
+/// | `10.0.0.1` | `203.0.113.7,` | `203.0.113.7`: empty entries are ignored |
+/// | `10.0.0.1` | `192.0.2.1, unknown, 10.0.0.2` | `10.0.0.2` |
+/// | `10.0.0.1` | missing | `10.0.0.1` |
 ///
 /// ```
 /// use penstock::http::TrustedProxies;

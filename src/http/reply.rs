@@ -12,7 +12,7 @@ use super::policy::Policy;
 use super::settings::Settings;
 use super::text::{Text, number, printable};
 use crate::Reason;
-use crate::backend::{Answer, Bill};
+use crate::backend::{Answer, Debit};
 
 const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
 const NO_STORE: HeaderValue = HeaderValue::from_static("no-store");
@@ -23,15 +23,15 @@ const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-m
 /// Boxed, so that the futures of admitted requests need no room for one.
 pub(super) type Reply = Box<Response<Bytes>>;
 
-/// The headers and the body list each of the `bills` whose answer is a denial.
+/// The headers and the body list each of the `debits` whose answer is a denial.
 pub(super) fn to_denial(
     settings: &Settings,
     denial: &Denial<'_>,
-    bills: &[Bill<'_>],
+    debits: &[Debit<'_>],
     answers: &[Answer],
 ) -> Reply {
     let (grpc_type, seconds) = (grpc_type(denial.request.head), denial.retry_after_secs());
-    let denied = bills
+    let denied = debits
         .iter()
         .zip(answers)
         .filter(|(_, answer)| answer.denial().is_some());
@@ -64,23 +64,23 @@ pub(super) fn to_denial(
             .insert(RETRY_AFTER, printable(number(seconds)));
     }
     let mut fields = Fields::None;
-    for (bill, answer) in denied {
-        let cost = needed(bill);
+    for (debit, answer) in denied {
+        let cost = needed(debit);
         let retry = seconds.map(|seconds| Retry { cost, seconds });
-        fields.add(settings.headers, bill.name, &answer.standing, retry);
+        fields.add(settings.headers, debit.name, &answer.standing, retry);
     }
     fields.write(reply.headers_mut());
     Box::new(reply)
 }
 
 /// The tokens that each limit must hold for a charge to pass.
-fn needed(bill: &Bill<'_>) -> u64 {
-    bill.ask.cost.saturating_add(bill.ask.reserve)
+fn needed(debit: &Debit<'_>) -> u64 {
+    debit.ask.cost.saturating_add(debit.ask.reserve)
 }
 
 fn problem<'a>(
     detail: &str,
-    denied: impl Iterator<Item = (&'a Bill<'a>, &'a Answer)>,
+    denied: impl Iterator<Item = (&'a Debit<'a>, &'a Answer)>,
     seconds: Option<u64>,
 ) -> Bytes {
     let mut json = Text(Vec::with_capacity(256));
@@ -88,11 +88,11 @@ fn problem<'a>(
     json.push(r#""title":"Too Many Requests","status":429,"detail":""#);
     json.push(detail).push(r#"","violated-policies":["#);
     let mut separator = "";
-    for (bill, answer) in denied {
+    for (debit, answer) in denied {
         let longest = answer.denial().map(|denied| denied.limit_index());
-        Policy::with(bill.name, &answer.standing, |policy| {
+        Policy::with(debit.name, &answer.standing, |policy| {
             for (index, (name, limit)) in policy.names.iter().zip(&answer.standing).enumerate() {
-                if limit.remaining() < needed(bill) || Some(index) == longest {
+                if limit.remaining() < needed(debit) || Some(index) == longest {
                     json.push(separator).push(name);
                     separator = ",";
                 }

@@ -9,7 +9,7 @@ use super::head::Head;
 use super::request::RequestHead;
 use super::settings::Settings;
 use crate::Denied;
-use crate::backend::{Answer, Bill, State};
+use crate::backend::{Answer, Debit, State};
 
 /// The policy under which a refused permit is reported.
 pub(super) const IN_FLIGHT: Option<&str> = Some("in-flight");
@@ -48,11 +48,11 @@ impl<'a> Report<'a> {
 
     /// Reports each charge of a request that was admitted.
     #[inline]
-    pub(super) fn admitted(self, bills: &[Bill<'_>], answers: &[Answer]) {
+    pub(super) fn admitted(self, debits: &[Debit<'_>], answers: &[Answer]) {
         if !self.settings.on_decision.is_empty() {
-            for (bill, answer) in bills.iter().zip(answers) {
-                if !bill.ask.checks_block {
-                    self.tell(bill.name, Some(Decision { bill, answer }), None);
+            for (debit, answer) in debits.iter().zip(answers) {
+                if !debit.ask.checks_block {
+                    self.tell(debit.name, Some(Decision { debit, answer }), None);
                 }
             }
         }
@@ -74,9 +74,13 @@ impl<'a> Report<'a> {
     /// Reports each charge that was refused, and gives the one to tell the client of: the denial
     /// with the longest wait, or else a fault. `None` if none was refused.
     #[inline]
-    pub(super) fn refused(self, bills: &'a [Bill<'a>], answers: &[Answer]) -> Option<Refusal<'a>> {
+    pub(super) fn refused(
+        self,
+        debits: &'a [Debit<'a>],
+        answers: &[Answer],
+    ) -> Option<Refusal<'a>> {
         let (mut longest, mut fault) = (None::<Denial<'a>>, None);
-        for (bill, answer) in bills.iter().zip(answers) {
+        for (debit, answer) in debits.iter().zip(answers) {
             let status = match answer.state {
                 State::Open | State::Granted | State::Waived => continue,
                 State::Unavailable => fault.insert(Fault::BackendDown).status(),
@@ -90,7 +94,7 @@ impl<'a> Report<'a> {
                     {
                         longest = Some(Denial {
                             request: self.request,
-                            bill,
+                            debit,
                             denied,
                             is_shadow: self.is_shadow,
                         });
@@ -98,7 +102,7 @@ impl<'a> Report<'a> {
                     StatusCode::TOO_MANY_REQUESTS
                 }
             };
-            self.tell(bill.name, Some(Decision { bill, answer }), Some(status));
+            self.tell(debit.name, Some(Decision { debit, answer }), Some(status));
         }
         let Some(denial) = longest else {
             return fault.map(Refusal::Fault);
@@ -129,7 +133,7 @@ impl<'a> Report<'a> {
 fn log(denial: &Denial<'_>) {
     tracing::debug!(
         target: "penstock::http",
-        layer = denial.bill.name,
+        layer = denial.debit.name,
         client = %denial.key(),
         method = %denial.request.method(),
         path = ?denial.request.uri().path(),

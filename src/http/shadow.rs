@@ -12,7 +12,7 @@ use super::head::{Head, WithPeer};
 use super::in_flight::InFlight;
 use super::report::{IN_FLIGHT, Report};
 use super::settings::Settings;
-use crate::backend::{Answer, Bill};
+use crate::backend::{Answer, Debit};
 use crate::sync::Arc;
 
 /// What the request has been given before its shadowed charges are decided.
@@ -27,32 +27,32 @@ struct Advance {
 pub(super) fn decide(
     settings: &Arc<Settings>,
     head: &dyn Head,
-    Demand { bills, permits }: &Demand<'_>,
+    Demand { debits, permits }: &Demand<'_>,
     admission: &mut Admission,
 ) {
-    let is_kept = |bill: &&Bill<'_>| settings.keeps_grants() && !bill.ask.checks_block;
+    let is_kept = |debit: &&Debit<'_>| settings.keeps_grants() && !debit.ask.checks_block;
     let advance = Advance {
-        grants: (bills
+        grants: (debits
             .iter()
             .filter(is_kept)
-            .map(|bill| Grant::new(bill, None)))
+            .map(|debit| Grant::new(debit, None)))
         .collect(),
         in_flight: (!permits.is_empty()).then(InFlight::default),
     };
     for grant in &advance.grants {
         admission.keep(settings, grant.clone());
     }
-    let mut answers: SmallVec<[_; 2]> = bills.iter().map(|_| Answer::open()).collect();
+    let mut answers: SmallVec<[_; 2]> = debits.iter().map(|_| Answer::open()).collect();
     let attempt = match &advance.in_flight {
-        None => attempt::tokens(settings, bills, &mut answers),
+        None => attempt::tokens(settings, debits, &mut answers),
         Some(holder) => {
             admission.in_flight().keep(holder.clone());
-            attempt::permits_and_tokens(settings, permits, holder, bills, &mut answers)
+            attempt::permits_and_tokens(settings, permits, holder, debits, &mut answers)
         }
     };
     let report = Report::shadowed(settings, head);
     let deciding = match attempt {
-        Attempt::Granted | Attempt::Refused => return advance.conclude(report, bills, &answers),
+        Attempt::Granted | Attempt::Refused => return advance.conclude(report, debits, &answers),
         Attempt::NoPermit(fault) => return advance.refuse_permit(report, fault),
         Attempt::Later(deciding) => deciding,
     };
@@ -63,7 +63,7 @@ pub(super) fn decide(
         let decided = deciding.await;
         let report = Report::shadowed(&settings, &head);
         match decided {
-            Ok(decided) => advance.conclude(report, &decided.bills(), &decided.answers),
+            Ok(decided) => advance.conclude(report, &decided.debits(), &decided.answers),
             Err(fault) => advance.refuse_permit(report, fault),
         }
     };
@@ -74,13 +74,13 @@ pub(super) fn decide(
 }
 
 impl Advance {
-    fn conclude(self, report: Report<'_>, bills: &[Bill<'_>], answers: &[Answer]) {
-        let charged = (bills.iter().zip(answers)).filter(|(bill, _)| !bill.ask.checks_block);
+    fn conclude(self, report: Report<'_>, debits: &[Debit<'_>], answers: &[Answer]) {
+        let charged = (debits.iter().zip(answers)).filter(|(debit, _)| !debit.ask.checks_block);
         for (grant, (_, answer)) in self.grants.iter().zip(charged) {
             grant.decided(answer.clone());
         }
-        match report.refused(bills, answers) {
-            None => report.admitted(bills, answers),
+        match report.refused(debits, answers) {
+            None => report.admitted(debits, answers),
             Some(_) => self.end(),
         }
     }

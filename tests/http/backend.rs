@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use penstock::backend::{Answer, Ask, Backend, BackendPermit, Failure, Pending};
-use penstock::http::{Charge, ClientKey, Gate, RequestHead, Store, Verdict, WhenDown};
+use penstock::http::{Charge, ClientKey, Gate, Headers, RequestHead, Store, Verdict, WhenDown};
 use penstock::{LimitStanding, Quota, Reason, Receipt, Standing};
 
 use crate::frameworks::Framework;
@@ -248,6 +248,18 @@ async fn a_silent_back_end_is_asked_once_a_second_until_it_answers() {
     }
     tickets.database().failure = None;
     assert_eq!([(); 3].map(|()| admits_at_once(&gate)), [Some(true); 3]);
+}
+
+#[tokio::test]
+async fn tokens_from_memory_go_back_if_a_back_end_refuses_the_permit() {
+    let (request, ()) = http::Request::new(()).into_parts();
+    let (tickets, local) = (Tickets::default(), layer("2/day").limiter().clone());
+    let charge = Charge::cost(1).limiter(local.clone());
+    let gate = gate_on(&tickets).global().max_in_flight(1).unwrap();
+    let gate = (gate.headers(Headers::None)).per_request(move |_| charge.clone());
+    let _first = gate.check(&request, None).await;
+    assert_eq!(admits_at_once(&gate), Some(false));
+    assert_eq!(local.available(&ClientKey::GLOBAL), 1);
 }
 
 #[tokio::test(start_paused = true)]

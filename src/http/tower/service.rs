@@ -33,6 +33,9 @@ impl<S, L> Layer<S> for Gate<L> {
 ///
 /// A refusal is a response, so the error type is the inner service's. That service must be `Clone`,
 /// since a request that waits takes a clone along.
+///
+/// The response's body is a [`ResponseBody`], which `Router::layer`, hyper and tonic take as it is.
+/// To wrap a whole router for `axum::serve`, map the response with `IntoResponse::into_response`.
 #[derive(Clone, Debug)]
 pub struct RateLimit<S> {
     inner: S,
