@@ -1,13 +1,14 @@
-//! The HTTP layer beside tower_governor, and the gateway under wrk.
+//! The HTTP layer beside tower_governor, the gateway under wrk, and a client of the gateway.
 //!
 //! ```sh
-//! cargo bench -p penstock-bench-http -- [layer] [router] [wrk] [flood]
+//! cargo bench -p penstock-bench-http -- [layer] [router] [wrk] [flood] [provider]
 //! ```
 
 #[path = "../harness/mod.rs"]
 mod harness;
 #[path = "../../tests/http/process.rs"]
 mod process;
+mod provider;
 
 use std::convert::Infallible;
 use std::future::ready;
@@ -36,7 +37,6 @@ use tower_governor::key_extractor::SmartIpKeyExtractor;
 const CLIENTS: u32 = 1_000;
 /// Requests are built outside the timing, few enough at a time to stay in the cache.
 const BATCH: u32 = 50;
-const VARIED: &str = "RateLimit headers, no two replies alike";
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -44,8 +44,6 @@ struct Case {
     headers: Headers,
     proxied: bool,
     routed: bool,
-    /// Whether each client has a debt of its own, so that no two denials are alike.
-    varied: bool,
 }
 
 fn main() {
@@ -60,6 +58,9 @@ fn main() {
     }
     if selected("flood") {
         flood();
+    }
+    if selected("provider") {
+        provider::compare();
     }
 }
 
@@ -80,16 +81,13 @@ fn compare(title: &str, routed: bool) {
             ("no headers, through a proxy", Headers::None, true),
             ("X-RateLimit headers", Headers::Legacy, false),
             ("RateLimit headers", Headers::Standard, false),
-            (VARIED, Headers::Standard, false),
         ];
-        for (name, headers, proxied) in rows.into_iter().filter(|row| !admitted || row.0 != VARIED)
-        {
+        for (name, headers, proxied) in rows {
             let case = Case {
                 admitted,
                 headers,
                 proxied,
                 routed,
-                varied: name == VARIED,
             };
             // Where a table lands in memory moves the figure, so each race has new ones.
             // tower_governor's denials are slow, so those races are short.
@@ -214,12 +212,7 @@ fn ours(case: Case) -> Round<'static> {
     if case.proxied {
         layer = layer.trusted_proxies(TrustedProxies::ranges(["10.0.0.0/8"]).unwrap());
     }
-    let round = behind!(case, layer.clone());
-    for client in (0..CLIENTS).filter(|_| case.varied) {
-        let key = layer.address_key(address(client).into());
-        layer.limiter().charge(&key, client.into()).unwrap();
-    }
-    round
+    behind!(case, layer)
 }
 
 fn theirs(case: Case) -> Round<'static> {
@@ -244,18 +237,10 @@ where
 {
     let mut pass = move || {
         let (mut time, mut admitted) = (Duration::ZERO, 0);
-        let mut context = Context::from_waker(Waker::noop());
         for first in (0..CLIENTS).step_by(BATCH as usize) {
             let requests: Vec<_> = (first..first + BATCH).map(|n| case.request(n)).collect();
             let start = Instant::now();
-            for request in requests {
-                assert!(service.poll_ready(&mut context).is_ready());
-                let Poll::Ready(Ok(response)) = pin!(service.call(request)).poll(&mut context)
-                else {
-                    panic!("nothing here waits");
-                };
-                admitted += u32::from(black_box(&response).status().is_success());
-            }
+            admitted += serve(&mut service, requests);
             time += start.elapsed();
         }
         (time, admitted)
@@ -267,6 +252,23 @@ where
         assert!(passes.iter().all(|pass| pass.1 == expected));
         (passes[0].0 + passes[1].0).as_nanos() as f64 / f64::from(2 * CLIENTS)
     })
+}
+
+/// Gives the number admitted. It is a function of its own for callgrind's `--toggle-collect`.
+#[inline(never)]
+fn serve<S, B>(service: &mut S, requests: Vec<Request<Body>>) -> u32
+where
+    S: Service<Request<Body>, Response = Response<B>, Error = Infallible>,
+{
+    let (mut context, mut admitted) = (Context::from_waker(Waker::noop()), 0);
+    for request in requests {
+        assert!(service.poll_ready(&mut context).is_ready());
+        let Poll::Ready(Ok(response)) = pin!(service.call(request)).poll(&mut context) else {
+            panic!("nothing here waits");
+        };
+        admitted += u32::from(black_box(&response).status().is_success());
+    }
+    admitted
 }
 
 /// The gateway on one thread, which leaves a core to wrk.

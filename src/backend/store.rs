@@ -116,7 +116,7 @@ impl Store {
     }
 
     /// The back end, if it is a `B`.
-    #[allow(dead_code)]
+    #[cfg(all(feature = "provider", feature = "redis"))]
     pub(crate) fn backend<B: Backend>(&self) -> Option<&B> {
         (self.fallback()?.backend() as &dyn std::any::Any).downcast_ref()
     }

@@ -20,6 +20,8 @@
 //! Each client address gets the quota. Start at [`Gate`] for other keys, proxies, costs and plans.
 //! A gate is a tower layer, under the name [`RateLimitLayer`], and an actix-web middleware. Any
 //! other server calls [`Gate::check`].
+//!
+//! For the other side, calling a server that limits you, the feature `provider` adds `Provider`.
 
 #[cfg(feature = "actix")]
 pub mod actix;
@@ -42,6 +44,8 @@ mod in_flight;
 mod keying;
 mod peer;
 mod policy;
+#[cfg(feature = "provider")]
+mod provider;
 mod proxy;
 mod reply;
 mod report;
@@ -62,6 +66,8 @@ pub use grant::{Grant, Grants};
 #[doc(no_inline)]
 pub use http::{HeaderValue, StatusCode};
 pub use in_flight::InFlight;
+#[cfg(feature = "provider")]
+pub use provider::Provider;
 pub use proxy::TrustedProxies;
 pub use request::RequestHead;
 pub use tower::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};

@@ -6,6 +6,7 @@ use std::process::Command;
 fn features_stand_apart() {
     for (feature, expected) in [
         ("http", ""),
+        ("provider", "jiff sfv"),
         ("axum", "axum"),
         ("tonic", "tonic"),
         ("actix", "actix-web"),
@@ -17,7 +18,16 @@ fn features_stand_apart() {
         assert!(output.status.success(), "{output:?}");
         let crates = String::from_utf8(output.stdout).unwrap();
         let is_built = |name: &&str| crates.contains(&format!("\n{name} v"));
-        let heavy = ["actix-web", "axum", "metrics", "redis", "tonic"].into_iter();
+        let heavy = [
+            "actix-web",
+            "axum",
+            "jiff",
+            "metrics",
+            "redis",
+            "sfv",
+            "tonic",
+        ]
+        .into_iter();
         assert_eq!(
             heavy.filter(is_built).collect::<Vec<_>>().join(" "),
             expected

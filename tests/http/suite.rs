@@ -16,6 +16,7 @@ mod operators;
 mod parsers;
 mod plans;
 mod process;
+mod provider;
 mod recipes;
 mod replies;
 mod server;

@@ -26,6 +26,7 @@ mod long_values;
 mod mocks;
 mod permits;
 mod plans;
+mod provider;
 mod proxy;
 mod receipts;
 mod release;
