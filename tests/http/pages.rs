@@ -4,8 +4,4 @@
 mod pages {
     #[doc = include_str!("../../docs/http.md")]
     struct Http;
-    #[doc = include_str!("../../docs/http-charges.md")]
-    struct Charges;
-    #[doc = include_str!("../../docs/http-operations.md")]
-    struct Operations;
 }
