@@ -94,11 +94,12 @@ pub use local::claim::{Claim, Refundable, try_acquire_all};
 #[cfg(feature = "std")]
 pub use local::in_flight::{AtCapacity, InFlightLimiter, OwnedPermit, Permit};
 #[cfg(feature = "std")]
-pub use local::keyed::{KeyedLimiter, KeyedLimiterBuilder};
+pub use local::keyed::{KeyedLimiter, KeyedLimiterBuilder, KeyedView};
 pub use local::lease::Lease;
 pub use local::limiter::{Limiter, LimiterBuilder};
 #[cfg(any(feature = "tokio", feature = "async"))]
 pub use local::pace::*;
+pub use local::view::LimiterView;
 #[cfg(any(feature = "tokio", feature = "async"))]
 pub use local::wait::acquire_all;
 #[cfg(feature = "std")]

@@ -8,7 +8,13 @@ use super::answer::{Answer, Failure, State};
 use super::ask::Ask;
 use super::contract::{Backend, Pending};
 use super::key::ClientKey;
-use crate::{KeyedLimiter, Quota, Reason, Receipt};
+use crate::{KeyedLimiter, KeyedView, Quota, Reason, Receipt};
+
+/// The limiter under the plan and the reserve of `ask`.
+#[inline]
+fn view<'a>(limiter: &'a KeyedLimiter<ClientKey>, ask: &Ask<'a>) -> KeyedView<'a, ClientKey> {
+    KeyedView::new(limiter, ask.quota, (ask.reserve > 0).then_some(ask.reserve))
+}
 
 /// Fills in an open `answer` from one look-up of the key.
 ///
@@ -20,8 +26,8 @@ pub(super) fn decide_now(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>, answe
     if ask.checks_block {
         return *answer = check_block(limiter, ask);
     }
-    let (call, standing) = ((&ask.key, ask.cost, ask.quota), &mut answer.standing);
-    answer.state = match limiter.decide_reporting(call, standing, ask.needs_standing) {
+    let (view, standing) = (view(limiter, ask), &mut answer.standing);
+    answer.state = match view.decide_reporting(&ask.key, ask.cost, standing, ask.needs_standing) {
         Ok(_) => State::Granted,
         Err(denied) if denied.reason() == Reason::InvalidQuota => State::Open,
         Err(denied) => {
@@ -49,9 +55,11 @@ fn check_block(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>) -> Answer {
 
 /// Waits in the key's queue. The answer's `waited` is above zero just if it could not end at once.
 async fn wait(limiter: &KeyedLimiter<ClientKey>, ask: Ask<'_>) -> Answer {
-    let (call, mut queued) = ((&ask.key, ask.cost, ask.quota), None);
+    let (view, mut queued) = (view(limiter, &ask), None);
     let on_pending = || _ = queued.get_or_insert_with(Instant::now);
-    let (decision, standing) = limiter.wait_reporting(call, ask.max_wait, on_pending).await;
+    let (decision, standing) = view
+        .wait_reporting(&ask.key, ask.cost, ask.max_wait, on_pending)
+        .await;
     let waited = queued.map(|since: Instant| since.elapsed().max(Duration::from_nanos(1)));
     Answer::of(decision, standing).after_waiting(waited.unwrap_or_default())
 }
@@ -79,6 +87,10 @@ impl Backend for KeyedLimiter<ClientKey> {
 
     fn charge(&self, ask: Ask<'_>) -> Result<(), Failure> {
         Ok(KeyedLimiter::charge(self, &ask.key, ask.cost)?)
+    }
+
+    fn settle(&self, ask: Ask<'_>, receipt: Receipt) -> Result<(), Failure> {
+        Ok(KeyedLimiter::settle(self, &ask.key, receipt, ask.cost)?)
     }
 
     fn quota(&self, key: &ClientKey, plan: Option<&Quota>) -> Quota {

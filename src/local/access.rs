@@ -1,62 +1,54 @@
-//! One bucket, wherever it lives: a `Limiter`'s only one, or a key's. What the two limiters have in
-//! common is written on this.
+//! One bucket, wherever it lives: a `Limiter`'s only one, or a key's.
 
-use core::time::Duration;
-
-use super::account::{Mode, OpenAccount};
+use super::account::OpenAccount;
 use super::driver::Operation;
-use super::operations::{GiveBack, OnHeap, Report, Reported, Take};
+use super::operations::{OnHeap, Take};
 use crate::clock::Timeline;
-use crate::model::decision::Denied;
-use crate::model::error::Error;
-use crate::model::limits::Refund;
-use crate::model::standing::{Receipt, Standing};
-use crate::model::time::block_nanos;
+use crate::model::decision::Decision;
+use crate::model::quota::Quota;
+use crate::model::rule::{Rule, Scope};
+
+/// Whether an operation that names `plan` can run on a bucket under `rule`.
+#[inline(always)]
+pub(crate) fn suits<O: Operation>(rule: &Rule, plan: Option<&Quota>) -> bool {
+    match plan {
+        None => !O::DECIDES || rule.scope != Scope::Call,
+        Some(_) if O::SETTLES && !rule.meters().is_empty() => true,
+        Some(quota) => rule.is_for(quota) || rule.scope == Scope::Key,
+    }
+}
 
 pub(crate) trait Access {
     fn timeline(&self) -> &Timeline;
 
-    /// Applies `operation` atomically.
+    /// Applies `operation` atomically, under the plan that the caller names, if any.
     fn run<O: Operation>(&self, operation: O) -> O::Output;
+}
 
-    fn standing(&self) -> Standing {
-        let mut standing = Standing::default();
-        self.run(Report(&mut standing));
-        standing
-    }
+/// A bucket, and the plan that a caller names for it.
+pub(crate) trait Planned: Access {
+    fn plan(&self) -> Option<&Quota>;
 
-    fn take_refundable(&self, cost: u64) -> Result<Receipt, Denied> {
-        let mut standing = Standing::default();
-        self.run(Reported {
-            take: Take(cost, Mode::Try),
-            standing: &mut standing,
-            on_grant: true,
-        })?;
-        Ok(Receipt::new(cost, standing))
-    }
+    /// Applies `operation` under another plan, or with `None` under none.
+    fn run_under<O: Operation>(&self, plan: Option<&Quota>, operation: O) -> O::Output;
 
-    fn refund_grant(&self, receipt: &Receipt, tokens: u64) {
-        self.run(GiveBack(Refund::of(receipt, tokens)));
-    }
-
-    fn block(&self, duration: Duration) -> Result<(), Error> {
-        let nanos = block_nanos(duration)?;
-        self.run(OnHeap::<_, false>(|account: &mut OpenAccount<'_>| {
-            account.block(nanos)
-        }));
-        Ok(())
+    /// Decides a plain `try_acquire`, which a `Limiter`'s stripes may answer.
+    #[inline(always)]
+    fn try_take(&self, take: Take) -> Decision {
+        self.run(take)
     }
 }
 
-/// The part of [`Access`] that waiting needs, in a form that can be behind a `dyn`.
+/// What waiting needs of a bucket, in a form that can be behind a `dyn`.
 pub(crate) trait Line {
     fn time(&self) -> &Timeline;
 
-    /// Runs `work` once, on the bucket's account. A caller who `joins` the line chooses its quota.
+    /// Runs `work` once, on the bucket's account. Only a caller who `joins` the line chooses its
+    /// quota, or waiters with different plans would take turns to change it.
     fn with_account(&self, joins: bool, work: &mut dyn FnMut(&mut OpenAccount<'_>));
 }
 
-impl<A: Access> Line for A {
+impl<B: Planned> Line for B {
     fn time(&self) -> &Timeline {
         self.timeline()
     }
@@ -64,7 +56,7 @@ impl<A: Access> Line for A {
     fn with_account(&self, joins: bool, work: &mut dyn FnMut(&mut OpenAccount<'_>)) {
         match joins {
             true => self.run(OnHeap::<_, true>(work)),
-            false => self.run(OnHeap::<_, false>(work)),
+            false => self.run_under(None, OnHeap::<_, false>(work)),
         }
     }
 }

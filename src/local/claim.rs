@@ -4,14 +4,15 @@ use core::fmt;
 
 use smallvec::SmallVec;
 
-use super::access::{Access, Line};
+use super::access::{Line, Planned};
 use super::account::{Mode, OpenAccount};
 use super::driver::Operation;
-use super::operations::{GiveBack, Take};
+use super::operations::{Attempt, GiveBack, Take};
 use crate::clock::{Reading, Timeline};
 use crate::model::decision::{Decision, Denied, Granted};
 use crate::model::limits::{Limits, Refund};
 use crate::model::packed::Work;
+use crate::model::request::Request;
 use crate::model::standing::{Receipt, Standing};
 use crate::model::time::Now;
 use crate::sync::{Mutex, contain_panic};
@@ -29,7 +30,7 @@ pub trait Claim: Claimed + fmt::Debug + Send + Sync {
     /// let estimate = tokens.claim(500).refundable();
     /// try_acquire_all(&[&requests.claim(1), &estimate])?;
     /// if let Some(receipt) = estimate.into_receipt() {
-    ///     tokens.refund_grant(receipt, 380);
+    ///     tokens.settle(receipt, 120)?;
     /// }
     /// assert_eq!(tokens.available(), 8_880);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -44,7 +45,7 @@ pub trait Claim: Claimed + fmt::Debug + Send + Sync {
 
 /// The steps of taking a claim.
 pub(crate) trait Claimed {
-    fn cost(&self) -> u64;
+    fn request(&self) -> Request;
 
     fn line(&self) -> &(dyn Line + Sync);
 
@@ -60,7 +61,7 @@ pub(crate) trait Claimed {
 
 /// A claim's look or take, on a clock reading that all the claims share.
 pub(crate) struct Step<'a> {
-    take: Take,
+    attempt: Attempt,
     only_looks: bool,
     reading: &'a mut Reading,
     standing: Option<&'a mut Standing>,
@@ -71,13 +72,9 @@ impl Work for Step<'_> {
 
     #[inline(always)]
     fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output> {
-        let Take(cost, mode) = self.take;
         let decision = match self.only_looks {
-            true => match limits.check(0, cost) {
-                Err(denied) if mode.starts_block(limits.rule(), &denied) => return None,
-                verdict => verdict.map(|()| Granted::UNLIMITED),
-            },
-            false => self.take.run(limits)?,
+            true => self.attempt.check(limits)?.map(|()| Granted::UNLIMITED),
+            false => self.attempt.run(limits)?,
         };
         if let Some(standing) = &mut self.standing {
             limits.report(0, standing);
@@ -90,10 +87,10 @@ impl Operation for Step<'_> {
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output {
-        let Take(cost, mode) = self.take;
+        let Attempt { request, mode } = self.attempt;
         let decision = match self.only_looks {
-            true => account.check(cost, mode).map(|()| Granted::UNLIMITED),
-            false => account.take(cost, mode),
+            true => account.check(request, mode).map(|()| Granted::UNLIMITED),
+            false => account.take(request, mode),
         };
         if let Some(standing) = &mut self.standing {
             account.report(standing);
@@ -103,7 +100,7 @@ impl Operation for Step<'_> {
 
     #[inline(always)]
     fn writes(&self) -> bool {
-        !self.only_looks && self.take.writes()
+        !self.only_looks && self.attempt.writes()
     }
 
     #[inline(always)]
@@ -122,45 +119,54 @@ impl Operation for Step<'_> {
         true
     }
 
+    fn for_invalid_quota() -> Self::Output {
+        (Take::for_invalid_quota(), Now::default())
+    }
+
     #[inline(always)]
     fn reload((decision, Now { mono, wall }): Self::Output) -> Self::Output {
         (Take::reload(decision), Now { mono, wall })
     }
 }
 
-pub(crate) struct Cost<A>(pub(crate) A, pub(crate) u64);
+/// What a claim asks of one bucket.
+pub(crate) struct Cost<B> {
+    pub(crate) bucket: B,
+    pub(crate) request: Request,
+}
 
-impl<A: Access + Send + Sync> Claim for Cost<A> {}
+impl<B: Planned + Send + Sync> Claim for Cost<B> {}
 
-impl<A: Access + Sync> Claimed for Cost<A> {
+impl<B: Planned + Sync> Claimed for Cost<B> {
     #[inline(always)]
-    fn cost(&self) -> u64 {
-        self.1
+    fn request(&self) -> Request {
+        self.request
     }
 
     fn line(&self) -> &(dyn Line + Sync) {
-        &self.0
+        &self.bucket
     }
 
     #[inline(always)]
     fn decide(&self, step: Step<'_>) -> (Decision, Now) {
-        self.0.run(step)
+        self.bucket.run(step)
     }
 
     fn give_back(&self, date: Now) {
-        self.0.run(GiveBack(Refund {
-            tokens: self.1,
-            cost: self.1,
+        let refund = Refund {
+            tokens: self.request.cost,
+            cost: self.request.cost,
             date,
             standing: None,
-        }));
+        };
+        self.bucket.run_under(None, GiveBack(refund));
     }
 }
 
-impl<A> fmt::Debug for Cost<A> {
+impl<B> fmt::Debug for Cost<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Claim")
-            .field("cost", &self.1)
+            .field("cost", &self.request.cost)
             .finish_non_exhaustive()
     }
 }
@@ -173,15 +179,15 @@ impl<C: Claim> Refundable<C> {
     /// The receipt for the last grant of this claim, if there was one.
     pub fn into_receipt(self) -> Option<Receipt> {
         let standing = self.1.lock().take()?;
-        Some(Receipt::new(self.cost(), standing))
+        Some(Receipt::new(self.request().cost, standing))
     }
 }
 
 impl<C: Claim> Claim for Refundable<C> {}
 
 impl<C: Claim> Claimed for Refundable<C> {
-    fn cost(&self) -> u64 {
-        self.0.cost()
+    fn request(&self) -> Request {
+        self.0.request()
     }
 
     fn line(&self) -> &(dyn Line + Sync) {
@@ -191,7 +197,7 @@ impl<C: Claim> Claimed for Refundable<C> {
     fn decide(&self, step: Step<'_>) -> (Decision, Now) {
         let (mut standing, only_looks) = (Standing::default(), step.only_looks);
         let decided = self.0.decide(Step {
-            take: step.take,
+            attempt: step.attempt,
             only_looks,
             reading: step.reading,
             standing: Some(&mut standing),
@@ -248,20 +254,39 @@ pub(super) fn take_all(claims: &[&dyn Claim], mode: Mode) -> Decision {
             return Err(longest_wait(claims, mode, by_claim(index, denied)));
         }
     }
-    let (mut all, mut dates) = (Granted::UNLIMITED, SmallVec::<[Now; 4]>::new());
+    let mut all = Granted::UNLIMITED;
+    take_each(
+        claims,
+        #[inline(always)]
+        |index, claim| {
+            let (decision, date) = decide(claim, mode, false, &mut reading);
+            all = all.and(decision.map_err(|denied| by_claim(index, denied))?);
+            Ok(date)
+        },
+    )?;
+    Ok(all)
+}
+
+/// Takes each claim by `take`, which gives the grant's date. If that fails for one, or a key panics,
+/// those before it are given back.
+#[inline(always)]
+pub(super) fn take_each<E>(
+    claims: &[&dyn Claim],
+    mut take: impl FnMut(usize, &dyn Claim) -> Result<Now, E>,
+) -> Result<(), E> {
+    let mut dates = SmallVec::<[Now; 4]>::new();
     for (index, claim) in claims.iter().enumerate() {
-        let rollback = Rollback(claims, &dates);
-        let (decision, date) = decide(*claim, mode, false, &mut reading);
-        match decision {
-            Ok(granted) => all = all.and(granted),
-            Err(denied) => return Err(by_claim(index, denied)),
-        }
-        rollback.cancel();
+        let rollback = Rollback {
+            claims,
+            dates: &dates,
+        };
+        let date = take(index, *claim)?;
+        core::mem::forget(rollback);
         if index + 1 < claims.len() {
             dates.push(date);
         }
     }
-    Ok(all)
+    Ok(())
 }
 
 #[inline(always)]
@@ -272,7 +297,10 @@ fn decide(
     reading: &mut Reading,
 ) -> (Decision, Now) {
     claim.decide(Step {
-        take: Take(claim.cost(), mode),
+        attempt: Attempt {
+            request: claim.request(),
+            mode,
+        },
         only_looks,
         reading,
         standing: None,
@@ -295,21 +323,16 @@ fn longest_wait(claims: &[&dyn Claim], mode: Mode, denied: Denied) -> Denied {
         .fold(first, Denied::and)
 }
 
-/// The first claims, which were granted at these dates. Dropping it gives them back, so that a
-/// panic in a later claim's key leaves nothing taken either.
-pub(super) struct Rollback<'a>(pub(super) &'a [&'a dyn Claim], pub(super) &'a [Now]);
-
-impl Rollback<'_> {
-    #[inline(always)]
-    pub(super) fn cancel(self) {
-        core::mem::forget(self);
-    }
+/// The first claims, which were granted at these dates. Dropping it gives them back.
+struct Rollback<'a> {
+    claims: &'a [&'a dyn Claim],
+    dates: &'a [Now],
 }
 
 impl Drop for Rollback<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        give_back(self.0, self.1);
+        give_back(self.claims, self.dates);
     }
 }
 

@@ -77,7 +77,7 @@ impl<'a> Lease<'a> {
             return take(cost, Mode::Try);
         }
         // A leaky bucket would lend a whole block, as it does to a heavy call.
-        let has_block = wanted > needed && self.bucket.run(Available()) >= wanted;
+        let has_block = wanted > needed && self.bucket.run(Available(None)) >= wanted;
         let (drawn, granted) = match has_block.then(|| take(wanted, Mode::Quiet)) {
             Some(Ok(granted)) => (wanted, granted),
             _ => (needed, take(needed, Mode::Try)?),

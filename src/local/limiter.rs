@@ -1,19 +1,17 @@
 //! The limiter with one bucket.
 
-use core::borrow::Borrow;
 use core::fmt;
 use core::panic::{RefUnwindSafe, UnwindSafe};
 use core::time::Duration;
 
-use super::access::Access;
-use super::claim::{Claim, Cost};
-use super::driver::Operation;
+use super::claim::Claim;
 use super::lease::Lease;
-use super::operations::{Available, Charge, Credit, QuotaInForce, Reset, TakeUpTo};
 use super::single::Single;
-use super::unkeyed::Unkeyed;
 #[cfg(feature = "std")]
-use super::{stripes::Stripes, wait};
+use super::stripes::Stripes;
+use super::unkeyed::Unkeyed;
+use super::verbs::unplanned;
+use super::view::LimiterView;
 use crate::clock::{Clock, Timeline};
 use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
@@ -27,7 +25,8 @@ use crate::model::standing::{Receipt, Standing};
 /// | refuse what is over the limit | [`try_acquire`](Self::try_acquire) |
 /// | wait for it | `acquire` (feature `tokio`), [`acquire_blocking`](Self::acquire_blocking) |
 /// | take what there is | [`take_up_to`](Self::take_up_to) |
-/// | settle an estimate afterwards | [`refund_grant`](Self::refund_grant), [`charge`](Self::charge) |
+/// | settle an estimate afterwards | [`try_acquire_refundable`](Self::try_acquire_refundable), then [`settle`](Self::settle) |
+/// | leave tokens for urgent calls | [`background`](Self::background) |
 /// | see what is left | [`standing`](Self::standing) |
 /// | pause everyone | [`block`](Self::block) |
 ///
@@ -122,18 +121,57 @@ impl Limiter {
         }
     }
 
+    #[inline]
+    pub(super) fn view(&self) -> LimiterView<'_> {
+        LimiterView::plain(self)
+    }
+
+    /// The same limiter, with every verb under `plan` in place of its quota.
+    ///
+    /// A verb that takes or changes anything moves the bucket to the plan, and the next plain call
+    /// for tokens moves it back. Each move carries the balance over as [`set_quota`](Self::set_quota)
+    /// does, and costs as much. Other plain verbs use the quota that the bucket is under.
+    #[inline]
+    pub fn with_quota<'a>(&'a self, plan: &'a Quota) -> LimiterView<'a> {
+        self.view().with_quota(plan)
+    }
+
+    /// The same limiter, for calls that pass only if they leave `reserve` tokens in every limit.
+    ///
+    /// Such a call waits behind every plain call and every call with a smaller reserve, even those
+    /// that come later, and first come, first served among its equals. So it can wait for ever, and
+    /// its `retry_after` is only the earliest time. Its denial starts no block, and it takes no room
+    /// in a `queue` from those ahead of it.
+    ///
+    /// If a limit cannot hold both the cost and the reserve, the call never fits. A leaky bucket
+    /// holds one token, so give it a reserve of 0, which only lets others go first.
+    ///
+    /// ```
+    /// # use penstock::Limiter;
+    /// let limiter = Limiter::new("100/h".parse()?)?;
+    /// let crawler = limiter.background(20);
+    /// assert!(crawler.try_acquire(80).is_ok());
+    /// assert!(crawler.try_acquire(1).is_err());
+    /// assert!(limiter.try_acquire(20).is_ok());
+    /// # Ok::<(), penstock::Error>(())
+    /// ```
+    #[inline]
+    pub fn background(&self, reserve: u64) -> LimiterView<'_> {
+        self.view().background(reserve)
+    }
+
     /// Takes `cost` tokens if they are there now; otherwise takes nothing.
     ///
     /// A cost of 0 always passes, and one above the burst never does. Tokens that waiters are in
     /// line for are not there to take.
     #[inline(always)]
     pub fn try_acquire(&self, cost: u64) -> Result<Granted, Denied> {
-        self.bucket.try_acquire(cost)
+        self.view().try_acquire(cost)
     }
 
-    /// Like [`try_acquire`](Self::try_acquire), with a receipt for [`refund_grant`](Self::refund_grant).
+    /// Like [`try_acquire`](Self::try_acquire), with a receipt to [`settle`](Self::settle).
     pub fn try_acquire_refundable(&self, cost: u64) -> Result<Receipt, Denied> {
-        Handle(self).take_refundable(cost)
+        self.view().try_acquire_refundable(cost)
     }
 
     /// Waits for `cost` tokens, first come, first served.
@@ -148,7 +186,7 @@ impl Limiter {
     #[cfg(any(feature = "tokio", feature = "async"))]
     #[inline(always)]
     pub fn acquire(&self, cost: u64) -> impl Future<Output = Result<Granted, Denied>> + Send + '_ {
-        wait::acquire(Handle(self), cost, None)
+        self.view().acquire(cost)
     }
 
     /// Like [`acquire`](Self::acquire), but fails at once if the wait would pass `max_wait`, and
@@ -160,7 +198,7 @@ impl Limiter {
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Granted, Denied>> + Send + '_ {
-        wait::acquire(Handle(self), cost, Some(max_wait))
+        self.view().acquire_within(cost, max_wait)
     }
 
     /// Blocks the thread until it has `cost` tokens, in the same queue as async callers.
@@ -169,7 +207,7 @@ impl Limiter {
     #[cfg(feature = "std")]
     #[inline]
     pub fn acquire_blocking(&self, cost: u64) -> Result<Granted, Denied> {
-        wait::acquire_blocking(Handle(self), cost, None)
+        self.view().acquire_blocking(cost)
     }
 
     /// Like [`acquire_blocking`](Self::acquire_blocking), but fails at once if the wait would pass
@@ -181,13 +219,13 @@ impl Limiter {
         cost: u64,
         max_wait: Duration,
     ) -> Result<Granted, Denied> {
-        wait::acquire_blocking(Handle(self), cost, Some(max_wait))
+        self.view().acquire_blocking_within(cost, max_wait)
     }
 
     /// The whole tokens that could be taken now.
     #[inline]
     pub fn available(&self) -> u64 {
-        Handle(self).run(Available())
+        self.view().available()
     }
 
     /// How each limit stands. It takes nothing.
@@ -201,12 +239,12 @@ impl Limiter {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn standing(&self) -> Standing {
-        Handle(self).standing()
+        unplanned(self.view().standing())
     }
 
     /// Takes as many tokens as there are, up to `tokens`, and says how many.
     pub fn take_up_to(&self, tokens: u64) -> u64 {
-        Handle(self).run(TakeUpTo(tokens))
+        self.view().take_up_to(tokens)
     }
 
     /// Gives tokens back. Debt is paid first, and the balance never passes the burst.
@@ -215,7 +253,7 @@ impl Limiter {
     /// undo a grant, use [`refund_grant`](Self::refund_grant).
     #[inline]
     pub fn refund(&self, tokens: u64) {
-        Handle(self).run(Credit(tokens));
+        unplanned(self.view().refund(tokens));
     }
 
     /// Gives back up to `tokens` of the grant that `receipt` is for, but only what it still costs.
@@ -233,7 +271,7 @@ impl Limiter {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn refund_grant(&self, receipt: Receipt, tokens: u64) {
-        Handle(self).refund_grant(&receipt, tokens);
+        unplanned(self.view().refund_grant(receipt, tokens));
     }
 
     /// Takes tokens after the fact, into debt if need be. Refill pays debt off before anything
@@ -241,31 +279,66 @@ impl Limiter {
     ///
     /// It fails, and takes nothing, if the debt would pass [`Limit::max_debt`](crate::Limit::max_debt).
     pub fn charge(&self, tokens: u64) -> Result<(), Error> {
-        Handle(self).run(Charge(tokens))
+        self.view().charge(tokens)
+    }
+
+    /// Makes the grant that `receipt` is for cost `real_cost`: it gives the difference back as
+    /// [`refund_grant`](Self::refund_grant) does, or takes it as [`charge`](Self::charge) does, and
+    /// fails as that does.
+    ///
+    /// It may come at any time, and is settled under the quota then in force. If that is
+    /// `unlimited`, a grant under a plan is settled under that plan.
+    ///
+    /// ```
+    /// # use penstock::Limiter;
+    /// let limiter = Limiter::new("1000/h".parse()?)?;
+    /// let receipt = limiter.try_acquire_refundable(500)?; // an estimate
+    /// limiter.settle(receipt, 620)?;
+    /// assert_eq!(limiter.available(), 380);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn settle(&self, receipt: Receipt, real_cost: u64) -> Result<(), Error> {
+        self.view().settle(receipt, real_cost)
+    }
+
+    /// Sets the whole tokens of one limit, as a provider's reply reports them, and forgives that
+    /// limit's debt. `limit_index` is its place in [`Quota::limits`]. Waiters are served from the new
+    /// balance, and a block stays.
+    ///
+    /// It fails, and changes nothing, if there is no such limit or `tokens` is above its burst.
+    pub fn set_remaining(&self, limit_index: usize, tokens: u64) -> Result<(), Error> {
+        self.view().set_remaining(limit_index, tokens)
     }
 
     /// Denies every call and holds every waiter for `duration`, which is at most ten years.
     ///
     /// Blocks do not add up: the one that ends last counts. Tokens go on refilling meanwhile.
     pub fn block(&self, duration: Duration) -> Result<(), Error> {
-        Handle(self).block(duration)
+        self.view().block(duration)
+    }
+
+    /// Lifts any block, and leaves what is spent.
+    pub fn unblock(&self) {
+        unplanned(self.view().unblock());
     }
 
     /// Fills the bucket, forgives any debt and lifts any block.
     pub fn reset(&self) {
-        Handle(self).run(Reset());
+        unplanned(self.view().reset());
     }
 
-    /// The quota in force.
+    /// The quota of the calls that name no plan.
     pub fn quota(&self) -> Quota {
-        self.bucket.single.run(QuotaInForce())
+        self.bucket.single.quota()
     }
 
     /// Changes the quota while serving.
     ///
-    /// The new one can have any shape. What is spent stays spent: an unchanged limit keeps its
-    /// state, any other starts at `max(0, new burst - spent) - debt`, and the new rate counts from
-    /// now. What a smaller burst cannot hold is remembered, so changing back mints nothing.
+    /// The new one can have any shape. A limit that replaces another starts with what was spent, up
+    /// to its own burst, and with any debt. One that is added starts full, and so does one that
+    /// replaces a window or a log with a longer period. The replaced limit's count is kept until both
+    /// would have refilled, and a limit of the same kind and period that comes by then goes on from
+    /// it. Blocks and waiters stay.
     ///
     /// It fails, and changes nothing, if the quota is out of range.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
@@ -275,7 +348,7 @@ impl Limiter {
     /// A cost to take together with others, through [`try_acquire_all`](crate::try_acquire_all).
     #[inline]
     pub fn claim(&self, cost: u64) -> impl Claim + '_ {
-        Cost(Handle(self), cost)
+        self.view().claim(cost)
     }
 
     /// A handle for one thread that draws `block` tokens at a time. Keep the blocks of all the
@@ -297,17 +370,3 @@ impl fmt::Debug for Limiter {
 // No panic leaves a bucket half changed.
 impl UnwindSafe for Limiter {}
 impl RefUnwindSafe for Limiter {}
-
-/// A limiter's bucket, by reference or by `Arc`.
-pub(crate) struct Handle<L>(pub(crate) L);
-
-impl<L: Borrow<Limiter>> Access for Handle<L> {
-    fn timeline(&self) -> &Timeline {
-        self.0.borrow().bucket.timeline()
-    }
-
-    #[inline(always)]
-    fn run<O: Operation>(&self, operation: O) -> O::Output {
-        self.0.borrow().bucket.run(operation)
-    }
-}

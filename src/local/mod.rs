@@ -1,6 +1,6 @@
 //! The limiters that live in this process.
 //!
-//! Every call is an operation (`operations`) that one driver (`driver`) applies to a bucket. A
+//! Each verb (`verbs`) is an operation (`operations`) that one driver (`driver`) applies to a bucket. A
 //! `Limiter` finds its bucket through `unkeyed`, and a `KeyedLimiter` in the table, through `keyed`.
 
 mod access;
@@ -27,5 +27,7 @@ mod stripes;
 #[cfg(feature = "redis")]
 pub(crate) mod timings;
 mod unkeyed;
+mod verbs;
+pub(crate) mod view;
 #[cfg(feature = "std")]
 pub(crate) mod wait;

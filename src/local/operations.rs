@@ -9,13 +9,14 @@ use crate::clock::Timeline;
 use crate::model::bucket::Bucket;
 use crate::model::decision::{Decision, Denied, Reason, in_registers};
 use crate::model::error::Error;
-use crate::model::limits::{Limits, Refund};
+use crate::model::hint::less_likely;
+use crate::model::limits::{Limits, NewBalance, Refund};
 use crate::model::packed::Work;
 use crate::model::quota::Quota;
+use crate::model::request::{Request, Reserve, spare};
+use crate::model::standing::{Receipt, Standing};
 
-use crate::model::standing::Standing;
-
-/// Takes a cost if it fits.
+/// Takes a plain call's cost if it fits.
 #[derive(Clone, Copy)]
 pub(crate) struct Take(pub(crate) u64, pub(crate) Mode);
 
@@ -36,7 +37,7 @@ impl Operation for Take {
 
     #[inline(always)]
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
-        account.take(self.0, self.1)
+        account.take(Request::plain(self.0), self.1)
     }
 
     #[inline(always)]
@@ -73,10 +74,72 @@ impl Operation for Take {
     }
 }
 
-/// A [`Take`] that also reports how the bucket stands after it: always for a denial, and for a
+/// A [`Take`] for any call, in the background or not.
+#[derive(Clone, Copy)]
+pub(crate) struct Attempt {
+    pub(crate) request: Request,
+    pub(crate) mode: Mode,
+}
+
+impl Attempt {
+    /// Whether it would pass. `None` if the denial starts a block, which needs the heap.
+    #[inline(always)]
+    pub(crate) fn check(self, limits: &mut impl Limits) -> Option<Result<(), Denied>> {
+        let Self { request, mode } = self;
+        match (request.check_reserve(limits)).and_then(|()| limits.check(0, request.needs())) {
+            Err(denied)
+                if request.reserve.is_none() && mode.starts_block(limits.rule(), &denied) =>
+            {
+                None
+            }
+            verdict => Some(verdict),
+        }
+    }
+}
+
+impl Work for Attempt {
+    type Output = Decision;
+
+    #[inline(always)]
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Decision> {
+        let Request { cost, reserve } = self.request;
+        if reserve.is_none() {
+            return Take(cost, self.mode).run(limits);
+        }
+        less_likely();
+        Some(match self.check(limits)? {
+            Ok(()) => Ok(limits.debit(cost)),
+            Err(denied) => Err(denied),
+        })
+    }
+}
+
+impl Operation for Attempt {
+    const DECIDES: bool = true;
+
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
+        account.take(self.request, self.mode)
+    }
+
+    #[inline]
+    fn writes(&self) -> bool {
+        self.request.cost > 0
+    }
+
+    #[inline]
+    fn denial(decision: &Decision) -> Option<&Denied> {
+        Take::denial(decision)
+    }
+
+    fn for_invalid_quota() -> Decision {
+        Take::for_invalid_quota()
+    }
+}
+
+/// An [`Attempt`] that also reports how the bucket stands after it: always for a denial, and for a
 /// grant if `on_grant` is set.
 pub(crate) struct Reported<'a> {
-    pub(crate) take: Take,
+    pub(crate) attempt: Attempt,
     pub(crate) standing: &'a mut Standing,
     pub(crate) on_grant: bool,
 }
@@ -86,7 +149,7 @@ impl Work for Reported<'_> {
 
     #[inline(always)]
     fn run(&mut self, limits: &mut impl Limits) -> Option<Decision> {
-        let decision = self.take.run(limits)?;
+        let decision = self.attempt.run(limits)?;
         if self.on_grant || decision.is_err() {
             limits.report(0, self.standing);
         }
@@ -98,14 +161,14 @@ impl Operation for Reported<'_> {
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
-        let decision = self.take.on_heap(account);
+        let decision = self.attempt.on_heap(account);
         account.report(self.standing);
         decision
     }
 
     #[inline(always)]
     fn writes(&self) -> bool {
-        self.take.writes()
+        self.attempt.writes()
     }
 
     #[inline(always)]
@@ -159,10 +222,10 @@ macro_rules! operation {
 }
 
 operation! {
-    /// The whole tokens that could be taken now.
-    Available() -> u64, writes: false,
-    |limits| limits.available(),
-    |account| account.available(),
+    /// The whole tokens that could be taken now by a call with this reserve.
+    Available(reserve: Reserve) -> u64, writes: false,
+    |limits| spare(limits.available(), *reserve),
+    |account| account.available(*reserve),
 }
 
 operation! {
@@ -170,7 +233,7 @@ operation! {
     Report<'a>(standing: &'a mut Standing) -> (), writes: false,
     |limits| limits.report(0, standing),
     |account| {
-        account.available();
+        account.pay_for_adapters(None);
         account.report(standing)
     },
 }
@@ -183,14 +246,14 @@ operation! {
 }
 
 operation! {
-    /// Takes what there is, up to a number of tokens, and says how many.
-    TakeUpTo(tokens: u64) -> u64, writes: true,
+    /// Takes what there is, up to a request's cost, and says how many.
+    TakeUpTo(request: Request) -> u64, writes: true,
     |limits| {
-        let taken = limits.available().min(*tokens);
+        let taken = spare(limits.available(), request.reserve).min(request.cost);
         limits.debit(taken);
         taken
     },
-    |account| account.take_up_to(*tokens),
+    |account| account.take_up_to(*request),
 }
 
 operation! {
@@ -212,6 +275,58 @@ operation! {
     GiveBack<'a>(refund: Refund<'a>) -> (), writes: true,
     |limits| limits.give_back(refund),
     |account| account.give_back(refund),
+}
+
+/// Makes a grant cost `real_cost`, by a charge or a refund.
+pub(crate) struct Settle<'a> {
+    pub(crate) receipt: &'a Receipt,
+    pub(crate) real_cost: u64,
+}
+
+impl Settle<'_> {
+    /// The tokens to charge, or else the refund.
+    fn difference(&self) -> Result<Charge, GiveBack<'_>> {
+        let Self { receipt, real_cost } = *self;
+        let refund = || GiveBack(Refund::of(receipt, receipt.cost - real_cost));
+        (real_cost.checked_sub(receipt.cost).map(Charge)).ok_or_else(refund)
+    }
+}
+
+impl Work for Settle<'_> {
+    type Output = Result<(), Error>;
+
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output> {
+        match self.difference() {
+            Ok(mut charge) => charge.run(limits),
+            Err(mut refund) => refund.run(limits).map(Ok),
+        }
+    }
+}
+
+impl Operation for Settle<'_> {
+    const SETTLES: bool = true;
+
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output {
+        match self.difference() {
+            Ok(mut charge) => return charge.on_heap(account),
+            Err(mut refund) => refund.on_heap(account),
+        }
+        Ok(())
+    }
+}
+
+operation! {
+    /// Sets one limit's balance.
+    SetRemaining(new: NewBalance) -> Result<(), Error>, writes: true,
+    |limits| limits.set_remaining(*new),
+    |account| account.set_remaining(*new),
+}
+
+operation! {
+    /// Lifts any block. A bucket that has one is on the heap.
+    Unblock() -> (), writes: true,
+    |_limits| (),
+    |account| account.unblock(),
 }
 
 /// Fills the bucket, and lifts any block.

@@ -3,14 +3,19 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use super::access::Access;
-use super::limiter::Handle;
+use super::access::Planned;
+use super::verbs::Verbs;
 use super::wait::{JointWait, Progress, Wait, Waiting, at_once};
-use crate::{Claim, Denied, Granted, Key, KeyedLimiter, Limiter};
+use crate::{Claim, Denied, Granted, Key, KeyedLimiter, Limiter, LimiterView};
 
 /// `Limiter::acquire`, without its timer.
 pub async fn acquire(limiter: &Limiter, cost: u64) -> Result<Granted, Denied> {
-    acquire_from(Handle(limiter), cost).await
+    acquire_through(limiter.view(), cost).await
+}
+
+/// `LimiterView::acquire`, without its timer.
+pub async fn acquire_through(view: LimiterView<'_>, cost: u64) -> Result<Granted, Denied> {
+    acquire_from(view.verbs(), cost).await
 }
 
 /// `KeyedLimiter::acquire`, without its timer.
@@ -19,7 +24,7 @@ pub async fn acquire_key<K: Key>(
     key: &K,
     cost: u64,
 ) -> Result<Granted, Denied> {
-    acquire_from(limiter.bucket(key), cost).await
+    acquire_from(limiter.view().verbs(key), cost).await
 }
 
 /// `acquire_all`, without its timer.
@@ -27,10 +32,11 @@ pub async fn acquire_all(claims: &[&dyn Claim]) -> Result<Granted, Denied> {
     finish(JointWait::new(claims)).await
 }
 
-async fn acquire_from(bucket: impl Access, cost: u64) -> Result<Granted, Denied> {
-    match at_once(&bucket, cost) {
+async fn acquire_from(verbs: Verbs<impl Planned>, cost: u64) -> Result<Granted, Denied> {
+    let request = verbs.request(cost);
+    match at_once(&verbs.bucket, request) {
         Some(decision) => decision,
-        None => finish(Waiting::new(bucket, cost, None)).await,
+        None => finish(Waiting::new(verbs.bucket, request, None)).await,
     }
 }
 

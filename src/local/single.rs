@@ -3,12 +3,16 @@
 //! A slot's words mean nothing without their rule, so a slot never changes its rule. A new quota
 //! gets a new slot, and the state moves there as it does when a table's shard is rebuilt. The first
 //! slot is part of the limiter itself, which saves an allocation and a guard.
+//!
+//! A call that names a plan moves the bucket to it in the same way, and a plain decision moves it back.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
+use super::access::suits;
 use super::account::{Account, Wakeups};
 use super::driver::{self, Miss, Operation};
+use super::operations::CopyBucket;
 use crate::clock::Timeline;
 use crate::model::bucket::Bucket;
 use crate::model::change::Change;
@@ -41,6 +45,8 @@ struct Later {
     slots: Directory<RuledSlot, 1>,
     /// The counts that the bucket keeps from earlier quotas. A change holds the lock throughout.
     kept: Mutex<Vec<Kept>>,
+    /// The limiter's quota, which is not in force while a plan is. It changes under both locks.
+    quota: Mutex<Quota>,
 }
 
 impl RuledSlot {
@@ -124,15 +130,48 @@ impl Single {
         miss: Miss,
         wakeups: &mut Wakeups,
     ) -> O::Output {
-        // Held meanwhile, so that no change keeps a count from before the reset.
-        let mut kept = (self.later.get().filter(|_| O::RESETS)).map(|later| later.kept.lock());
-        kept.iter_mut().for_each(|kept| kept.clear());
+        self.run_under(None, operation, miss, wakeups)
+    }
+
+    /// As [`Single::run_deferring`], under the plan that the caller names.
+    #[inline]
+    pub(crate) fn run_under<O: Operation>(
+        &self,
+        plan: Option<&Quota>,
+        operation: &mut O,
+        miss: Miss,
+        wakeups: &mut Wakeups,
+    ) -> O::Output {
+        // A reset takes the lock, so that no change keeps a count from before it.
+        if !O::RESETS
+            && let Some(output) = self.run_if_suited(plan, operation, miss, wakeups)
+        {
+            return output;
+        }
+        self.run_locked(plan, operation, wakeups)
+    }
+
+    /// Applies `operation` wherever the state has moved to, unless its quota has to change first.
+    #[inline]
+    fn run_if_suited<O: Operation>(
+        &self,
+        plan: Option<&Quota>,
+        operation: &mut O,
+        miss: Miss,
+        wakeups: &mut Wakeups,
+    ) -> Option<O::Output> {
         let guard = core::cell::OnceCell::new();
         let mut slot = &self.first;
         loop {
-            let state = (slot.slot(), &slot.rule);
-            if let Some((output, _)) = driver::run(state, &self.time, (operation, miss), wakeups) {
-                return output;
+            if suits::<O>(&slot.rule, plan) {
+                let state = (slot.slot(), &slot.rule);
+                if let Some((output, _)) =
+                    driver::run(state, &self.time, (operation, miss), wakeups)
+                {
+                    return Some(output);
+                }
+            } else if !slot.cell.load().has_left() {
+                return None;
             }
             let latest = self
                 .later
@@ -149,10 +188,60 @@ impl Single {
         }
     }
 
+    /// Applies `operation` with no change of quota in between, after any that it needs itself.
+    #[cold]
+    #[inline(never)]
+    fn run_locked<O: Operation>(
+        &self,
+        plan: Option<&Quota>,
+        operation: &mut O,
+        wakeups: &mut Wakeups,
+    ) -> O::Output {
+        let mut kept = self.kept();
+        let old = self.rule_in_force();
+        if !suits::<O>(&old, plan) {
+            let rule = match plan {
+                Some(plan) => self.compile(plan, Scope::Call, old.start),
+                None => self.compile(&self.quota(), Scope::Limiter, old.start),
+            };
+            let Ok(rule) = rule else {
+                return O::for_invalid_quota();
+            };
+            if !O::DECIDES && !operation.writes() {
+                return self.run_on_copy(&old, &rule, &kept, operation, wakeups);
+            }
+            self.change(rule, &mut kept, wakeups);
+        }
+        if O::RESETS {
+            kept.clear();
+        }
+        let output = self.run_if_suited(plan, operation, Miss::NotTried, wakeups);
+        output.expect("the quota does not change while the lock is held")
+    }
+
+    /// Applies an operation that only reads to a copy of the bucket, as it would be under `new`.
+    fn run_on_copy<O: Operation>(
+        &self,
+        old: &Arc<Rule>,
+        new: &Rule,
+        kept: &[Kept],
+        operation: &mut O,
+        wakeups: &mut Wakeups,
+    ) -> O::Output {
+        let mut bucket = self.run_deferring(&mut CopyBucket(), Miss::NotTried, wakeups);
+        let now = self.time.moment(self.time.now_exact(), true);
+        Change::new(old, new, now.mono, false).apply(&mut bucket, kept, now);
+        let word = &mut Word::boxed(Account::new(bucket, now.mono));
+        driver::run_at((word, &[]), new, (&self.time, now.mono), operation, wakeups).0
+    }
+
     fn later(&self) -> &Later {
         self.later.get_or_init(|| {
-            let (slots, kept) = (Directory::new(), Mutex::new(Vec::new()));
-            Box::new(Later { slots, kept })
+            Box::new(Later {
+                slots: Directory::new(),
+                kept: Mutex::new(Vec::new()),
+                quota: Mutex::new(self.first.rule.quota()),
+            })
         })
     }
 
@@ -161,27 +250,53 @@ impl Single {
         self.later().kept.lock()
     }
 
-    /// Changes the quota, and if `start` is given, the time from which its windows count.
+    /// The quota of the calls that name no plan.
+    pub(crate) fn quota(&self) -> Quota {
+        let changed = self.later.get().map(|later| later.quota.lock().clone());
+        changed.unwrap_or_else(|| self.first.rule.quota())
+    }
+
+    /// The caller holds the lock of the [kept counts](Single::kept).
+    fn rule_in_force(&self) -> Arc<Rule> {
+        let guard = epoch::pin();
+        let latest = self.later().slots.get(0, 0, &guard);
+        Arc::new(latest.map_or(&self.first, |shard| shard).rule.clone())
+    }
+
+    fn compile(&self, quota: &Quota, scope: Scope, start: i64) -> Result<Rule, Error> {
+        let now = self.time.moment(self.time.now_exact(), quota.is_aligned());
+        Rule::new(quota, scope, now, start)
+    }
+
+    /// Changes the limiter's quota, and if `start` is given, the time from which its windows count.
     pub(crate) fn set_quota(
         &self,
         quota: &Quota,
         start: Option<i64>,
         wakeups: &mut Wakeups,
     ) -> Result<(), Error> {
-        quota.validate()?;
-        let (later, mut kept, guard) = (self.later(), self.kept(), epoch::pin());
+        let mut kept = self.kept();
+        let old = self.rule_in_force();
+        let rule = self.compile(quota, Scope::Limiter, start.unwrap_or(old.start))?;
+        *self.later().quota.lock() = quota.clone();
+        // A bucket stays under its plan until the next plain decision, as a key does.
+        if old.scope != Scope::Call || start.is_some() {
+            self.change(rule, &mut kept, wakeups);
+        }
+        Ok(())
+    }
+
+    /// Moves the bucket to a new slot under `rule`.
+    fn change(&self, rule: Rule, kept: &mut Vec<Kept>, wakeups: &mut Wakeups) {
+        let (later, guard) = (self.later(), epoch::pin());
         let latest = later.slots.get(0, 0, &guard);
-        let old = latest.map_or(&self.first, |shard| shard);
-        let now = self.time.moment(self.time.now_exact(), quota.is_aligned());
-        let new = RuledSlot::empty(Rule::new(
-            quota,
-            Scope::Limiter,
-            now,
-            start.unwrap_or(old.rule.start),
-        )?);
+        let (old, new) = (
+            latest.map_or(&self.first, |shard| shard),
+            RuledSlot::empty(rule),
+        );
         let old_rule = Arc::new(old.rule.clone());
         let mut migrate = |new: &RuledSlot| {
-            let mut change = Change::new(&old_rule, &new.rule, now.mono, false);
+            let mut change = Change::new(&old_rule, &new.rule, self.time.now_exact(), false);
             let before = core::mem::take(&mut *kept);
             let convert = |mut word| {
                 let (from, to) = ((&mut word, &old.rest[..]), (&mut change, &new.rest[..]));
@@ -208,8 +323,7 @@ impl Single {
                     .for_each(|new| migrate(new));
             }
         }
-        drop((kept, guard));
+        drop(guard);
         later.slots.garbage.collect(16 * size_of::<RuledSlot>());
-        Ok(())
     }
 }

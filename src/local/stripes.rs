@@ -129,7 +129,7 @@ impl Stripes {
             {
                 Err(denied)
             }
-            Err(_) => self.run(single, Take(cost, Mode::Try)),
+            Err(_) => self.run(single, None, Take(cost, Mode::Try)),
         }
     }
 
@@ -184,9 +184,14 @@ impl Stripes {
     }
 
     #[inline(never)]
-    pub(crate) fn run<O: Operation>(&self, single: &Single, mut operation: O) -> O::Output {
+    pub(crate) fn run<O: Operation>(
+        &self,
+        single: &Single,
+        plan: Option<&Quota>,
+        mut operation: O,
+    ) -> O::Output {
         self.gather(single, |_, wakeups| {
-            single.run_deferring(&mut operation, Miss::NotTried, wakeups)
+            single.run_under(plan, &mut operation, Miss::NotTried, wakeups)
         })
     }
 

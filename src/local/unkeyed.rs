@@ -1,8 +1,8 @@
 //! A `Limiter`'s one bucket: its slot, and the stripes in front of it if it has any.
 
-use super::access::Access;
-use super::account::{Mode, Wakeups};
-use super::driver::Operation;
+use super::access::{Access, Planned};
+use super::account::Wakeups;
+use super::driver::{Miss, Operation};
 use super::operations::Take;
 use super::single::Single;
 #[cfg(feature = "std")]
@@ -19,13 +19,14 @@ pub(super) struct Unkeyed {
 }
 
 impl Unkeyed {
-    #[inline(always)]
-    pub(super) fn try_acquire(&self, cost: u64) -> Decision {
+    #[inline(never)]
+    fn run_planned<O: Operation>(&self, plan: &Quota, mut operation: O) -> O::Output {
         #[cfg(feature = "std")]
         if let Some(stripes) = &self.stripes {
-            return stripes.try_acquire(&self.single, cost);
+            return stripes.run(&self.single, Some(plan), operation);
         }
-        self.single.run(Take(cost, Mode::Try))
+        let wakeups = &mut Wakeups::default();
+        (self.single).run_under(Some(plan), &mut operation, Miss::NotTried, wakeups)
     }
 
     /// Sets the quota, and if `start` is given, the time from which its windows count.
@@ -47,8 +48,50 @@ impl Access for Unkeyed {
     fn run<O: Operation>(&self, operation: O) -> O::Output {
         #[cfg(feature = "std")]
         if let Some(stripes) = &self.stripes {
-            return O::reload(stripes.run(&self.single, operation));
+            return O::reload(stripes.run(&self.single, None, operation));
         }
         self.single.run(operation)
+    }
+}
+
+/// A `Limiter`'s bucket, and the plan that a call on it names, if any.
+#[derive(Clone, Copy)]
+pub(crate) struct LimiterBucket<'a> {
+    pub(super) bucket: &'a Unkeyed,
+    pub(super) plan: Option<&'a Quota>,
+}
+
+impl Access for LimiterBucket<'_> {
+    fn timeline(&self) -> &Timeline {
+        self.bucket.timeline()
+    }
+
+    #[inline(always)]
+    fn run<O: Operation>(&self, operation: O) -> O::Output {
+        self.run_under(self.plan, operation)
+    }
+}
+
+impl Planned for LimiterBucket<'_> {
+    #[inline]
+    fn plan(&self) -> Option<&Quota> {
+        self.plan
+    }
+
+    #[inline(always)]
+    fn run_under<O: Operation>(&self, plan: Option<&Quota>, operation: O) -> O::Output {
+        match plan {
+            None => self.bucket.run(operation),
+            Some(plan) => O::reload(self.bucket.run_planned(plan, operation)),
+        }
+    }
+
+    #[inline(always)]
+    fn try_take(&self, take: Take) -> Decision {
+        #[cfg(feature = "std")]
+        if let (Some(stripes), None) = (&self.bucket.stripes, self.plan) {
+            return stripes.try_acquire(&self.bucket.single, take.0);
+        }
+        self.run(take)
     }
 }

@@ -135,7 +135,7 @@ impl Granted {
 pub enum Reason {
     /// The tokens are not there yet, or earlier waiters are due to get them.
     Exhausted,
-    /// The cost is above the burst, so no wait would help.
+    /// The cost, with a background call's reserve, is above the burst, so no wait would help.
     NeverFits,
     /// The quota's `queue` has no room for this cost.
     QueueFull,
@@ -143,7 +143,7 @@ pub enum Reason {
     WaitTooLong,
     /// A block is in force, set by `block` or by the quota's `block` setting.
     Blocked,
-    /// The quota given to `try_acquire_with` is out of range. [`Quota::validate`](crate::Quota::validate)
+    /// The plan given to `with_quota` is out of range. [`Quota::validate`](crate::Quota::validate)
     /// says why.
     InvalidQuota,
 }
@@ -180,8 +180,13 @@ impl Denied {
     /// the queue has room.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
-        let is_hopeless = matches!(self.reason, Reason::NeverFits | Reason::InvalidQuota);
-        (!is_hopeless).then(|| self.wait.duration())
+        (!self.is_permanent()).then(|| self.wait.duration())
+    }
+
+    /// Whether no wait would help.
+    #[inline(always)]
+    fn is_permanent(&self) -> bool {
+        matches!(self.reason, Reason::NeverFits | Reason::InvalidQuota)
     }
 
     /// The whole tokens that were there to take; under several limits, the fewest.
@@ -228,8 +233,8 @@ impl Denied {
     /// The denial with the longer wait; on a tie, this one.
     #[inline(always)]
     pub(crate) fn and(self, other: Self) -> Self {
-        let longer = self.reason != Reason::NeverFits
-            && (other.reason == Reason::NeverFits || other.wait.exceeds(self.wait));
+        let longer =
+            !self.is_permanent() && (other.is_permanent() || other.wait.exceeds(self.wait));
         Self {
             remaining: self.remaining.min(other.remaining),
             ..if longer { other } else { self }

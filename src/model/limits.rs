@@ -1,5 +1,7 @@
 //! Operations on all the limits of a bucket together. "All limits or none" is written here, once.
 
+use alloc::format;
+
 use super::algorithm::{Balance, Grant};
 use super::decision::{Decision, Denied, Granted};
 use super::error::Error;
@@ -131,6 +133,26 @@ pub(crate) trait Limits {
         self.each(true, |_, meter, balance| refund.pay(meter, balance, now));
     }
 
+    /// Sets one limit's whole tokens. A token bucket keeps its fraction of the next.
+    fn set_remaining(&mut self, new: NewBalance) -> Result<(), Error> {
+        new.check(self.rule())?;
+        self.each(true, |index, _, balance| {
+            if index != new.limit_index {
+                return;
+            }
+            let missing = new.tokens as i64 - balance.tokens();
+            if missing > 0 {
+                balance.credit(missing as u64);
+                // A sliding counter's last window gives back only the share of it that still counts.
+                if balance.tokens() < new.tokens as i64 {
+                    balance.fill();
+                }
+            }
+            balance.debit(balance.room() - new.tokens);
+        });
+        Ok(())
+    }
+
     #[inline(always)]
     fn fill(&mut self) {
         self.each(
@@ -146,6 +168,7 @@ pub(crate) trait Limits {
         (standing.at, standing.wall) = (self.now().mono, self.now().wall);
         (standing.blocked, standing.backdated) = (0, 0);
         standing.has_own_quota = self.rule().scope == Scope::Key;
+        standing.has_plan = self.rule().scope == Scope::Call;
         standing.limits.clear();
         self.each(
             false,
@@ -155,11 +178,39 @@ pub(crate) trait Limits {
                 standing.limits.push(LimitStanding {
                     limit: meter.limit,
                     remaining,
+                    used: (balance.burst() as i64).abs_diff(balance.tokens()),
                     next: balance.wait(ahead + (remaining + 1).min(balance.burst())),
                     full: balance.wait(balance.burst()),
                 });
             },
         );
+    }
+}
+
+/// The tokens that one limit is to hold.
+#[derive(Clone, Copy)]
+pub(crate) struct NewBalance {
+    pub(crate) limit_index: usize,
+    pub(crate) tokens: u64,
+}
+
+impl NewBalance {
+    fn check(self, rule: &Rule) -> Result<(), Error> {
+        let (what, value, valid) = match rule.limits().nth(self.limit_index) {
+            Some(limit) if self.tokens <= limit.burst() => return Ok(()),
+            Some(limit) => (
+                format!("under `{limit}`, the number of tokens"),
+                self.tokens,
+                format!("0 to {}", limit.burst()),
+            ),
+            None => (
+                format!("under `{}`, the limit's index", rule.quota()),
+                self.limit_index as u64,
+                (rule.limits().len().checked_sub(1))
+                    .map_or("empty".into(), |last| format!("0 to {last}")),
+            ),
+        };
+        Err(Error::out_of_range(what, value, valid))
     }
 }
 

@@ -12,12 +12,9 @@
 //! | kept count | the state of a limit that a change of quota replaced |
 
 pub(crate) mod algorithm;
-
 pub(crate) mod bucket;
-
 pub(crate) mod change;
 pub(crate) mod decision;
-
 pub(crate) mod error;
 pub(crate) mod hint;
 pub(crate) mod kept;
@@ -25,6 +22,7 @@ pub(crate) mod limits;
 pub(crate) mod meter;
 pub(crate) mod packed;
 pub(crate) mod quota;
+pub(crate) mod request;
 pub(crate) mod rule;
 pub(crate) mod standing;
 pub(crate) mod time;

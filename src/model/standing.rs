@@ -17,6 +17,8 @@ pub struct Standing {
     /// The nanoseconds left of a block, or 0.
     pub(crate) blocked: u64,
     pub(crate) has_own_quota: bool,
+    /// Whether a local bucket is under a plan that a call named.
+    pub(crate) has_plan: bool,
     /// The moment, in nanoseconds on the clock of the limiter that gave this.
     pub(crate) at: u64,
     /// The same moment as Unix time, if a local limit is aligned.
@@ -30,6 +32,7 @@ pub struct Standing {
 pub struct LimitStanding {
     pub(crate) limit: Limit,
     pub(crate) remaining: u64,
+    pub(crate) used: u64,
     pub(crate) next: Span,
     pub(crate) full: Span,
 }
@@ -101,6 +104,7 @@ impl LimitStanding {
         Self {
             limit,
             remaining,
+            used: limit.burst().saturating_sub(remaining),
             next: Span::from_nanos(next_after.as_nanos()),
             full: Span::from_nanos(reset_after.as_nanos()),
         }
@@ -116,6 +120,21 @@ impl LimitStanding {
     #[inline]
     pub fn remaining(&self) -> u64 {
         self.remaining
+    }
+
+    /// The whole tokens that are spent, rounded up. Debt is included, so it can be above the burst.
+    /// Tokens that waiters are in line for are not.
+    ///
+    /// ```
+    /// # use penstock::Limiter;
+    /// let limiter = Limiter::new("1000/day fixed".parse()?)?;
+    /// limiter.charge(1_300)?;
+    /// assert_eq!(limiter.standing().iter().next().unwrap().used(), 1_300);
+    /// # Ok::<(), penstock::Error>(())
+    /// ```
+    #[inline]
+    pub fn used(&self) -> u64 {
+        self.used
     }
 
     /// The time until [`remaining`](Self::remaining) next grows, or zero if the limit is full.
@@ -136,16 +155,17 @@ impl fmt::Debug for LimitStanding {
         f.debug_struct("LimitStanding")
             .field("limit", &format_args!("{}", self.limit))
             .field("remaining", &self.remaining)
+            .field("used", &self.used)
             .field("next_after", &self.next_after())
             .field("reset_after", &self.reset_after())
             .finish()
     }
 }
 
-/// Proof of a grant, with which its tokens can be given back later: see
-/// [`Limiter::refund_grant`](crate::Limiter::refund_grant).
+/// Proof of a grant, with which its cost can be corrected later: see
+/// [`Limiter::settle`](crate::Limiter::settle).
 ///
-/// It is not `Clone`, and a refund uses it up, so no grant is refunded twice.
+/// It is not `Clone`, and settling uses it up, so no grant is settled twice.
 #[derive(Debug)]
 pub struct Receipt {
     pub(crate) cost: u64,

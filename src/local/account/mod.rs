@@ -10,5 +10,6 @@ mod turn;
 mod wakeups;
 
 pub(crate) use open::{Account, Mode, OpenAccount};
-pub(crate) use turn::{Patience, Ticket, Turn};
+pub(crate) use queue::Position;
+pub(crate) use turn::{Joining, Ticket, Turn};
 pub(crate) use wakeups::Wakeups;

@@ -10,8 +10,9 @@ use crate::model::change::Change;
 use crate::model::decision::{Decision, Denied, Granted, Reason};
 use crate::model::error::Error;
 use crate::model::kept::{Kept, KeptCounts};
-use crate::model::limits::{Limits, Refund};
+use crate::model::limits::{Limits, NewBalance, Refund};
 use crate::model::packed::fill_words;
+use crate::model::request::{Request, Reserve, spare};
 use crate::model::rule::{MAX_WIDTH, Rule};
 use crate::model::standing::Standing;
 use crate::model::time::Now;
@@ -31,7 +32,7 @@ pub(crate) struct Account {
 /// How a call asks for tokens.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// It takes what no waiter is in line for. A denial starts the quota's block.
+    /// It takes what no waiter is in line for. A plain call's denial starts the quota's block.
     Try,
     /// The same, but a denial starts no block, since the caller has not given up yet.
     Quiet,
@@ -199,56 +200,61 @@ fn store(
 }
 
 impl OpenAccount<'_> {
-    /// The tokens that waiters are in line for.
+    /// The tokens that are in line ahead of a new call with this reserve.
     #[inline]
-    pub(crate) fn queued(&self) -> u64 {
-        self.queue.as_ref().map_or(0, |queue| queue.tokens())
+    pub(crate) fn queued(&self, reserve: Reserve) -> u64 {
+        self.queue.as_ref().map_or(0, |queue| queue.tokens(reserve))
     }
 
     pub(crate) fn has_waiters(&self) -> bool {
         self.queue.as_ref().is_some_and(|queue| !queue.is_vacant())
     }
 
-    pub(crate) fn available(&mut self) -> u64 {
+    pub(crate) fn available(&mut self, reserve: Reserve) -> u64 {
         self.pay_for_adapters(None);
-        (self.bucket.available(self.rule, self.now)).saturating_sub(self.queued())
+        spare(self.bucket.available(self.rule, self.now), reserve)
+            .saturating_sub(self.queued(reserve))
     }
 
-    /// Whether `cost` fits now without delaying a waiter. Takes nothing for the caller.
+    /// Whether `request` fits now, once `ahead` tokens have gone to others.
     #[inline(always)]
-    pub(crate) fn check(&mut self, cost: u64, mode: Mode) -> Result<(), Denied> {
+    pub(super) fn fits(&mut self, ahead: u64, request: Request) -> Result<(), Denied> {
+        request.check_reserve(&mut self.bucket.limits(self.rule, self.now))?;
+        self.bucket
+            .check(self.rule, self.now, ahead, request.needs())
+    }
+
+    /// Whether `request` fits now without delaying a waiter ahead of it. Takes nothing for the caller.
+    #[inline(always)]
+    pub(crate) fn check(&mut self, request: Request, mode: Mode) -> Result<(), Denied> {
         if self.queue.is_some() {
             self.pay_for_adapters(None);
         }
-        match self.bucket.check(self.rule, self.now, self.queued(), cost) {
+        match self.fits(self.queued(request.reserve), request) {
             Err(denied) if self.queue.is_some() || self.rule.can_block => {
-                Err(self.deny(denied, cost, mode))
+                Err(self.deny(denied, request, mode))
             }
             verdict => verdict,
         }
     }
 
     #[inline(never)]
-    fn deny(&mut self, mut denied: Denied, cost: u64, mode: Mode) -> Denied {
-        if mode.starts_block(self.rule, &denied) {
-            let (rule, now, ahead) = (self.rule, self.now, self.queued());
-            let nanos = self.bucket.block_for_denial(rule, now, ahead, cost);
+    fn deny(&mut self, mut denied: Denied, request: Request, mode: Mode) -> Denied {
+        if request.reserve.is_none() && mode.starts_block(self.rule, &denied) {
+            let ahead = self.queued(None);
+            let nanos = (self.bucket).block_for_denial(self.rule, self.now, ahead, request.cost);
             self.block(nanos);
-            denied = self
-                .bucket
-                .check(rule, now, ahead, cost)
-                .err()
-                .unwrap_or(denied);
+            denied = self.fits(ahead, request).err().unwrap_or(denied);
         }
-        self.behind_queue(denied, cost)
+        self.behind_queue(denied, request)
     }
 
     #[inline(always)]
-    pub(crate) fn take(&mut self, cost: u64, mode: Mode) -> Decision {
-        self.check(cost, mode)?;
+    pub(crate) fn take(&mut self, request: Request, mode: Mode) -> Decision {
+        self.check(request, mode)?;
         match self.queue.is_some() {
-            true => self.take_beside_queue(cost, mode),
-            false => Ok(self.debit(cost)),
+            true => self.take_beside_queue(request, mode),
+            false => Ok(self.debit(request.cost)),
         }
     }
 
@@ -258,7 +264,7 @@ impl OpenAccount<'_> {
             queue.forecast = None;
         }
         let mut granted = self.debit_at(self.now, cost);
-        granted.remaining = granted.remaining.saturating_sub(self.queued());
+        granted.remaining = granted.remaining.saturating_sub(self.queued(None));
         granted
     }
 
@@ -268,8 +274,8 @@ impl OpenAccount<'_> {
         self.bucket.debit(self.rule, (self.now, date), cost)
     }
 
-    pub(crate) fn take_up_to(&mut self, tokens: u64) -> u64 {
-        let taken = tokens.min(self.available());
+    pub(crate) fn take_up_to(&mut self, request: Request) -> u64 {
+        let taken = request.cost.min(self.available(request.reserve));
         self.debit(taken);
         taken
     }
@@ -288,6 +294,19 @@ impl OpenAccount<'_> {
     pub(crate) fn give_back(&mut self, refund: &Refund<'_>) {
         self.bucket.limits(self.rule, self.now).give_back(refund);
         self.adjusted();
+    }
+
+    pub(crate) fn set_remaining(&mut self, new: NewBalance) -> Result<(), Error> {
+        self.bucket.limits(self.rule, self.now).set_remaining(new)?;
+        self.adjusted();
+        Ok(())
+    }
+
+    pub(crate) fn unblock(&mut self) {
+        if self.bucket.blocked_for(self.now) > 0 {
+            self.bucket.blocked_until = 0;
+            self.adjusted();
+        }
     }
 
     pub(crate) fn reset(&mut self) {
@@ -314,7 +333,7 @@ impl OpenAccount<'_> {
 
     /// Overwrites `standing` with how the bucket stands.
     pub(crate) fn report(&mut self, standing: &mut Standing) {
-        let ahead = self.queued();
+        let ahead = self.queued(None);
         self.bucket.report(self.rule, self.now, ahead, standing);
         standing.backdated = self.backdated;
     }

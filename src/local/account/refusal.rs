@@ -3,18 +3,21 @@
 use super::forecast::{Forecast, WAITERS_A_CALL};
 use super::open::OpenAccount;
 use crate::model::decision::{Denied, Reason, Span};
+use crate::model::request::Request;
 
 impl OpenAccount<'_> {
     /// The denial for a full queue: retry when enough of it has been served to make room.
-    pub(super) fn queue_full(&mut self, denied: Denied, size: u64, cost: u64) -> Denied {
+    pub(super) fn queue_full(&mut self, denied: Denied, size: u64, request: Request) -> Denied {
+        let Request { cost, reserve } = request;
         let (reason, rule, now) = (Reason::QueueFull, self.rule, self.now);
         // A cost larger than the queue passes only when it need not wait.
-        let Some(queue) = self.queue.as_deref().filter(|_| cost <= size) else {
+        let queue = self.queue.as_deref().filter(|_| cost <= size);
+        let Some(queue) = queue.filter(|queue| queue.is_plain_for(reserve)) else {
             return Denied { reason, ..denied };
         };
-        let excess = queue.tokens() - (size - cost);
+        let excess = queue.tokens(None) - (size - cost);
         let (mut served, mut ahead, mut last) = (0, 0, 0);
-        for (_, cost) in queue.after(0) {
+        for (_, cost) in queue.plain_after(0) {
             if ahead + last >= excess {
                 break;
             }
@@ -27,7 +30,7 @@ impl OpenAccount<'_> {
                 (served - 1, WAITERS_A_CALL),
                 denied,
             );
-            let ahead = queue.after(0).take(served - 1);
+            let ahead = queue.plain_after(0).take(served - 1);
             let refine =
                 |mut forecast: Forecast| forecast.refine((rule, now), ahead, (last, denied));
             forecast.map_or(denied, refine).wait
@@ -39,10 +42,11 @@ impl OpenAccount<'_> {
         }
     }
 
-    /// Refines the denial of `cost` behind the whole line.
-    pub(super) fn behind_queue(&mut self, denied: Denied, cost: u64) -> Denied {
-        let (rule, now) = (self.rule, self.now);
-        let Some(queue) = self.queue.as_deref_mut().filter(|_| denied.is_early()) else {
+    /// Refines the denial of a request behind the whole line.
+    pub(super) fn behind_queue(&mut self, denied: Denied, request: Request) -> Denied {
+        let (rule, now, Request { cost, reserve }) = (self.rule, self.now, request);
+        let queue = self.queue.as_deref_mut().filter(|_| denied.is_early());
+        let Some(queue) = queue.filter(|queue| queue.is_plain_for(reserve)) else {
             return denied;
         };
         queue.calls_since_forecast += 1;
@@ -55,7 +59,11 @@ impl OpenAccount<'_> {
         if forecast.through == 0 {
             queue.calls_since_forecast = 0;
         }
-        let denied = forecast.refine((rule, now), queue.after(forecast.through), (cost, denied));
+        let denied = forecast.refine(
+            (rule, now),
+            queue.plain_after(forecast.through),
+            (cost, denied),
+        );
         queue.forecast = Some(forecast);
         denied
     }

@@ -7,15 +7,12 @@ use std::time::Duration;
 
 use super::contents::Buckets;
 use super::plans::Plans;
-use super::route::{KeyBucket, Keys};
+use super::route::Keys;
+use super::view::KeyedView;
 use crate::clock::{Clock, Timeline};
-use crate::local::access::Access;
-use crate::local::account::Mode;
-use crate::local::claim::{Claim, Cost};
-
-use crate::local::operations::{Available, Charge, Credit, QuotaInForce, Reset, Take, TakeUpTo};
-
-use crate::local::wait;
+use crate::local::claim::Claim;
+use crate::local::operations::QuotaInForce;
+use crate::local::verbs::unplanned;
 use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
 use crate::model::quota::Quota;
@@ -124,10 +121,37 @@ impl<K: Key> KeyedLimiter<K> {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn bucket<'a, Q: ?Sized>(&'a self, key: &'a Q) -> KeyBucket<'a, K, Q> {
-        let (keys, plan) = (&self.keys, None);
-        KeyBucket { keys, key, plan }
+    #[inline]
+    pub(crate) fn view(&self) -> KeyedView<'_, K> {
+        KeyedView::new(self, None, None)
+    }
+
+    /// The same limiter, with every verb under `plan` in place of its quota: for plans that live in
+    /// your own database.
+    ///
+    /// A verb that takes or changes anything moves the key to the plan, and its balance carries over
+    /// as in [`Limiter::set_quota`](crate::Limiter::set_quota). A plain call for tokens moves it back
+    /// to the limiter's quota. Other plain verbs use the key's last quota, but only for as long as
+    /// the key is held, so name the plan in every call. A quota given by
+    /// [`set_key_quota`](Self::set_key_quota) wins over any plan.
+    ///
+    /// ```
+    /// # use penstock::{KeyedLimiter, Quota};
+    /// let clients = KeyedLimiter::<String>::new("10/day".parse()?)?;
+    /// let pro: Quota = "100/h and 1000/day".parse()?;
+    /// assert_eq!(clients.with_quota(&pro).try_acquire("alice", 30)?.remaining(), 70);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[inline]
+    pub fn with_quota<'a>(&'a self, plan: &'a Quota) -> KeyedView<'a, K> {
+        self.view().with_quota(plan)
+    }
+
+    /// The same limiter, for calls that pass only if they leave their key `reserve` tokens.
+    /// See [`Limiter::background`](crate::Limiter::background).
+    #[inline]
+    pub fn background(&self, reserve: u64) -> KeyedView<'_, K> {
+        self.view().background(reserve)
     }
 
     /// Takes `cost` tokens from a key's bucket if they are there now.
@@ -138,25 +162,10 @@ impl<K: Key> KeyedLimiter<K> {
         key: &Q,
         cost: u64,
     ) -> Result<Granted, Denied> {
-        self.bucket(key).run(Take(cost, Mode::Try))
+        self.view().try_acquire(key, cost)
     }
 
-    /// Like [`try_acquire`](Self::try_acquire), but under `quota` in place of the limiter's: for
-    /// plans that live in your own database.
-    ///
-    /// If the key's last decision was under another quota, its balance carries over as in
-    /// [`Limiter::set_quota`](crate::Limiter::set_quota). Calls that only read or adjust use the
-    /// quota of its last decision, for as long as the key is held. One given by
-    /// [`set_key_quota`](Self::set_key_quota) wins over this. A quota that is out of range is denied
-    /// with [`Reason::InvalidQuota`](crate::Reason::InvalidQuota).
-    ///
-    /// ```
-    /// # use penstock::{KeyedLimiter, Quota};
-    /// let clients = KeyedLimiter::<String>::new("10/day".parse()?)?;
-    /// let pro: Quota = "100/h and 1000/day".parse()?;
-    /// assert_eq!(clients.try_acquire_with("alice", 30, &pro)?.remaining(), 70);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
+    /// Short for [`with_quota`](Self::with_quota) and then `try_acquire`.
     #[inline(always)]
     pub fn try_acquire_with<Q: Lookup<K> + ?Sized>(
         &self,
@@ -164,16 +173,16 @@ impl<K: Key> KeyedLimiter<K> {
         cost: u64,
         quota: &Quota,
     ) -> Result<Granted, Denied> {
-        self.keys.run(key, Some(quota), Take(cost, Mode::Try))
+        self.with_quota(quota).try_acquire(key, cost)
     }
 
-    /// Like [`try_acquire`](Self::try_acquire), with a receipt for [`refund_grant`](Self::refund_grant).
+    /// Like [`try_acquire`](Self::try_acquire), with a receipt to [`settle`](Self::settle).
     pub fn try_acquire_refundable<Q: Lookup<K> + ?Sized>(
         &self,
         key: &Q,
         cost: u64,
     ) -> Result<Receipt, Denied> {
-        self.bucket(key).take_refundable(cost)
+        self.view().try_acquire_refundable(key, cost)
     }
 
     /// Decides many `(key, cost)` pairs, with the results of the same calls made in order.
@@ -205,7 +214,7 @@ impl<K: Key> KeyedLimiter<K> {
         key: &'a Q,
         cost: u64,
     ) -> impl Future<Output = Result<Granted, Denied>> + Send + 'a {
-        wait::acquire(self.bucket(key), cost, None)
+        self.view().acquire(key, cost)
     }
 
     /// Waits no longer than `max_wait`. See [`Limiter::acquire_within`](crate::Limiter::acquire_within).
@@ -217,7 +226,7 @@ impl<K: Key> KeyedLimiter<K> {
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Granted, Denied>> + Send + 'a {
-        wait::acquire(self.bucket(key), cost, Some(max_wait))
+        self.view().acquire_within(key, cost, max_wait)
     }
 
     /// Blocks the thread until it has `cost` tokens.
@@ -228,7 +237,7 @@ impl<K: Key> KeyedLimiter<K> {
         key: &Q,
         cost: u64,
     ) -> Result<Granted, Denied> {
-        wait::acquire_blocking(self.bucket(key), cost, None)
+        self.view().acquire_blocking(key, cost)
     }
 
     /// Blocks no longer than `max_wait`.
@@ -240,31 +249,28 @@ impl<K: Key> KeyedLimiter<K> {
         cost: u64,
         max_wait: Duration,
     ) -> Result<Granted, Denied> {
-        wait::acquire_blocking(self.bucket(key), cost, Some(max_wait))
+        self.view().acquire_blocking_within(key, cost, max_wait)
     }
 
     /// The whole tokens that a key could take now. Looking does not add the key.
     #[inline(always)]
     pub fn available<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> u64 {
-        self.bucket(key).run(Available())
+        self.view().available(key)
     }
 
     /// How each of a key's limits stands. Looking takes nothing, and does not add the key.
     /// See [`Limiter::standing`](crate::Limiter::standing).
     pub fn standing<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Standing {
-        self.bucket(key).standing()
+        unplanned(self.view().standing(key))
     }
 
-    /// How a key would stand for [`try_acquire_with`](Self::try_acquire_with) under `quota`. It
-    /// changes nothing, and fails if the quota is out of range.
+    /// Short for [`with_quota`](Self::with_quota) and then `standing`.
     pub fn standing_with<Q: Lookup<K> + ?Sized>(
         &self,
         key: &Q,
         quota: &Quota,
     ) -> Result<Standing, Error> {
-        quota.validate()?;
-        let (keys, plan) = (&self.keys, Some(quota));
-        Ok(KeyBucket { keys, key, plan }.standing())
+        self.with_quota(quota).standing(key)
     }
 
     /// Calls `visit` with each key that is held and its standing, in no order, while decisions go on.
@@ -289,35 +295,64 @@ impl<K: Key> KeyedLimiter<K> {
 
     /// Takes as many tokens as a key has, up to `tokens`, and says how many.
     pub fn take_up_to<Q: Lookup<K> + ?Sized>(&self, key: &Q, tokens: u64) -> u64 {
-        self.bucket(key).run(TakeUpTo(tokens))
+        self.view().take_up_to(key, tokens)
     }
 
     /// Gives tokens back to a key. See [`Limiter::refund`](crate::Limiter::refund).
     #[inline]
     pub fn refund<Q: Lookup<K> + ?Sized>(&self, key: &Q, tokens: u64) {
-        self.bucket(key).run(Credit(tokens));
+        unplanned(self.view().refund(key, tokens));
     }
 
     /// Gives back what a grant to this key still costs, up to `tokens`.
     /// See [`Limiter::refund_grant`](crate::Limiter::refund_grant).
     pub fn refund_grant<Q: Lookup<K> + ?Sized>(&self, key: &Q, receipt: Receipt, tokens: u64) {
-        self.bucket(key).refund_grant(&receipt, tokens);
+        unplanned(self.view().refund_grant(key, receipt, tokens));
     }
 
     /// Takes tokens after the fact, into debt if need be. See [`Limiter::charge`](crate::Limiter::charge).
     pub fn charge<Q: Lookup<K> + ?Sized>(&self, key: &Q, tokens: u64) -> Result<(), Error> {
-        self.bucket(key).run(Charge(tokens))
+        self.view().charge(key, tokens)
+    }
+
+    /// Makes the grant that `receipt` is for cost `real_cost`. See [`Limiter::settle`](crate::Limiter::settle).
+    ///
+    /// It may come at any time. A key that is no longer held is charged under the grant's plan, and
+    /// one that has moved to another quota is settled there, and stays there.
+    pub fn settle<Q: Lookup<K> + ?Sized>(
+        &self,
+        key: &Q,
+        receipt: Receipt,
+        real_cost: u64,
+    ) -> Result<(), Error> {
+        self.view().settle(key, receipt, real_cost)
+    }
+
+    /// Sets the whole tokens of one of a key's limits.
+    /// See [`Limiter::set_remaining`](crate::Limiter::set_remaining).
+    pub fn set_remaining<Q: Lookup<K> + ?Sized>(
+        &self,
+        key: &Q,
+        limit_index: usize,
+        tokens: u64,
+    ) -> Result<(), Error> {
+        self.view().set_remaining(key, limit_index, tokens)
     }
 
     /// Denies a key's calls and holds its waiters for `duration`.
     /// See [`Limiter::block`](crate::Limiter::block).
     pub fn block<Q: Lookup<K> + ?Sized>(&self, key: &Q, duration: Duration) -> Result<(), Error> {
-        self.bucket(key).block(duration)
+        self.view().block(key, duration)
+    }
+
+    /// Lifts a key's block, and leaves what it has spent.
+    pub fn unblock<Q: Lookup<K> + ?Sized>(&self, key: &Q) {
+        unplanned(self.view().unblock(key));
     }
 
     /// Fills a key's bucket, forgives its debt and lifts its block. It keeps a quota of its own.
     pub fn reset<Q: Lookup<K> + ?Sized>(&self, key: &Q) {
-        self.bucket(key).run(Reset());
+        unplanned(self.view().reset(key));
     }
 
     /// A cost to take together with others, through [`try_acquire_all`](crate::try_acquire_all).
@@ -327,7 +362,7 @@ impl<K: Key> KeyedLimiter<K> {
         key: &'a Q,
         cost: u64,
     ) -> impl Claim + 'a {
-        Cost(self.bucket(key), cost)
+        self.view().claim(key, cost)
     }
 
     /// The quota of the keys that have none of their own.
@@ -346,7 +381,7 @@ impl<K: Key> KeyedLimiter<K> {
 
     /// The quota in force for a key: its own, or the limiter's.
     pub fn key_quota<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Quota {
-        self.bucket(key).run(QuotaInForce())
+        self.keys.run(key, None, QuotaInForce())
     }
 
     /// Gives one key a quota of its own, of any shape, until it is removed. Such a key is never

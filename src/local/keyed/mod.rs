@@ -8,14 +8,15 @@ mod contents;
 mod floor;
 mod limiter;
 mod plans;
-
 mod quotas;
 #[cfg(feature = "http")]
 mod report;
 mod route;
+mod view;
 mod visit;
 
 pub use limiter::{KeyedLimiter, KeyedLimiterBuilder};
+pub use view::KeyedView;
 #[cfg(feature = "snapshot")]
 pub(super) use {
     contents::Buckets,

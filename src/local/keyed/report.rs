@@ -3,51 +3,46 @@
 use std::future::poll_fn;
 use std::time::Duration;
 
-use super::limiter::KeyedLimiter;
-use super::route::KeyBucket;
+use super::view::KeyedView;
+use crate::local::access::Access;
 use crate::local::account::Mode;
-use crate::local::operations::{Reported, Take};
+use crate::local::operations::{Attempt, Reported};
 use crate::local::wait::{Acquire, Waiting};
 use crate::model::decision::Decision;
-use crate::model::quota::Quota;
 use crate::model::standing::Standing;
 use crate::table::{Key, Lookup};
 
-impl<K: Key> KeyedLimiter<K> {
+impl<K: Key> KeyedView<'_, K> {
     /// Decides from one look-up, and overwrites `standing` for a denial or if `on_grant` is set.
     /// Under a quota with a queue, a denial starts no block.
     #[inline(always)]
     pub(crate) fn decide_reporting<Q: Lookup<K> + ?Sized>(
-        &self,
-        (key, cost, plan): (&Q, u64, Option<&Quota>),
+        self,
+        key: &Q,
+        cost: u64,
         standing: &mut Standing,
         on_grant: bool,
     ) -> Decision {
-        let take = Take(cost, Mode::TryOrQueue);
-        self.keys.run(
-            key,
-            plan,
-            Reported {
-                take,
-                standing,
-                on_grant,
-            },
-        )
+        let verbs = self.verbs(key);
+        let (request, mode) = (verbs.request(cost), Mode::TryOrQueue);
+        verbs.bucket.run(Reported {
+            attempt: Attempt { request, mode },
+            standing,
+            on_grant,
+        })
     }
 
-    /// Waits in the key's line under a valid `plan`. Calls `on_pending` each time that it sleeps.
+    /// Waits in the key's line under a valid plan. Calls `on_pending` each time that it sleeps.
     pub(crate) async fn wait_reporting<Q: Lookup<K> + Sync + ?Sized>(
-        &self,
-        (key, cost, plan): (&Q, u64, Option<&Quota>),
+        self,
+        key: &Q,
+        cost: u64,
         max_wait: Duration,
         mut on_pending: impl FnMut(),
     ) -> (Decision, Standing) {
-        let keys = &self.keys;
-        let mut acquire = Acquire::new(Waiting::new(
-            KeyBucket { keys, key, plan },
-            cost,
-            Some(max_wait),
-        ));
+        let verbs = self.verbs(key);
+        let request = verbs.request(cost);
+        let mut acquire = Acquire::new(Waiting::new(verbs.bucket, request, Some(max_wait)));
         acquire.wait.standing = Some(Box::default());
         let decision = poll_fn(|context| {
             let poll = acquire.poll(context);

@@ -1,6 +1,5 @@
 //! Pacing a reader or writer, at a token a byte.
 
-use std::borrow::Borrow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
@@ -9,13 +8,14 @@ use pin_project_lite::pin_project;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::payer::{MAX_PORTION, Payer};
-use crate::local::limiter::Limiter;
+use super::source::Pace;
 
 pin_project! {
-    /// An [`AsyncRead`] or [`AsyncWrite`] that passes one byte for each token of a [`Limiter`].
+    /// An [`AsyncRead`] or [`AsyncWrite`] that passes one byte for each token of a [`Limiter`](crate::Limiter).
     ///
     /// Buffers may be larger than the burst. Both directions draw on the one limiter, which is a
-    /// `&Limiter` or an `Arc<Limiter>` and may be shared. The adapter waits in the limiter's queue,
+    /// `&Limiter`, an `Arc<Limiter>` or [a key](crate::PacedKey), and may be shared.
+    /// The adapter waits in the limiter's queue,
     /// and is never dropped from it by a `queue` bound. A read or write that is cancelled holds
     /// nobody up. Under a count of 0 the adapter pauses until the quota changes.
     ///
@@ -33,7 +33,7 @@ pin_project! {
     /// assert_eq!(upload.get_ref().len(), 20_000);
     /// # Ok(()) }
     /// ```
-    pub struct PacedIo<T, L> where L: Borrow<Limiter>, L: Clone {
+    pub struct PacedIo<T, L> where L: Pace {
         #[pin]
         io: T,
         // Bytes that were read and are not yet paid for are `buffer[unpaid]`.
@@ -44,7 +44,7 @@ pin_project! {
     }
 }
 
-impl<T, L: Borrow<Limiter> + Clone> PacedIo<T, L> {
+impl<T, L: Pace> PacedIo<T, L> {
     /// Paces `io` at one token a byte.
     pub fn new(io: T, limiter: L) -> Self {
         Self {
@@ -67,7 +67,7 @@ impl<T, L: Borrow<Limiter> + Clone> PacedIo<T, L> {
     }
 }
 
-impl<T: AsyncRead, L: Borrow<Limiter> + Clone> AsyncRead for PacedIo<T, L> {
+impl<T: AsyncRead, L: Pace> AsyncRead for PacedIo<T, L> {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -93,7 +93,7 @@ impl<T: AsyncRead, L: Borrow<Limiter> + Clone> AsyncRead for PacedIo<T, L> {
     }
 }
 
-impl<T: AsyncWrite, L: Borrow<Limiter> + Clone> AsyncWrite for PacedIo<T, L> {
+impl<T: AsyncWrite, L: Pace> AsyncWrite for PacedIo<T, L> {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -125,7 +125,7 @@ impl<T: AsyncWrite, L: Borrow<Limiter> + Clone> AsyncWrite for PacedIo<T, L> {
     }
 }
 
-impl<T, L: Borrow<Limiter> + Clone> fmt::Debug for PacedIo<T, L> {
+impl<T, L: Pace> fmt::Debug for PacedIo<T, L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut paced = f.debug_struct("PacedIo");
         paced

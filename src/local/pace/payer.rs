@@ -1,12 +1,15 @@
 //! How an adapter waits for its tokens.
 
-use std::borrow::Borrow;
+use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use crate::local::limiter::{Handle, Limiter};
+use super::source::{OwnedLine, Pace};
+use crate::local::access::{Access, Planned};
+use crate::local::operations::{Available, GiveBack, QuotaInForce};
 use crate::local::wait::{Acquire, Waiting, within_budget};
+use crate::model::limits::Refund;
 use crate::model::quota::{Kind, Limit};
 use crate::model::standing::Receipt;
 
@@ -17,34 +20,34 @@ pub(super) const MAX_PORTION: usize = 256 * 1024;
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Pays for one direction of an adapter.
-pub(super) struct Payer<L: Borrow<Limiter> + Clone> {
+pub(super) struct Payer<L: Pace> {
     limiter: L,
     state: State<L>,
 }
 
-enum State<L: Borrow<Limiter> + Clone> {
+enum State<L: Pace> {
     Idle,
     /// In line for this many tokens.
-    Waiting(Acquire<Waiting<Handle<L>>>, usize),
+    Waiting(Acquire<Waiting<OwnedLine<L>>>, usize),
     /// The quota admits nothing.
     Paused(Pin<Box<dyn Future<Output = ()> + Send + Sync>>),
 }
 
 /// Tokens that were just taken. Those not kept go back when it is dropped.
-pub(super) struct Payment<'a> {
-    limiter: &'a Limiter,
+pub(super) struct Payment<'a, L: Pace> {
+    limiter: &'a L,
     unused: usize,
     receipt: Option<Receipt>,
 }
 
-impl<L: Borrow<Limiter> + Clone> Payer<L> {
+impl<L: Pace> Payer<L> {
     pub(super) fn new(limiter: L) -> Self {
         let state = State::Idle;
         Self { limiter, state }
     }
 
-    pub(super) fn limiter(&self) -> &Limiter {
-        self.limiter.borrow()
+    pub(super) fn limiter(&self) -> &dyn fmt::Debug {
+        self.limiter.limiter()
     }
 
     /// Waits for at least one token. It asks for no more than `wanted`, but a wait that an earlier
@@ -53,18 +56,18 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
         &mut self,
         context: &mut Context<'_>,
         wanted: usize,
-    ) -> Poll<Payment<'_>> {
+    ) -> Poll<Payment<'_, L>> {
         loop {
             self.state = match &mut self.state {
                 State::Idle => {
-                    let portion = portion(self.limiter.borrow(), wanted);
+                    let portion = portion(&self.limiter.bucket(), wanted);
                     let mut wait =
-                        Waiting::for_adapter(Handle(self.limiter.clone()), portion as u64);
+                        Waiting::for_adapter(OwnedLine(self.limiter.clone()), portion as u64);
                     wait.standing = Some(Box::default());
                     State::Waiting(Acquire::new(wait), portion)
                 }
                 State::Waiting(acquire, portion) => {
-                    let limiter = self.limiter.borrow();
+                    let limiter = &self.limiter;
                     if ready!(within_budget(context, |context| acquire.poll(context))).is_ok() {
                         let (unused, standing) = (*portion, acquire.wait.standing.take());
                         let receipt =
@@ -77,8 +80,7 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
                         });
                     }
                     // The portion no longer fits the quota, or its turn has passed.
-                    match limiter
-                        .quota()
+                    match (limiter.bucket().run(QuotaInForce()))
                         .limits()
                         .iter()
                         .any(|limit| limit.count() == 0)
@@ -102,8 +104,7 @@ impl<L: Borrow<Limiter> + Clone> Payer<L> {
     }
 }
 
-impl Payment<'_> {
-    #[cfg(feature = "tokio")]
+impl<L: Pace> Payment<'_, L> {
     pub(super) fn tokens(&self) -> usize {
         self.unused
     }
@@ -113,16 +114,17 @@ impl Payment<'_> {
     }
 }
 
-impl Drop for Payment<'_> {
+impl<L: Pace> Drop for Payment<'_, L> {
     fn drop(&mut self) {
         if let Some(receipt) = self.receipt.take().filter(|_| self.unused > 0) {
-            self.limiter.refund_grant(receipt, self.unused as u64);
+            let refund = GiveBack(Refund::of(&receipt, self.unused as u64));
+            self.limiter.bucket().run_under(None, refund);
         }
     }
 }
 
 /// How much of `wanted` to ask for.
-fn portion(limiter: &Limiter, wanted: usize) -> usize {
+fn portion(bucket: &impl Planned, wanted: usize) -> usize {
     if wanted == 1 {
         return 1;
     }
@@ -132,11 +134,10 @@ fn portion(limiter: &Limiter, wanted: usize) -> usize {
         // A leaky bucket spaces portions by their size. Timers are no finer than a millisecond.
         Kind::Leaky => (u128::from(limit.count()) * 1_000_000 / limit.period().as_nanos()) as u64,
         // A window loses it, so this is what can be had at once, or else a slice of under 1%.
-        _ => limiter.available().max(limit.burst().div_ceil(256)),
+        _ => bucket.run(Available(None)).max(limit.burst().div_ceil(256)),
     };
     let wanted = wanted.min(MAX_PORTION) as u64;
-    let portion = limiter
-        .quota()
+    let portion = (bucket.run(QuotaInForce()))
         .limits()
         .iter()
         .map(most)

@@ -1,6 +1,5 @@
 //! Pacing a sink, at a token an item.
 
-use std::borrow::Borrow;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -9,13 +8,13 @@ use futures_sink::Sink;
 use pin_project_lite::pin_project;
 
 use super::payer::Payer;
-use crate::local::limiter::Limiter;
+use super::source::Pace;
 
 pin_project! {
-    /// A [`Sink`] that passes each item on when a [`Limiter`] grants a token for it.
+    /// A [`Sink`] that passes each item on when a [`Limiter`](crate::Limiter) grants a token for it.
     ///
-    /// The limiter is a `&Limiter` or an `Arc<Limiter>`, and may be shared. The adapter waits in
-    /// the limiter's queue, and is never dropped from it by a `queue` bound. Under a count of 0 it
+    /// The limiter is a `&Limiter`, an `Arc<Limiter>` or [a key](crate::PacedKey), and may be shared.
+    /// The adapter waits in the limiter's queue, and is never dropped from it by a `queue` bound. Under a count of 0 it
     /// pauses until the quota changes.
     ///
     /// It buffers one item, and pays for it only when the inner sink is ready for it. As with any
@@ -33,7 +32,7 @@ pin_project! {
     /// assert_eq!(outbox.get_ref(), &["hello", "again"]);
     /// # Ok(()) }
     /// ```
-    pub struct PacedSink<S, Item, L> where L: Borrow<Limiter>, L: Clone {
+    pub struct PacedSink<S, Item, L> where L: Pace {
         #[pin]
         sink: S,
         unpaid: Option<Item>,
@@ -41,7 +40,7 @@ pin_project! {
     }
 }
 
-impl<S: Sink<Item>, Item, L: Borrow<Limiter> + Clone> PacedSink<S, Item, L> {
+impl<S: Sink<Item>, Item, L: Pace> PacedSink<S, Item, L> {
     /// Paces `sink` at one token an item.
     pub fn new(sink: S, limiter: L) -> Self {
         Self {
@@ -62,7 +61,7 @@ impl<S: Sink<Item>, Item, L: Borrow<Limiter> + Clone> PacedSink<S, Item, L> {
     }
 }
 
-impl<S: Sink<Item>, Item, L: Borrow<Limiter> + Clone> Sink<Item> for PacedSink<S, Item, L> {
+impl<S: Sink<Item>, Item, L: Pace> Sink<Item> for PacedSink<S, Item, L> {
     type Error = S::Error;
 
     fn poll_ready(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
@@ -110,7 +109,7 @@ impl<S: Sink<Item>, Item, L: Borrow<Limiter> + Clone> Sink<Item> for PacedSink<S
     }
 }
 
-impl<S, Item, L: Borrow<Limiter> + Clone> fmt::Debug for PacedSink<S, Item, L> {
+impl<S, Item, L: Pace> fmt::Debug for PacedSink<S, Item, L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut paced = f.debug_struct("PacedSink");
         paced

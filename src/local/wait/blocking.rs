@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::joint::JointWait;
 use super::waiting::{Progress, Wait, Waiting, at_once};
-use crate::local::access::Access;
+use crate::local::access::Planned;
 use crate::local::claim::Claim;
 use crate::model::decision::{Decision, Denied, Granted};
+use crate::model::request::Request;
 use crate::sync::Arc;
 
 struct Unpark(Thread);
@@ -21,18 +22,19 @@ impl Wake for Unpark {
 
 #[inline(always)]
 pub(crate) fn acquire_blocking(
-    bucket: impl Access,
-    cost: u64,
+    bucket: impl Planned,
+    request: Request,
     max_wait: Option<Duration>,
 ) -> Decision {
-    at_once(&bucket, cost).unwrap_or_else(|| park_until_done(Waiting::new(bucket, cost, max_wait)))
+    at_once(&bucket, request)
+        .unwrap_or_else(|| park_until_done(Waiting::new(bucket, request, max_wait)))
 }
 
 /// Blocks the thread until every claim can be granted, and takes them all at one instant.
 ///
-/// The caller has a place in each limiter's line, so it neither starves nor is starved, and the
-/// order of the claims does not matter. It fails at once if a cost can never fit or a quota's
-/// `queue` has no room; [`Denied::claim_index`] says whose.
+/// The caller is not starved, and the order of the claims does not matter. While one claim is far
+/// from due, it holds nobody up at the other limiters. It fails at once if a cost can never fit or a
+/// quota's `queue` has no room; [`Denied::claim_index`] says whose.
 ///
 /// ```
 /// use penstock::{Limiter, acquire_all_blocking};

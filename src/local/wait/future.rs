@@ -7,25 +7,26 @@ use std::time::Duration;
 
 use super::joint::JointWait;
 use super::waiting::{Progress, Wait, Waiting, at_once};
-use crate::local::access::Access;
+use crate::local::access::Planned;
 use crate::local::claim::Claim;
 use crate::model::decision::{Decision, Denied, Granted};
+use crate::model::request::Request;
 
 #[inline(always)]
 pub(crate) async fn acquire(
-    bucket: impl Access + Send,
-    cost: u64,
+    bucket: impl Planned + Send,
+    request: Request,
     max_wait: Option<Duration>,
 ) -> Decision {
     let mut bucket = Some(bucket);
     let mut wait = None;
     poll_fn(move |context| {
         within_budget(context, |context| {
-            if let Some(decision) = bucket.as_ref().and_then(|bucket| at_once(bucket, cost)) {
+            if let Some(decision) = bucket.as_ref().and_then(|bucket| at_once(bucket, request)) {
                 return Poll::Ready(decision);
             }
             if let Some(bucket) = bucket.take() {
-                wait = Some(Acquire::new(Waiting::new(bucket, cost, max_wait)));
+                wait = Some(Acquire::new(Waiting::new(bucket, request, max_wait)));
             }
             wait.as_mut()
                 .map_or(Poll::Pending, |wait| wait.poll(context))
@@ -37,9 +38,13 @@ pub(crate) async fn acquire(
 /// Waits until every claim can be granted, and takes them all at one instant.
 ///
 /// Waiting for one limiter and then for the next lets calls bunch up, since the first grant is used
-/// later than it was made. Here the caller has a place in each limiter's line, so it neither starves
-/// nor is starved, and the order of the claims does not matter. It fails at once if a cost can never
-/// fit or a quota's `queue` has no room; [`Denied::claim_index`] says whose.
+/// later than it was made. Here the caller has the same place in each limiter's line, so it is not
+/// starved, and the order of the claims does not matter. It fails at once if a cost can never fit or
+/// a quota's `queue` has no room; [`Denied::claim_index`] says whose.
+///
+/// While it waits at one limiter, it lets others pass at the rest. A limiter keeps tokens for it only
+/// if its other claims are due within the longest time that this limiter has made it wait. If any
+/// claim is a background one, the call waits in every line as the one with the largest reserve does.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -3,18 +3,24 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::clock::{Alarm, Timeline};
-use crate::local::access::{Access, Line};
-use crate::local::account::{Mode, OpenAccount, Patience, Ticket, Turn};
+use crate::clock::Alarm;
+use crate::local::access::{Line, Planned};
+use crate::local::account::{Joining, Mode, OpenAccount, Ticket, Turn};
 use crate::local::operations::Take;
+use crate::local::verbs::attempt;
 use crate::model::decision::Decision;
+use crate::model::request::Request;
 use crate::model::standing::Standing;
 use crate::model::time::nanos;
 
 /// The decision, if it takes no waiting to reach one.
 #[inline(always)]
-pub(crate) fn at_once(bucket: &impl Access, cost: u64) -> Option<Decision> {
-    Some(bucket.run(Take(cost, Mode::InTurn))).filter(is_final)
+pub(crate) fn at_once(bucket: &impl Planned, request: Request) -> Option<Decision> {
+    let decision = match request.reserve {
+        None => bucket.run(Take(request.cost, Mode::InTurn)),
+        Some(_) => attempt(bucket, request, Mode::InTurn),
+    };
+    Some(decision).filter(is_final)
 }
 
 #[inline(always)]
@@ -42,15 +48,19 @@ pub(crate) enum Progress {
 #[derive(Default)]
 pub(super) struct Place {
     pub(super) ticket: Option<Ticket>,
+    /// How long after its last step a real timer has to wake it.
+    pub(super) timer: Option<Duration>,
+    /// A mock clock keeps the timer itself.
     alarm: Option<Alarm>,
 }
 
 impl Place {
-    /// Joins `line` for `cost`, or looks again. `on_done` sees the account as a decision left it.
-    /// A time in the result is how long from now.
+    /// Joins `line`, or looks again. `on_done` sees the account as a decision left it.
     pub(super) fn step(
         &mut self,
-        (line, cost, patience): (&dyn Line, u64, Patience),
+        line: &dyn Line,
+        request: Request,
+        how: Joining,
         waker: &Waker,
         mut on_done: impl FnMut(&mut OpenAccount<'_>),
     ) -> Turn {
@@ -59,10 +69,12 @@ impl Place {
         line.with_account(ticket.is_none(), &mut |account| {
             let turn = match *ticket {
                 Some(ticket) => account.resume(ticket, &mut spare),
-                None => account.join(cost, patience, &mut spare),
+                None => account.join(request, how, &mut spare),
             };
             *ticket = match turn {
-                Turn::Wait(ticket, _) | Turn::Due(ticket, _) => Some(ticket),
+                Turn::Behind(ticket) | Turn::Early(ticket, _) | Turn::Due(ticket, _) => {
+                    Some(ticket)
+                }
                 Turn::Done(_) => None,
             };
             if ticket.is_none() {
@@ -70,22 +82,21 @@ impl Place {
             }
             result = Some((turn, account.now.mono));
         });
+        let (turn, now) = result.expect("the work has run");
+        let wake_at = match turn {
+            Turn::Behind(ticket) => ticket.alarm(),
+            Turn::Early(_, wait) => Some(now.saturating_add(wait)),
+            Turn::Due(..) | Turn::Done(_) => None,
+        };
         self.alarm = None;
-        match result.expect("the work has run") {
-            (Turn::Wait(ticket, Some(at)), now) => {
-                Turn::Wait(ticket, self.set_alarm(line.time(), (at, now), waker))
-            }
-            (turn, _) => turn,
-        }
-    }
-
-    /// How long a real timer has to run, unless the clock is a mock, which keeps its own.
-    fn set_alarm(&mut self, time: &Timeline, (at, now): (u64, u64), waker: &Waker) -> Option<u64> {
-        self.alarm = time.mock_alarm(at, waker);
-        self.alarm.is_none().then(|| at.saturating_sub(now))
+        self.alarm = wake_at.and_then(|at| line.time().mock_alarm(at, waker));
+        let wake_at = wake_at.filter(|_| self.alarm.is_none());
+        self.timer = wake_at.map(|at| Duration::from_nanos(at.saturating_sub(now)));
+        turn
     }
 
     pub(super) fn leave(&mut self, line: &dyn Line) {
+        (self.timer, self.alarm) = (None, None);
         if let Some(ticket) = self.ticket.take() {
             line.with_account(false, &mut |account| account.leave(ticket));
         }
@@ -94,19 +105,20 @@ impl Place {
 
 pub(crate) struct Waiting<L: Line> {
     line: L,
-    cost: u64,
-    patience: Patience,
+    request: Request,
+    how: Joining,
     place: Place,
     /// If there is one, it is overwritten with how the decision left the bucket.
     pub(crate) standing: Option<Box<Standing>>,
 }
 
 impl<L: Line> Waiting<L> {
-    pub(crate) fn new(line: L, cost: u64, max_wait: Option<Duration>) -> Self {
+    /// The line's plan, if it has one, is valid.
+    pub(crate) fn new(line: L, request: Request, max_wait: Option<Duration>) -> Self {
         Self {
             line,
-            cost,
-            patience: Patience::Bounded(max_wait.map(nanos)),
+            request,
+            how: Joining::Alone(max_wait.map(nanos)),
             place: Place::default(),
             standing: None,
         }
@@ -115,8 +127,8 @@ impl<L: Line> Waiting<L> {
     /// A wait that the quota's `queue` does not turn away, and that may stop being polled.
     #[cfg(any(feature = "tokio", feature = "async"))]
     pub(crate) fn for_adapter(line: L, cost: u64) -> Self {
-        let mut waiting = Self::new(line, cost, None);
-        waiting.patience = Patience::Adapter;
+        let mut waiting = Self::new(line, Request::plain(cost), None);
+        waiting.how = Joining::AsAdapter;
         waiting
     }
 }
@@ -130,11 +142,10 @@ impl<L: Line> Wait for Waiting<L> {
         };
         match self
             .place
-            .step((&self.line, self.cost, self.patience), waker, report)
+            .step(&self.line, self.request, self.how, waker, report)
         {
             Turn::Done(decision) => Progress::Done(decision),
-            Turn::Wait(_, time) => Progress::Pending(time.map(Duration::from_nanos)),
-            Turn::Due(..) => unreachable!("only a joint waiter is left to serve itself"),
+            _ => Progress::Pending(self.place.timer),
         }
     }
 
