@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 
-use super::claim::{Outcome, Part, take_all};
 use super::decide::Details;
 use super::denials::Query;
 use super::key::redis_key;
@@ -13,6 +12,7 @@ use super::limiter::RedisLimiter;
 use super::plan::Plan;
 use super::request::Op;
 use super::script::MAX_BATCH;
+use super::together::{Outcome, Part, take_all};
 use crate::backend::{
     Answer, Ask, Backend, BackendPermit, ClientKey, Failure, Pending, Store, WhenDown,
 };

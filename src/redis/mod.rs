@@ -36,6 +36,7 @@ mod scan;
 mod script;
 mod settle;
 mod tally;
+mod together;
 mod turns;
 mod undo;
 mod view;

@@ -110,3 +110,49 @@ async fn waiters_on_two_tight_limits_get_the_tighter_ones_rate() {
     RedisLimiter::acquire_all(&[&lone]).await.unwrap();
     assert!(lone.into_receipt().is_some());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_line_that_never_ends_starves_no_claim() {
+    let ((_server, redis), start) = (paused(), Instant::now());
+    let (users, global) = pair(&redis, "1/3s", "10/s burst 1");
+    users.try_acquire("a", 1).await.unwrap();
+    let busy = join_all((0..5).map(async |_| {
+        while start.elapsed() < seconds(20) {
+            global.acquire("all", 1).await.unwrap();
+        }
+    }));
+    let both = async {
+        RedisLimiter::acquire_all(&[&users.claim("a", 1), &global.claim("all", 1)])
+            .await
+            .unwrap();
+        start.elapsed().as_secs()
+    };
+    assert!((3..5).contains(&tokio::join!(busy, both).1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_users_who_wait_on_two_shared_limits_get_most_of_the_tighter_ones_rate() {
+    for (requests, tokens) in [
+        ("10/s", "900/s burst 1000"),
+        ("10/s burst 100", "900/s"),
+        ("9/s", "1000/s burst 9000"),
+    ] {
+        let ((_server, redis), start) = (paused(), Instant::now());
+        let (requests, tokens) = pair(&redis, requests, tokens);
+        redis.delay(1);
+        let wait = async |user: u32| {
+            let claims = [
+                &requests.claim(user, 1),
+                &requests.claim("a", 1),
+                &tokens.claim("a", 100),
+            ];
+            RedisLimiter::acquire_all(&claims).await.unwrap();
+        };
+        join_all((0..100).map(wait)).await;
+        assert!(
+            (9..13).contains(&start.elapsed().as_secs()),
+            "{:?}",
+            start.elapsed()
+        );
+    }
+}
