@@ -49,6 +49,7 @@ impl Client {
     }
 
     /// Sends a command other than the script to the server that has the key called `name`.
+    #[cfg(feature = "http")]
     pub(super) async fn send<T: FromRedisValue>(
         &self,
         command: &Cmd,
