@@ -128,8 +128,6 @@ mod pages {
     struct Plans;
     #[doc = include_str!("../docs/keys.md")]
     struct Keys;
-    #[doc = include_str!("../docs/clocks.md")]
-    struct Clocks;
     #[doc = include_str!("../docs/targets.md")]
     struct Targets;
     #[doc = include_str!("../docs/algorithms.md")]
