@@ -17,6 +17,7 @@ mod deployments;
 mod deploys;
 mod failures;
 mod fleet;
+mod gate_limits;
 mod injected;
 mod layer;
 mod leased_fleet;
