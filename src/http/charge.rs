@@ -104,7 +104,7 @@ impl Charge {
 
     /// Admits the request only if it leaves `reserve` tokens for others, so that as the bucket runs
     /// low, the requests with the largest reserve are refused first. In a queue, it waits behind
-    /// every request with a smaller one.
+    /// every request with a smaller one. The cost and the reserve together must fit the burst.
     pub fn background(mut self, reserve: u64) -> Self {
         self.reserve = reserve;
         self

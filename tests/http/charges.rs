@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
-use penstock::http::{Charge, ClientKey, Gate, Headers, StatusCode};
+use penstock::http::{Charge, ClientKey, Gate, Headers, StatusCode, Verdict};
 use penstock::{KeyedLimiter, MockClock, Quota};
 use serde_json::json;
 
@@ -27,6 +28,7 @@ through_each_framework!(
     a_shadow_charge_never_draws_on_an_enforced_bucket,
     two_quotas_for_one_bucket_get_a_500_that_names_the_cure,
     a_block_on_a_client_covers_its_scopes,
+    background_requests_are_shed_first,
 );
 
 type Shared = Arc<KeyedLimiter<ClientKey>>;
@@ -360,4 +362,59 @@ async fn a_block_on_a_client_covers_its_scopes(web: Framework) {
     assert_eq!(limiter.available(&client.scoped("export")), 4);
     clock.advance(Duration::from_secs(600));
     assert_eq!(server.get("/").await.status(), 200);
+}
+
+async fn background_requests_are_shed_first(web: Framework) {
+    for kind in ["", "stepped", "fixed", "sliding", "log"] {
+        let gate = layer(&format!("5/day {kind}")).per_request(|request| {
+            let reserve = request.uri().path()[1..].parse().unwrap();
+            Charge::cost(1).background(reserve)
+        });
+        let server = web.start(gate).await;
+        let statuses = server.statuses(["/3", "/3", "/3", "/1", "/1", "/1", "/0", "/0"]);
+        assert_eq!(statuses.await, [200, 200, 429, 200, 200, 429, 200, 429]);
+    }
+    let gate = layer("5/5min").per_request(|_| Charge::cost(2).background(3));
+    let server = web.start(gate).await;
+    server.get("/").await;
+    let reply = server.get("/").await;
+    assert_eq!(reply.header("retry-after"), Some("120"));
+    assert_eq!(reply.json()["violated-policies"], json!(["5/5min"]));
+}
+
+#[tokio::test]
+async fn an_urgent_request_passes_one_that_waits_in_the_background() {
+    let (gate, clock) = timed("3/3min queue 5");
+    let gate = (gate.global().max_wait(Duration::MAX)).per_request(|request| {
+        Charge::cost(1).background(if request.method() == "PUT" { 2 } else { 0 })
+    });
+    let [urgent, bulk] = ["GET", "PUT"].map(|method| {
+        let request = http::Request::builder().method(method).body(());
+        request.unwrap().into_parts().0
+    });
+    let is_admitted = |verdict| matches!(verdict, Some(Verdict::Admit(_)));
+    assert!(is_admitted(gate.check(&bulk, None).now_or_never()));
+    let mut waiting = Box::pin(gate.check(&bulk, None));
+    assert!(waiting.as_mut().now_or_never().is_none());
+    assert!(is_admitted(gate.check(&urgent, None).now_or_never()));
+    clock.advance(Duration::from_secs(120));
+    assert!(is_admitted(Some(soon(waiting).await)));
+}
+
+#[tokio::test]
+async fn a_late_settlement_is_charged_under_the_requests_plan() {
+    let (gate, clock) = timed("unlimited");
+    let plan: Quota = "1000000/day".parse().unwrap();
+    let charge = Charge::cost(1).quota(plan.clone());
+    let gate = (gate.global().attach_grants()).per_request(move |_| charge.clone());
+    let (request, ()) = http::Request::new(()).into_parts();
+    let Verdict::Admit(admission) = gate.check(&request, None).await else {
+        panic!("the bucket is full");
+    };
+    clock.advance(Duration::from_secs(30));
+    gate.limiter().sweep();
+    assert!(gate.limiter().is_empty());
+    admission.grants().first().unwrap().settle(500_001).unwrap();
+    let standing = gate.limiter().standing_with(&ClientKey::GLOBAL, &plan);
+    assert_eq!(standing.unwrap().remaining(), 500_000);
 }

@@ -42,10 +42,7 @@ async fn block_and_empty(
         // A limit that has used its whole burst may be in debt, which this must not forgive.
         if limit.kind() == Kind::Bucket
             && limit.period() <= RECOVERY
-            && standing.reset_after()
-                < limit
-                    .period()
-                    .mul_f64(limit.burst() as f64 / limit.count().max(1) as f64)
+            && standing.used() < limit.burst()
         {
             limiter.set_remaining(key, index, 0).await?;
         }
