@@ -17,7 +17,7 @@ pub struct Standing {
     /// The nanoseconds left of a block, or 0.
     pub(crate) blocked: u64,
     pub(crate) has_own_quota: bool,
-    /// Whether a local bucket is under a plan that a call named.
+    /// Whether the bucket is under a plan that a call named.
     pub(crate) has_plan: bool,
     /// The moment, in nanoseconds on the clock of the limiter that gave this.
     pub(crate) at: u64,

@@ -5,11 +5,12 @@ use super::denials::Denials;
 use super::names::{Names, from_hex};
 use super::plan::{MAX_TOKENS, Plan};
 use super::plans::Plans;
-use super::request::{Answer, Levels, Op, OtherQuota, Request, Verdict};
+use super::request::{Answer, Op, OtherQuota, Request, Verdict};
 use super::script::less;
 use super::turns::Turns;
 use crate::model::error::{Error, ErrorKind};
 use crate::model::quota::Quota;
+use crate::model::standing::Standing;
 use crate::sync::Arc;
 
 pub(super) struct Client {
@@ -95,14 +96,14 @@ impl Client {
     }
 
     /// How a key stands. If it `peeks`, not even a pending change of quota is stored.
-    pub(super) async fn levels(&self, target: Target<'_>, peeks: bool) -> Result<Levels, Error> {
+    pub(super) async fn levels(&self, target: Target<'_>, peeks: bool) -> Result<Standing, Error> {
         let looking = self.call_under(target, |look| Request {
             peeks,
             ..look.with_levels(true)
         });
-        let mut levels = *looking.await?.0.levels.unwrap_or_default();
-        levels.standing.has_own_quota = self.plans.own(target.key).is_some();
-        Ok(levels)
+        let mut standing = looking.await?.0.take_standing();
+        standing.has_own_quota = self.plans.own(target.key).is_some();
+        Ok(standing)
     }
 
     /// Makes a call that changes what a key's next call would be told.

@@ -163,11 +163,8 @@ impl Client {
 
             plan = self.plan_for(query);
             let standing = reply.answer.levels.as_deref().cloned().unwrap_or_default();
-            let refund = self.request(
-                key,
-                &plan,
-                Op::RefundGrant(cost, receipt(cost, &standing.standing, &[])),
-            )?;
+            let refund =
+                self.request(key, &plan, Op::RefundGrant(cost, receipt(cost, &standing)))?;
             let mut unserved = Unserved {
                 batcher: &self.batcher,
                 refund: Some(refund),
@@ -219,7 +216,7 @@ fn decision_of(
     // A booking stands even if the quota has shrunk since.
     let too_small = query.never_fits(plan).filter(|_| !answer.is_booking());
     if let Some(levels) = answer.levels {
-        *standing = levels.standing;
+        *standing = *levels;
     }
     match (too_small, answer.verdict) {
         (Some(limit), _) => Err(never_fits(limit, answer.balance)),

@@ -87,12 +87,12 @@ impl RedisLimiter {
     /// If the future is dropped after its call was sent, or times out, the tokens are given back
     /// when the reply comes.
     #[inline]
-    pub async fn try_acquire<F>(
+    pub fn try_acquire<F>(
         &self,
         key: impl RedisKey<F>,
         cost: u64,
-    ) -> Result<Granted, Refusal> {
-        self.view().try_acquire(key, cost).await
+    ) -> impl Future<Output = Result<Granted, Refusal>> {
+        self.view().try_acquire(key, cost)
     }
 
     /// [`try_acquire`](Self::try_acquire) through [`with_quota`](Self::with_quota).
@@ -207,8 +207,8 @@ impl RedisLimiter {
     /// Makes the grant that `receipt` is for cost `real_cost`: it gives the difference back as
     /// [`refund_grant`](Self::refund_grant) does, or takes it as [`charge`](Self::charge) does.
     ///
-    /// It may come at any time. A key that is full or gone by then is charged under the receipt's
-    /// quota, and one that has moved to another quota is settled there, and stays there.
+    /// It may come at any time. A key that is full or gone by then is charged under the grant's plan,
+    /// if it had one, and one that has moved to another quota is settled there, and stays there.
     ///
     /// Once polled, it goes on whatever becomes of this future or its runtime. After a
     /// [`Timeout`](crate::ErrorKind::Timeout) it is tried for ten minutes more, so do not repeat it;
@@ -337,6 +337,7 @@ impl RedisLimiter {
         let held = self.leases.as_ref().map_or(0, |leases| leases.held(key));
         for level in &mut standing.limits {
             level.remaining = (level.remaining + held).min(level.limit.burst());
+            level.used = level.used.saturating_sub(held);
         }
         standing
     }

@@ -78,10 +78,7 @@ impl RedisLimiter {
         {
             let old = old.unwrap_or_default();
             client
-                .adjust(
-                    Target::last(&hashed),
-                    Op::Absorb(receipt(0, &old.standing, &old.debts)),
-                )
+                .adjust(Target::last(&hashed), Op::Absorb(receipt(0, &old)))
                 .await?;
         }
         client.denials.forget(&hashed);

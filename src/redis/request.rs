@@ -97,16 +97,17 @@ impl Op {
     }
 }
 
-/// Describes a grant of `cost` that left a bucket at `standing`, with these `debts` if any.
+/// Describes a grant of `cost` that left a bucket at `standing`.
 /// `lua/decide.lua` reads it in `by_receipt`.
-pub(super) fn receipt(cost: u64, standing: &Standing, debts: &[u64]) -> Arc<[u8]> {
+pub(super) fn receipt(cost: u64, standing: &Standing) -> Arc<[u8]> {
     let mut bytes = Vec::new();
     push_numbers(&mut bytes, [standing.at / 1_000, cost]);
-    for (index, limit) in standing.iter().enumerate() {
-        let lack = limit.limit.burst().saturating_sub(limit.remaining);
-        let lack = lack.max(cost) + debts.get(index).unwrap_or(&0);
+    for limit in standing {
         bytes.extend(stored_text(&limit.limit).bytes().chain([0]));
-        push_numbers(&mut bytes, [lack, limit.full.nanos().div_ceil(1_000)]);
+        push_numbers(
+            &mut bytes,
+            [limit.used.max(cost), limit.full.nanos().div_ceil(1_000)],
+        );
     }
     bytes.into()
 }
@@ -115,7 +116,7 @@ pub(super) fn receipt(cost: u64, standing: &Standing, debts: &[u64]) -> Arc<[u8]
 pub(super) fn refund_of(grant: &Receipt, tokens: u64) -> Op {
     Op::RefundGrant(
         tokens.min(grant.cost()),
-        receipt(grant.cost(), grant.standing(), &[]),
+        receipt(grant.cost(), grant.standing()),
     )
 }
 
@@ -225,15 +226,8 @@ pub(super) struct Answer {
     /// The limit that refused; the time of a grant or a booking on the server's clock; or the tokens drawn.
     pub(super) detail: u64,
     pub(super) blocked: bool,
-    pub(super) levels: Option<Box<Levels>>,
-}
-
-/// How each limit stands after a call.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Levels {
-    pub(super) standing: Standing,
-    /// Each limit's debt, or nothing if none has any.
-    pub(super) debts: Vec<u64>,
+    /// How each limit stands after the call, if the request asked.
+    pub(super) levels: Option<Box<Standing>>,
 }
 
 impl Answer {
@@ -244,9 +238,6 @@ impl Answer {
 
     /// Empty unless the request asked for levels.
     pub(super) fn take_standing(&mut self) -> Standing {
-        self.levels
-            .take()
-            .map(|levels| levels.standing)
-            .unwrap_or_default()
+        self.levels.take().map(|levels| *levels).unwrap_or_default()
     }
 }

@@ -153,7 +153,7 @@ impl RedisLimiter {
             .await;
             for (key, look) in keys.iter().zip(looks) {
                 match look {
-                    Ok(levels) => visit(key, &self.with_held(key, levels.standing)),
+                    Ok(standing) => visit(key, &self.with_held(key, standing)),
                     Err(error) if error.kind() == ErrorKind::ForeignData => {}
                     Err(error) => return Err(error),
                 }

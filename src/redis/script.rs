@@ -6,10 +6,10 @@ use redis::{Cmd, Script, Value};
 use tokio::time::Instant;
 
 use super::plan::{MAX_TOKENS, push_numbers};
-use super::request::{Answer, Levels, Op, Request, Verdict, WireOp};
+use super::request::{Answer, Op, Request, Verdict, WireOp};
 use crate::model::decision::Span;
 use crate::model::quota::Kind;
-use crate::model::standing::LimitStanding;
+use crate::model::standing::{LimitStanding, Standing};
 use crate::sync::OnceLock;
 
 const SOURCE: &str = concat!(
@@ -215,33 +215,38 @@ fn read<const N: usize>(reply: &mut &[u8]) -> Option<[i64; N]> {
     }))
 }
 
-fn read_levels(request: &Request, blocked: i64, reply: &mut &[u8]) -> Option<Levels> {
+fn read_levels(request: &Request, blocked: i64, reply: &mut &[u8]) -> Option<Standing> {
     let nanos = |micros: i64| (micros as u64).saturating_mul(1_000);
-    let mut levels = Levels::default();
-    (levels.standing.at, levels.standing.blocked) = (nanos(read::<1>(reply)?[0]), nanos(blocked));
-    for (index, &limit) in request.plan.quota.limits().iter().enumerate() {
-        let [balance, next, full, _] = if limit.count() > 0 {
+    let mut standing = Standing {
+        at: nanos(read::<1>(reply)?[0]),
+        blocked: nanos(blocked),
+        has_plan: request.plan.comes_with_calls(),
+        ..Standing::default()
+    };
+    for &limit in request.plan.quota.limits() {
+        let [balance, next, full, used] = if limit.count() > 0 {
             read(reply)?
         } else {
             [0; 4]
         };
-        if balance < 0 {
-            levels.debts.resize(index, 0);
-            levels.debts.push(balance.unsigned_abs());
-        }
-        let [next, full] = [next, full].map(|micros| Duration::from_nanos(nanos(micros)));
-        let standing = LimitStanding::new(limit, balance.max(0) as u64, next, full);
-        levels.standing.limits.push(standing);
+        standing.limits.push(LimitStanding {
+            limit,
+            remaining: balance.max(0) as u64,
+            used: used as u64,
+            next: Span::from_nanos(nanos(next)),
+            full: Span::from_nanos(nanos(full)),
+        });
     }
-    Some(levels)
+    Some(standing)
 }
 
 /// The levels as they were before the last `taken` tokens went.
-fn before_taking(levels: &Levels, taken: u64, blocked: bool) -> Box<Levels> {
+fn before_taking(levels: &Standing, taken: u64, blocked: bool) -> Box<Standing> {
     let mut earlier = Box::new(levels.clone());
-    earlier.standing.blocked *= u64::from(blocked);
-    for level in earlier.standing.limits.iter_mut().filter(|_| taken > 0) {
+    earlier.blocked *= u64::from(blocked);
+    for level in earlier.limits.iter_mut().filter(|_| taken > 0) {
         level.remaining += taken;
+        level.used = level.used.saturating_sub(taken);
         if level.limit.family() == Kind::Bucket {
             let refill = u128::from(taken) * level.limit.period().as_micros();
             let sooner = 1_000 * (refill / u128::from(level.limit.count()));

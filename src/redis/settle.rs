@@ -32,7 +32,7 @@ impl Client {
     }
 
     /// Has a grant made to cost `real_cost`, if it does not already. That acts under the quota that
-    /// the key is stored under, and under the receipt's if the key is full or gone.
+    /// the key is stored under, and if the key is full or gone, under the receipt's plan if it has one.
     pub(super) fn start_settling(
         self: &Arc<Self>,
         key: &[u8],
@@ -40,11 +40,9 @@ impl Client {
         real_cost: u64,
     ) -> Result<Option<Delivery>, Error> {
         Names::check(key)?;
-        let (quota, usual) = (receipt.standing().quota(), self.plans.usual(key));
-        let plan = match usual.quota == quota {
-            true => usual,
-            false => self.plans.for_call(key, Some(&quota))?,
-        };
+        let standing = receipt.standing();
+        let brought = standing.has_plan.then(|| standing.quota());
+        let plan = self.plans.for_call(key, brought.as_ref())?;
         let op = match (real_cost.checked_sub(receipt.cost()), plan.too_small_for(1)) {
             (None, _) => refund_of(receipt, receipt.cost() - real_cost),
             (Some(0), _) => return Ok(None),

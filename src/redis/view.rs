@@ -44,13 +44,14 @@ impl<'a> RedisView<'a> {
     }
 
     /// See [`RedisLimiter::try_acquire`].
+    // Not `async`: each future around a leased grant would add a tenth to its time.
     #[inline]
-    pub async fn try_acquire<F>(
+    pub fn try_acquire<F>(
         self,
         key: impl RedisKey<F>,
         cost: u64,
-    ) -> Result<Granted, Refusal> {
-        self.grant(&key.key_bytes(), cost, None, None).await
+    ) -> impl Future<Output = Result<Granted, Refusal>> {
+        self.grant(key, cost, None, None)
     }
 
     /// See [`RedisLimiter::try_acquire_refundable`].
@@ -60,8 +61,7 @@ impl<'a> RedisView<'a> {
         cost: u64,
     ) -> Result<Receipt, Refusal> {
         let mut details = Details::default();
-        self.grant(&key.key_bytes(), cost, None, Some(&mut details))
-            .await?;
+        self.grant(key, cost, None, Some(&mut details)).await?;
         Ok(Receipt::new(cost, details.standing))
     }
 
@@ -77,8 +77,7 @@ impl<'a> RedisView<'a> {
         cost: u64,
         max_wait: Duration,
     ) -> Result<Granted, Refusal> {
-        self.grant(&key.key_bytes(), cost, Some(max_wait), None)
-            .await
+        self.grant(key, cost, Some(max_wait), None).await
     }
 
     /// See [`RedisLimiter::claim`].
@@ -95,8 +94,8 @@ impl<'a> RedisView<'a> {
     /// See [`RedisLimiter::standing`]. Looking does not move the key to the view's plan.
     pub async fn standing<F>(self, key: impl RedisKey<F>) -> Result<Standing, Error> {
         let (key, peeks) = (&key.key_bytes(), self.quota.is_some());
-        let levels = self.limiter.client.levels(self.target(key), peeks).await?;
-        Ok(self.limiter.with_held(key, levels.standing))
+        let standing = self.limiter.client.levels(self.target(key), peeks).await?;
+        Ok(self.limiter.with_held(key, standing))
     }
 
     /// See [`RedisLimiter::take_up_to`]. It leaves the reserve.
@@ -195,15 +194,16 @@ impl<'a> RedisView<'a> {
 
     /// With `details`, it also reports how each limit stands.
     #[inline]
-    pub(super) async fn grant(
+    pub(super) async fn grant<F>(
         self,
-        key: &[u8],
+        key: impl RedisKey<F>,
         cost: u64,
         max_wait: Option<Duration>,
         details: Option<&mut Details>,
     ) -> Result<Granted, Refusal> {
         // A caller that is answered from memory in a loop must not keep the runtime to itself.
         consume_budget().await;
+        let key = &key.key_bytes();
         let plan = self.plan_for(key)?;
         let query = &Query {
             key,

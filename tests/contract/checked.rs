@@ -232,6 +232,10 @@ impl<S: PlanSubject> Checked<S> {
             let tokens = |model: &Model| model.balances().nth(index).unwrap().max(0) as u64;
             let range = tokens(&self.lower)..=tokens(&self.upper);
             self.expect(range.contains(&stands.remaining()), "the wrong tokens");
+            let used =
+                |model: &Model| i128::from(limit.burst()) - model.balances().nth(index).unwrap();
+            let range = used(&self.upper)..=used(&self.lower);
+            self.expect(range.contains(&stands.used().into()), "the wrong use");
             self.expect_wait(stands.reset_after(), |model| tokens(model) == limit.burst());
             let next = limit.burst().min(stands.remaining() + 1);
             self.expect_wait(stands.next_after(), |model| tokens(model) >= next);

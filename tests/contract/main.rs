@@ -11,7 +11,8 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use penstock::{
-    Denied, Granted, Key, KeyedLimiter, Kind, Limiter, MockClock, Quota, Receipt, Standing,
+    Denied, Granted, Key, KeyedLimiter, KeyedView, Kind, Limiter, MockClock, Quota, Receipt,
+    Standing,
 };
 
 use suite::{DAY, KeyedSubject, PlanSubject, Subject};
@@ -32,6 +33,12 @@ plan_contract!(key_with_its_own_quota_plans, Keyed<OwnQuota>, without keys);
 calendar_contract!(lone_calendar, Lone<true>);
 #[cfg(feature = "calendar")]
 calendar_contract!(integer_key_calendar, Keyed<Integer>);
+
+mod plan_with_each_call {
+    use super::*;
+
+    tests_on!(Planned, runs: runs_of_changes_follow_the_model);
+}
 
 /// A [`Limiter`]. If `ALIGNED`, its steps and windows follow a wall clock that reads 2027.
 struct Lone<const ALIGNED: bool> {
@@ -280,5 +287,80 @@ impl<S: Style> KeyedSubject for Keyed<S> {
 
     fn set_key_quota(&mut self, quota: Quota) {
         self.limiter.set_key_quota(&self.key, quota).unwrap();
+    }
+}
+
+/// One key of a [`KeyedLimiter`], whose every call names its quota through a view.
+struct Planned {
+    keyed: Keyed<Integer>,
+    plan: Quota,
+}
+
+impl Planned {
+    fn view(&self) -> KeyedView<'_, u64> {
+        self.keyed.limiter.with_quota(&self.plan)
+    }
+}
+
+impl Subject for Planned {
+    fn new(plan: Quota) -> Self {
+        let keyed = Keyed::new(Quota::per_minute(3));
+        Self { keyed, plan }
+    }
+
+    fn advance(&mut self, nanos: u64) {
+        self.keyed.advance(nanos);
+    }
+
+    fn clean_up(&mut self) {
+        self.keyed.clean_up();
+    }
+
+    fn try_acquire(&mut self, cost: u64) -> Result<Granted, Denied> {
+        self.view().try_acquire(&0, cost)
+    }
+
+    fn available(&mut self) -> u64 {
+        self.view().available(&0)
+    }
+
+    fn take_up_to(&mut self, tokens: u64) -> u64 {
+        self.view().take_up_to(&0, tokens)
+    }
+
+    fn refund(&mut self, tokens: u64) {
+        self.view().refund(&0, tokens).unwrap();
+    }
+
+    fn charge(&mut self, tokens: u64) -> bool {
+        self.view().charge(&0, tokens).is_ok()
+    }
+
+    fn reset(&mut self) {
+        self.view().reset(&0).unwrap();
+    }
+
+    /// A plan takes effect with the key's next call.
+    fn set_quota(&mut self, quota: Quota) -> bool {
+        self.plan = quota;
+        self.try_acquire(0).is_ok()
+    }
+}
+
+impl PlanSubject for Planned {
+    fn standing(&mut self) -> Standing {
+        self.view().standing(&0).unwrap()
+    }
+
+    fn try_acquire_refundable(&mut self, cost: u64) -> Result<Receipt, Denied> {
+        self.view().try_acquire_refundable(&0, cost)
+    }
+
+    fn refund_grant(&mut self, receipt: Receipt, tokens: u64) {
+        self.view().refund_grant(&0, receipt, tokens).unwrap();
+    }
+
+    fn block(&mut self, nanos: u64) -> bool {
+        self.view().block(&0, Duration::from_nanos(nanos)).is_ok()
     }
 }

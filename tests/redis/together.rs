@@ -251,8 +251,7 @@ async fn a_days_count_is_what_was_served_whatever_else_happens() {
             let served = account.granted.get() + account.charged.get() - account.refunded.get();
             assert!(served > 100, "seed {seed}");
             let day = standing.iter().last().unwrap();
-            let burst = day.limit().burst();
-            assert_eq!(burst - day.remaining(), served.min(burst), "seed {seed}");
+            assert_eq!(day.used(), served, "seed {seed}");
         }
     }
 }

@@ -153,3 +153,35 @@ async fn numbers_addresses_and_clients_are_keys() {
     names.sort();
     assert_eq!(names, ["test{}192.0.2.1", "test{}7", "test{}ip:192.0.2.1"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_grant_under_the_limiters_quota_is_settled_under_the_one_in_force() {
+    let (_server, redis) = paused();
+    let limiter = redis.limiter("100/s");
+    let receipt = limiter.try_acquire_refundable("a", 1).await.unwrap();
+    advance(5_000).await;
+    limiter.set_quota(quota("900/day")).unwrap();
+    limiter.settle("a", receipt, 501).await.unwrap();
+    assert_eq!(left(&limiter).await, [400]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn used_counts_a_debt_and_neither_waiters_nor_what_is_held_here() {
+    let used = async |limiter: &RedisLimiter, key| {
+        let standing = limiter.standing(key).await.unwrap();
+        standing.iter().next().unwrap().used()
+    };
+    let (_server, redis) = paused();
+    for kind in KINDS {
+        let limiter = redis.limiter(&format!("1000/day {kind}"));
+        limiter.charge(kind, 1_300).await.unwrap();
+        let mut waiter = Box::pin(limiter.acquire(kind, 50));
+        assert!(tokio::time::timeout(seconds(1), &mut waiter).await.is_err());
+        assert_eq!(used(&limiter, kind).await, 1_300, "{kind}");
+    }
+    let leased = redis.leased("100000/day fixed");
+    assert_eq!(passes(&leased, "a", 500).await, 500);
+    tokio::time::sleep(seconds(1) / 100).await;
+    assert_eq!(used(&leased, "a").await, 500);
+    assert!(used(&redis.limiter("100000/day fixed"), "a").await > 500);
+}

@@ -58,7 +58,7 @@ impl Lease {
         self.to_fill.store(outlook.reset.nanos(), Relaxed);
         let unused = policy.unused.drain(..).filter(|drawn| drawn.tokens > 0);
         let returns = unused.map(|drawn| {
-            let op = Op::RefundGrant(drawn.tokens, receipt(drawn.cost, &drawn.standing, &[]));
+            let op = Op::RefundGrant(drawn.tokens, receipt(drawn.cost, &drawn.standing));
             // They go back to the limits that they came from, or they would refill a smaller quota.
             Request {
                 other_quota: OtherQuota::Replace,

@@ -294,6 +294,10 @@ impl Policy {
         for (index, level) in standing.limits.iter_mut().enumerate() {
             let most = level.limit.burst().saturating_sub(cost);
             level.remaining = (level.remaining + held).min(most);
+            level.used = level
+                .used
+                .saturating_sub(held)
+                .max(cost * u64::from(denied.is_none()));
             if let Some(denied) = denied.filter(|denied| denied.limit_index() == index) {
                 (level.remaining, level.next) = (0, denied.wait);
             }
