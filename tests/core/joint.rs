@@ -1,9 +1,11 @@
 //! Waiting for several limiters at once, and waiting through a block.
 
-use penstock::{Denied, Granted, Limiter, MockClock, Reason, acquire_all, acquire_all_blocking};
+use penstock::{
+    Denied, Granted, KeyedLimiter, Limiter, MockClock, Reason, acquire_all, acquire_all_blocking,
+};
 
 use crate::tasks::{Tasks, waiting_for};
-use crate::{KINDS, drained, eventually, ms, quota};
+use crate::{KINDS, drained, eventually, keyed, ms, quota, secs};
 
 /// Empty buckets on one clock.
 fn empty<const N: usize>(texts: [&str; N]) -> ([Limiter; N], MockClock) {
@@ -24,9 +26,93 @@ fn every_claim_is_taken_when_the_last_is_due() {
     let mut tasks = Tasks::new(&clock);
     tasks.spawn(all([(&fast, 1), (&slow, 1)]));
     tasks.spawn(fast.acquire(1));
+    tasks.run_until(1_000);
+    assert_eq!(tasks.grants(), [(1, 100), (0, 1_000)]);
+    // Had the fast token been taken before 1 s, another would be there then.
+    assert_eq!(fast.available(), 0);
+}
+
+async fn as_user(users: &KeyedLimiter<u8>, user: u8, global: &Limiter) -> Result<Granted, Denied> {
+    acquire_all(&[&users.claim(&user, 1), &global.claim(1)]).await
+}
+
+#[test]
+fn a_user_who_is_blocked_or_drained_holds_up_nobody_at_the_global_limit() {
+    for (kind, is_blocked) in KINDS
+        .into_iter()
+        .flat_map(|kind| [(kind, false), (kind, true)])
+    {
+        let (users, clock) = keyed::<u8>("10/s");
+        let global = Limiter::builder(quota(&format!("1000/s {kind}"))).clock(clock.clone());
+        let global = global.build().unwrap();
+        match is_blocked {
+            true => users.block(&1, secs(1)).unwrap(),
+            false => users.charge(&1, 19).unwrap(),
+        }
+        let mut tasks = Tasks::new(&clock);
+        // More calls than the global limit has tokens.
+        (0..1_001).for_each(|_| _ = tasks.spawn(as_user(&users, 1, &global)));
+        let others = [
+            tasks.spawn(as_user(&users, 2, &global)),
+            tasks.spawn(global.acquire(999)),
+        ];
+        tasks.run_until(1_001);
+        assert_eq!(tasks.grants()[..2], others.map(|task| (task, 0)), "{kind}");
+        assert_eq!(tasks.grants()[2].0, 0, "{kind}");
+    }
+}
+
+#[test]
+fn a_user_who_stood_aside_comes_back_ahead_of_those_who_came_later() {
+    let (users, clock) = keyed::<u8>("1/s");
+    let global = Limiter::builder(quota("1/150ms"))
+        .clock(clock.clone())
+        .build()
+        .unwrap();
+    users.charge(&1, 1).unwrap();
+    let mut tasks = Tasks::new(&clock);
+    tasks.spawn(as_user(&users, 1, &global));
+    (0..20).for_each(|_| _ = tasks.spawn(global.acquire(1)));
+    tasks.run_until(1_200);
+    assert_eq!(tasks.grants()[6..], [(7, 900), (0, 1_050), (8, 1_200)]);
+}
+
+#[test]
+fn tokens_that_are_kept_for_a_caller_leave_the_rest_to_those_behind() {
+    let ([window, slow], clock) = empty(["100/s fixed", "1/1500ms"]);
+    slow.refund(1);
+    let mut tasks = Tasks::new(&clock);
+    tasks.spawn(all([(&window, 1), (&slow, 1)]));
+    tasks.spawn(window.acquire(99));
+    tasks.spawn(window.acquire(1));
+    tasks.run_until(900);
+    slow.block(ms(400)).unwrap();
     tasks.run_until(2_000);
-    // Had the fast token been taken at 100 ms, the next would have come long before this.
-    assert_eq!(tasks.grants(), [(0, 1_000), (1, 1_100)]);
+    assert_eq!(tasks.grants(), [(1, 1_000), (0, 1_300), (2, 2_000)]);
+}
+
+#[test]
+fn greedy_callers_of_unlike_limiters_cannot_starve_it_in_turns() {
+    let texts = [
+        "1/100ms",
+        "7/s leaky",
+        "5/300ms fixed",
+        "3/700ms fixed",
+        "4/450ms log",
+        "9/s sliding",
+    ];
+    for (first, second) in texts.into_iter().flat_map(|a| texts.map(|b| (a, b))) {
+        let ([a, b, c], clock) = empty([first, second, "2/130ms stepped"]);
+        let mut tasks = Tasks::new(&clock);
+        tasks.spawn(all([(&a, 1), (&b, 1), (&c, 1)]));
+        while tasks.ended.is_empty() {
+            assert!(tasks.now() <= 3_000, "{first} and {second}");
+            _ = [&a, &b, &c]
+                .map(|limiter| limiter.try_acquire(3).is_ok() || limiter.take_up_to(9) > 0);
+            tasks.run_until(tasks.now() + 1);
+        }
+        assert_eq!(tasks.grants().len(), 1);
+    }
 }
 
 #[test]
@@ -56,7 +142,7 @@ fn two_claims_on_one_limiter_add_up() {
 
 #[test]
 fn a_cancel_takes_nothing_and_frees_every_place() {
-    let ([fast, slow], clock) = empty(["1/100ms", "1/s"]);
+    let ([fast, slow], clock) = empty(["1/s", "1/s"]);
     let mut tasks = Tasks::new(&clock);
     let both = tasks.spawn(all([(&fast, 1), (&slow, 1)]));
     tasks.spawn(fast.acquire(1));
@@ -64,7 +150,7 @@ fn a_cancel_takes_nothing_and_frees_every_place() {
     tasks.run_until(500);
     tasks.cancel(both);
     tasks.run_until(1_000);
-    assert_eq!(tasks.grants(), [(1, 500), (2, 1_000)]);
+    assert_eq!(tasks.grants(), [(2, 1_000), (1, 1_000)]);
 }
 
 #[test]

@@ -4,6 +4,8 @@
 #[macro_use]
 extern crate penstock_test_wasm;
 
+#[cfg(feature = "tokio")]
+mod background;
 mod blocking;
 mod cap;
 mod claims;
@@ -21,7 +23,10 @@ mod overrides;
 mod own_clock;
 #[cfg(feature = "tokio")]
 mod pacing;
+#[cfg(all(feature = "tokio", feature = "snapshot"))]
+mod pairs;
 mod quotas;
+mod stalls;
 mod stress;
 mod stripes;
 mod table;
@@ -30,6 +35,8 @@ mod tasks;
 #[cfg(feature = "tokio")]
 mod timers;
 mod traits;
+#[cfg(feature = "tokio")]
+mod views;
 mod visits;
 #[cfg(feature = "tokio")]
 mod waiting;

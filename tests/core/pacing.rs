@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use futures_util::future::join_all;
 use futures_util::{Sink, SinkExt, StreamExt, sink, stream};
-use penstock::{PacedIo, PacedSink, PacedStream};
+use penstock::{Clock, KeyedLimiter, PacedIo, PacedKey, PacedSink, PacedStream};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -29,6 +29,45 @@ async fn a_stream_yields_its_items_at_the_rate_and_pays_for_no_more() {
     assert_eq!(times, [(0, 0), (1, 0), (2, 100), (3, 200), (4, 300)]);
     sleep(ms(100)).await;
     assert_eq!(limiter.available(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_weighed_stream_pays_for_each_item_by_its_weight_even_above_the_burst() {
+    for (kind, ends) in [
+        ("", [0, 0, 1_900, 2_000]),
+        ("fixed", [0, 0, 2_000, 2_000]),
+        ("log", [0, 0, 2_000, 2_000]),
+    ] {
+        let (limiter, start) = (on_tokio(&format!("1000/s {kind}")), Instant::now());
+        let items =
+            PacedStream::weighed(stream::iter([400, 0, 2_500, 100]), limiter.clone(), |&n| n);
+        let times: Vec<_> = items.map(|_| start.elapsed().as_millis()).collect().await;
+        assert_eq!((times, limiter.available()), (ends.to_vec(), 0), "{kind}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn adapters_on_one_key_share_its_bucket_and_keep_its_plan() {
+    let users = KeyedLimiter::<u8>::builder(quota("1000/s")).clock(Clock::tokio());
+    let (users, start) = (std::sync::Arc::new(users.build().unwrap()), Instant::now());
+    let free = PacedKey::new(users.clone(), 1);
+    let pro = PacedKey::new(users.clone(), 2)
+        .with_quota(quota("4000/s"))
+        .unwrap();
+    let upload = async |key| {
+        PacedIo::new(Vec::new(), key)
+            .write_all(&bytes(4_000))
+            .await
+            .unwrap();
+        start.elapsed().as_secs()
+    };
+    let times = join_all([&free, &free, &pro, &pro].map(|key| upload(key.clone()))).await;
+    assert_eq!((times[0].max(times[1]), times[2].max(times[3])), (7, 1));
+
+    let mut outbox = PacedSink::new(Vec::new(), PacedKey::new(&*users, 3));
+    outbox.send(()).await.unwrap();
+    assert_eq!(users.available(&3), 999);
+    assert!(free.with_quota(quota("5/s burst 0")).is_err());
 }
 
 #[tokio::test(start_paused = true)]

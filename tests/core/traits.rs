@@ -21,6 +21,7 @@ fn public_types_can_be_printed_shared_and_kept_across_a_panic() {
     all!(shareable: LimiterBuilder, KeyedLimiterBuilder<String>, Clock, MockClock);
     all!(shareable: Permit<'_, Opaque>, OwnedPermit<Opaque>, Receipt);
     all!(shareable: Quota, Limit, Granted, Standing, LimitStanding, Stats, Reason, ErrorKind);
+    all!(shareable: LimiterView<'_>, KeyedView<'_, Opaque>);
     all!(shareable: Denied, Error, AtCapacity);
 
     fn error<T: std::error::Error + 'static>() {}

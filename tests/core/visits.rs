@@ -1,5 +1,8 @@
 //! Going through a table's keys while it changes.
 
+use std::cell::Cell;
+use std::sync::OnceLock;
+
 use penstock::KeyedLimiter;
 
 use crate::keyed;
@@ -69,4 +72,48 @@ fn another_thread_may_grow_and_shrink_the_table() {
             meets_each_kept_key_once(&limiter, |_| ());
         }
     });
+}
+
+#[test]
+fn a_panic_in_a_keys_clone_passes_through_although_its_drop_calls_the_limiter() {
+    #[derive(PartialEq, Eq, Hash)]
+    struct Touchy(u8);
+
+    static LIMITER: OnceLock<KeyedLimiter<Touchy>> = OnceLock::new();
+    thread_local! {
+        /// The clones that succeed before one panics.
+        static CLONES: Cell<u32> = const { Cell::new(u32::MAX) };
+        static CALLS: Cell<u32> = const { Cell::new(0) };
+    }
+
+    impl Clone for Touchy {
+        fn clone(&self) -> Self {
+            assert!(CLONES.replace(CLONES.get().wrapping_sub(1)) > 0);
+            Self(self.0)
+        }
+    }
+
+    impl Drop for Touchy {
+        fn drop(&mut self) {
+            if std::thread::panicking() && self.0 < 9 {
+                // A key that is not held takes its shard's lock.
+                LIMITER
+                    .get()
+                    .unwrap()
+                    .try_acquire(&Touchy(9 + self.0), 1)
+                    .unwrap();
+                CALLS.set(CALLS.get() + 1);
+            }
+        }
+    }
+
+    let limiter = LIMITER.get_or_init(|| keyed("5/h").0);
+    (0..3).for_each(|key| limiter.charge(&Touchy(key), 1).unwrap());
+    let visit = std::thread::spawn(move || {
+        CLONES.set(2);
+        let outcome = std::panic::catch_unwind(|| limiter.for_each(|_, _| ()));
+        (outcome.is_err(), CALLS.get())
+    });
+    crate::eventually(|| visit.is_finished());
+    assert_eq!(visit.join().unwrap(), (true, 2));
 }

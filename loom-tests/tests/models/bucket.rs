@@ -126,3 +126,35 @@ fn leases_neither_mint_nor_lose() {
         assert_eq!(limiter.available(), 1);
     });
 }
+
+/// Guard: `SetRemaining` is one operation, and not a read and then an adjustment.
+#[test]
+fn a_call_racing_set_remaining_is_counted_before_it_or_after() {
+    for quota in ["5/s", "5/s and 9/h"] {
+        check(move || {
+            let (limiter, _) = lone(quota);
+            let set = |limiter: &Limiter| limiter.set_remaining(0, 2).unwrap();
+            let take = |limiter: &Limiter| limiter.try_acquire(1).unwrap().remaining();
+            let ((), left) = race(&limiter, set, take);
+            assert!(matches!((left, limiter.available()), (4, 2) | (1, 1)));
+        });
+    }
+}
+
+/// Guard: `Single::run_locked` decides before it lets another call change the quota back.
+#[test]
+fn a_call_under_a_plan_racing_a_plain_one_is_decided_under_its_own_quota() {
+    check_within(2, || {
+        let (limiter, _) = lone("3/s");
+        let planned = |limiter: &Limiter| {
+            let plan = "9/s".parse().unwrap();
+            limiter
+                .with_quota(&plan)
+                .try_acquire(1)
+                .unwrap()
+                .remaining()
+        };
+        let plain = |limiter: &Limiter| limiter.try_acquire(1).unwrap().remaining();
+        assert!(matches!(race(&limiter, planned, plain), (8, 1) | (7, 2)));
+    });
+}

@@ -81,3 +81,19 @@ fn a_block_racing_the_grant_takes_both_tokens_or_neither() {
         assert_eq!(left(&pair), [at_once.into(); 2]);
     });
 }
+
+/// Guard: a joint waiter stands aside from a line while another is far from due.
+#[test]
+fn a_waiter_that_stands_aside_holds_nobody_up_and_comes_back() {
+    check_within(2, || {
+        let (pair, clock) = pair();
+        pair[0].block(ms(5_000)).unwrap();
+        let shared = Arc::new(pair.clone());
+        let (mut both, mut one) = race(&shared, |p| wait_for(p, [1, 0]), |p| wait_for(p, [1]));
+        clock.advance(ms(1_000));
+        assert!(!both.run() && one.run());
+        clock.advance(ms(4_000));
+        assert!(both.run());
+        assert_eq!(left(&pair), [0, 0]);
+    });
+}

@@ -125,3 +125,50 @@ fn a_line_moves_with_its_key() {
         assert_eq!(table.available(&0), 0);
     });
 }
+
+/// Guard: a `Position` is ordered by its class before its number.
+#[test]
+fn a_plain_waiter_passes_a_background_one_that_joins_at_the_same_time() {
+    check_within(2, || {
+        let (limiter, clock) = drained("1/s");
+        let (one, other) = (limiter.clone(), limiter.clone());
+        let (mut background, mut plain) = race(
+            &limiter,
+            move |_| Waiter::in_background(&one, 0),
+            move |_| Waiter::on(&other),
+        );
+        clock.advance(ms(1_000));
+        assert!(!background.run() && plain.run() && !background.run());
+        clock.advance(ms(1_000));
+        assert!(background.run());
+    });
+}
+
+/// Guard: `Queue::remove` wakes the next when the first goes, whatever their classes.
+#[test]
+fn a_background_waiter_that_was_passed_is_woken_when_the_other_cancels() {
+    check(|| {
+        let (limiter, clock) = drained("1/s burst 2");
+        let (mut background, plain) = (Waiter::in_background(&limiter, 1), Waiter::on(&limiter));
+        clock.advance(ms(2_000));
+        let cancel = thread::spawn(move || drop(plain));
+        background.run();
+        cancel.join().unwrap();
+        assert!(background.run());
+        assert_eq!(limiter.available(), 1);
+    });
+}
+
+/// Guard: a waiter's turn checks `Request::needs`, and not only its cost.
+#[test]
+fn a_background_waiter_racing_a_plain_call_leaves_its_reserve() {
+    check(|| {
+        let (limiter, clock) = drained("1/s burst 2");
+        let mut background = Waiter::in_background(&limiter, 1);
+        clock.advance(ms(2_000));
+        let plain = |limiter: &Limiter| limiter.try_acquire(1).unwrap().remaining();
+        let (left, (was_granted, _waiter)) =
+            race(&limiter, plain, move |_| (background.run(), background));
+        assert_eq!(left, u64::from(!was_granted));
+    });
+}

@@ -40,6 +40,15 @@ impl Waiter {
         Self::start(async move { _ = polled::acquire(&limiter, 1).await.unwrap() })
     }
 
+    pub fn in_background(limiter: &Arc<Limiter>, reserve: u64) -> Self {
+        let limiter = limiter.clone();
+        Self::start(async move {
+            polled::acquire_through(limiter.background(reserve), 1)
+                .await
+                .unwrap();
+        })
+    }
+
     pub fn on_key(table: &Arc<Table>) -> Self {
         let table = table.clone();
         Self::start(async move { _ = polled::acquire_key(&table, &0, 1).await.unwrap() })
