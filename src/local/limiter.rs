@@ -178,7 +178,9 @@ impl Limiter {
     ///
     /// It fails at once if the cost is above the burst, or if the quota's `queue` has no room. The
     /// wait begins at the first poll, and sleeps on tokio's timer, or with the feature `async` on
-    /// one that needs no runtime.
+    /// one that needs no runtime. With both features, only `Clock::tokio` uses tokio's timer. With
+    /// `tokio`, each call counts towards the task's cooperative budget, so a loop of them lets other
+    /// tasks run.
     ///
     /// # Cancel safety
     /// Nothing is taken until the poll that returns the grant, so dropping the future only gives up
@@ -190,7 +192,12 @@ impl Limiter {
     }
 
     /// Like [`acquire`](Self::acquire), but fails at once if the wait would pass `max_wait`, and
-    /// later if a charge or a new quota makes it so.
+    /// later if a charge, a block, a new quota or a more urgent call makes it so. That is at most 5 ms
+    /// past the deadline.
+    ///
+    /// Under anything but one token bucket, the wait behind a line is found by simulating the line,
+    /// 64 waiters' worth for each call. Until a long line is done, the wait is a lower bound, so the
+    /// call may fail at its deadline instead of at once.
     #[cfg(any(feature = "tokio", feature = "async"))]
     #[inline(always)]
     pub fn acquire_within(
@@ -313,6 +320,8 @@ impl Limiter {
     /// Denies every call and holds every waiter for `duration`, which is at most ten years.
     ///
     /// Blocks do not add up: the one that ends last counts. Tokens go on refilling meanwhile.
+    /// A denial's `retry_after` is the end of the block or the time of the tokens, whichever is
+    /// later. A cost of 0 still passes.
     pub fn block(&self, duration: Duration) -> Result<(), Error> {
         self.view().block(duration)
     }

@@ -24,8 +24,6 @@ mod snapshot;
 pub(crate) mod stock;
 #[cfg(feature = "std")]
 mod stripes;
-#[cfg(feature = "redis")]
-pub(crate) mod timings;
 mod unkeyed;
 mod verbs;
 pub(crate) mod view;

@@ -514,3 +514,53 @@ fn serde_goes_through_the_text() {
     let error = serde_json::from_str::<Quota>(r#""10/moon""#).unwrap_err();
     assert!(error.to_string().contains("\"moon\" (column 4)"), "{error}");
 }
+
+#[test]
+fn limits_that_count_different_things_cannot_be_joined() {
+    for text in [
+        "100 rpm and 10k tpm",
+        "10k tokens/min, 5/s, 100 requests/min",
+        "10 req/s and 5MB/s",
+        "1M bytes/s; 9 tpd",
+    ] {
+        let error = text.parse::<Quota>().unwrap_err();
+        assert!(error.to_string().contains("`acquire_all`"), "{error}");
+    }
+    for text in [
+        "100 rpm and 5k calls/day",
+        "10k tpm and 1M/day",
+        "1MB/s and 9G bytes/h",
+        "5 tps and 99 rpm",
+    ] {
+        assert_eq!(quota(text).limits().len(), 2);
+    }
+}
+
+#[test]
+fn a_rate_can_be_a_float() {
+    for (rate, text) in [
+        (3.125, "25/8s burst 3"),
+        (0.1, "1/10s"),
+        (1e3, "1000/s"),
+        (-0.0, "0/s"),
+        (1.0 / 3.0, "1/3s"),
+    ] {
+        assert_eq!(Quota::from_rate(rate, secs(1)), Ok(quota(text)));
+    }
+    for rate in [
+        f64::NAN,
+        f64::INFINITY,
+        -1.0,
+        1e-12,
+        1e-300,
+        2e10,
+        1e30,
+        f64::MAX,
+    ] {
+        let error = Quota::from_rate(rate, secs(1)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::OutOfRange, "{rate}");
+    }
+    for period in [Duration::ZERO, Duration::MAX] {
+        assert!(Quota::from_rate(0.123_456_789_012_345_6, period).is_err());
+    }
+}

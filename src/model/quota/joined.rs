@@ -10,7 +10,8 @@ use smallvec::SmallVec;
 
 use super::calendar::Zone;
 use super::limit::{Kind, Limit};
-use super::period;
+use super::number::Number;
+use super::{parse, period};
 use crate::model::error::Error;
 
 /// The most limits that one quota can join.
@@ -45,6 +46,41 @@ impl Quota {
     #[inline]
     pub fn new(count: u64, period: Duration) -> Self {
         Limit::new(count, period::nanos(period)).into()
+    }
+
+    /// A token bucket for a rate that is held as a float, such as 3.125 in each `period`. Its burst is
+    /// the rate's whole part, or 1.
+    ///
+    /// The rate becomes a whole count over a longer period. If it has too many digits for that, it
+    /// becomes the simplest rate that is within a nanosecond a token and a part in 10^12.
+    ///
+    /// ```
+    /// # use {penstock::Quota, std::time::Duration};
+    /// let second = Duration::from_secs(1);
+    /// assert_eq!(Quota::from_rate(3.125, second)?.to_string(), "25/8s burst 3");
+    /// assert_eq!(Quota::from_rate(1.0 / 1.3, second)?.to_string(), "1/1300ms");
+    /// # Ok::<(), penstock::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the rate is negative or not finite, or the quota would be out of range.
+    pub fn from_rate(rate: f64, period: Duration) -> Result<Self, Error> {
+        let limit = || {
+            // The shortest digits that give the float back are the ones that its author wrote.
+            let digits =
+                (rate >= 0.0 && rate.is_finite()).then(|| alloc::format!("{:e}", rate.abs()))?;
+            let count = Number::parse(&digits).ok()?;
+            let mut limit = parse::rate(count, period::nanos(period))?;
+            if count.whole().is_none() {
+                limit.burst = count.default_burst();
+            }
+            Some(limit)
+        };
+        let what = format_args!("the rate in {period:?}").to_string();
+        let valid = "0, or from one in 10 years to 12.5 billion a second";
+        let refusal = || Error::out_of_range(what, format_args!("{rate:?}"), valid);
+        let quota = Self::from(limit().ok_or_else(refusal)?);
+        quota.validate().map(|()| quota)
     }
 
     /// No limit at all: every call passes.
@@ -123,12 +159,24 @@ impl Quota {
 
     /// Counts steps or windows from the Unix epoch on the wall clock, not from when the limiter
     /// is built. Days start at midnight UTC, and weeks on Monday. For stepped, fixed and sliding limits.
+    ///
+    /// The limiter reads the wall clock again every 100 ms, so drift and time spent suspended do not
+    /// add up. If that clock steps back, keys that have spent their tokens wait for it to catch up. If
+    /// it steps forward, waiters still sleep for the time that they were given.
     pub fn aligned(self) -> Self {
         self.modify(|limit| limit.aligned = true)
     }
 
     /// Like [`aligned`](Self::aligned), on the clocks of a time zone, daylight saving included.
     /// The zone is an IANA name such as `America/Los_Angeles`, or an offset such as `UTC+05:30`.
+    ///
+    /// If the clocks jump over the start of a window, it starts with the jump. If they show a start
+    /// twice, it counts once, unless the period is no longer than the time that is repeated: `100/h`
+    /// gives 100 in each real hour.
+    ///
+    /// A zone's rules are read from the system's database when it is first named, and kept until the
+    /// process ends. So is a table for each combination of period, zone and billing day, of about 7 KB
+    /// for months and 20 KB otherwise. Once those take 128 MiB, a quota that needs another is refused.
     ///
     /// # Errors
     /// If the zone is unknown, or is not `UTC` and the feature `calendar` is off.
@@ -144,6 +192,9 @@ impl Quota {
 
     /// Blocks a key for this long, up to 10 years, once the limit denies it. Calls during the block
     /// do not lengthen it.
+    ///
+    /// If several limits deny a call, the longest of their blocks starts. None is started by a call
+    /// that waits, by a background call, or by a cost that can never fit.
     pub fn block(self, duration: Duration) -> Self {
         self.modify(|limit| limit.set_block(period::nanos(duration)))
     }
@@ -209,15 +260,6 @@ impl Quota {
             return Err(Error::out_of_range(what, self.limits.len(), valid));
         }
         Ok(())
-    }
-
-    /// Whether what is spent comes back at the same times under `other`, rates apart.
-    #[cfg(feature = "redis")]
-    pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
-        let covers = |a: &Self, b: &Self| {
-            (b.limits.iter()).all(|b| a.limits.iter().any(|a| a.has_timing_of(b)))
-        };
-        covers(self, other) && covers(other, self)
     }
 }
 

@@ -191,17 +191,6 @@ impl Limit {
         (self.count, self.burst) == (other.count, other.burst) && self.is_like(other)
     }
 
-    /// Whether what is spent comes back at the same times under `other`, rates apart.
-    #[cfg(feature = "redis")]
-    pub(crate) fn has_timing_of(&self, other: &Self) -> bool {
-        // All token buckets are alike, and `0/s` runs as one.
-        let timing = |it: &Self| {
-            let is_smooth = it.count == 0 || it.family() == Kind::Bucket;
-            (!is_smooth).then(|| (it.family(), it.period, it.aligned, it.calendar()))
-        };
-        timing(self) == timing(other)
-    }
-
     /// Whether the two have the same kind and period, and windows that start together.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         self.has_kind_and_period_of(other) && self.schedule() == other.schedule()

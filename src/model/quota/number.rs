@@ -111,6 +111,11 @@ impl Number {
         }
     }
 
+    /// The burst of a token bucket with this count, which is a fraction: its whole part, or 1.
+    pub(super) fn default_burst(self) -> u64 {
+        (self.numerator / self.denominator).max(1) as u64
+    }
+
     pub(super) fn whole(self) -> Option<u128> {
         (self.denominator == 1).then_some(self.numerator)
     }

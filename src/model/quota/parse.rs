@@ -17,10 +17,12 @@ use crate::model::error::Error;
 const MAX_TEXT_BYTES: usize = 1_024;
 
 #[rustfmt::skip]
-const NOUNS: &[&str] = &[
-    "r", "req", "reqs", "request", "requests", "call", "calls", "token", "tokens", "byte", "bytes",
-    "attempt", "attempts", "message", "messages", "op", "ops", "query", "queries",
+const CALLS: &[&str] = &[
+    "r", "req", "reqs", "request", "requests", "call", "calls", "attempt", "attempts",
+    "message", "messages", "op", "ops", "query", "queries",
 ];
+const TOKENS: &[&str] = &["token", "tokens"];
+const BYTES: &[&str] = &["byte", "bytes"];
 const PER: &[&str] = &["/", "per", "every", "each", "a", "an", "in"];
 const AND: &[&str] = &["and", "&", "|"];
 const SETTINGS: &str = "expected stepped, leaky, fixed, sliding, log, aligned, burst, queue, block, \
@@ -36,9 +38,22 @@ impl FromStr for Quota {
             return Err(Error::out_of_range(what, text.len(), valid));
         }
         let (text, mut quota) = (&mut Scanner::new(text), Self::unlimited());
+        let mut first_counted = None;
         loop {
             if !text.eat(&["unlimited"]) {
+                let (start, counted) = (text.at, counted(*text));
                 quota = quota.and(limit(text)?.into());
+                if let Some(this) = counted
+                    && let first = *first_counted.get_or_insert(this)
+                    && first != this
+                {
+                    let why = format!(
+                        "this limit counts {this} and an earlier one {first}, but joined limits are \
+                         all charged the same cost; use a limiter for each, and `acquire_all` or \
+                         `try_acquire_all`"
+                    );
+                    return Err(text.error_at(start, &why));
+                }
             } else if !ends_limit(text) {
                 return Err(text.error("`unlimited` takes no settings"));
             }
@@ -49,6 +64,21 @@ impl FromStr for Quota {
                 text.eat(&["&"]);
             }
         }
+    }
+}
+
+/// What the limit that starts here counts, if it says. `tps` could be transactions or tokens.
+fn counted(mut text: Scanner<'_>) -> Option<&'static str> {
+    text.number().ok()?;
+    if text.sees(&["kB", "MB", "GB", "TB", "KiB", "MiB", "GiB", "TiB"]) {
+        return Some("bytes");
+    }
+    units::factor(&mut text).ok()?;
+    let calls = ["rps", "qps", "rpm", "qpm", "rph", "qph", "rpd", "qpd"];
+    match () {
+        () if text.sees(CALLS) || text.sees(&calls) => Some("calls"),
+        () if text.sees(TOKENS) || text.sees(&["tpm", "tph", "tpd"]) => Some("tokens"),
+        () => text.sees(BYTES).then_some("bytes"),
     }
 }
 
@@ -88,7 +118,7 @@ fn limit(text: &mut Scanner<'_>) -> Result<Limit, Error> {
             return Err(text.error_at(count_at, why));
         }
         if limit.kind == Kind::Bucket {
-            limit.burst = (count.numerator / count.denominator).max(1) as u64;
+            limit.burst = count.default_burst();
         }
     }
     limit.burst = burst.unwrap_or(limit.burst);
@@ -97,7 +127,7 @@ fn limit(text: &mut Scanner<'_>) -> Result<Limit, Error> {
 
 /// A fractional count is a whole one over a longer period: 2.5/s is 5/2s. If that period would be
 /// too long, as a printed float's is, this is the simplest rate within a nanosecond a token of it.
-fn rate(count: Number, period: u64) -> Option<Limit> {
+pub(super) fn rate(count: Number, period: u64) -> Option<Limit> {
     let limit = |count: u128, period: u128| {
         Some(Limit::new(count.try_into().ok()?, period.try_into().ok()?))
     };
@@ -126,7 +156,7 @@ fn period(text: &mut Scanner<'_>) -> Result<(usize, Length), Error> {
     if let Some((_, nanos)) = short_forms.iter().find(|(names, _)| text.eat(names)) {
         return Ok((text.at, Length::Nanos(*nanos)));
     }
-    text.eat(NOUNS);
+    _ = text.eat(CALLS) || text.eat(TOKENS) || text.eat(BYTES);
     if !text.eat(PER) {
         return Err(text.error("expected `/` or `per` and a period, as in `10/s`"));
     }

@@ -33,12 +33,14 @@ pub(super) fn amount(text: &mut Scanner<'_>, expected: &str) -> Result<Number, E
     let Some(number) = text.number()? else {
         return Err(text.error(&format!("expected {expected}")));
     };
-    let Some(factor) = multiplier(text.peek()).map_err(|why| text.error(why))? else {
-        return Ok(number);
-    };
-    text.advance();
-    let number = number.times(factor.into());
+    let number = number.times(factor(text)?.into());
     number.map_err(|why| text.error_at(start, why))
+}
+
+/// Reads a multiplier, or gives 1.
+pub(super) fn factor(text: &mut Scanner<'_>) -> Result<u64, Error> {
+    let factor = multiplier(text.peek()).map_err(|why| text.error(why))?;
+    Ok(factor.inspect(|_| text.advance()).unwrap_or(1))
 }
 
 fn multiplier(word: &str) -> Result<Option<u64>, &'static str> {
