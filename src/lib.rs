@@ -21,11 +21,12 @@
 //!
 //! | To limit | Use |
 //! |---|---|
-//! | one thing: a whole service, a connection, your calls to a provider | [`Limiter`] |
-//! | each address, user or API key | [`KeyedLimiter`] |
+//! | one thing: a whole service, a connection, a job | [`Limiter`] |
+//! | each user, API key or address ([`ClientKey`]) | [`KeyedLimiter`] |
 //! | how many requests each key has open at once | [`InFlightLimiter`] |
 //! | requests to an HTTP or gRPC server | `http::Gate`, which is also `http::RateLimitLayer` |
-//! | keys across many servers | `RedisLimiter` |
+//! | keys across many servers | `RedisLimiter`, `RedisInFlightLimiter` |
+//! | your calls to other people's servers | `http::Provider` |
 //! | the items of a stream or sink, or the bytes of a socket | `PacedStream`, `PacedSink`, `PacedIo` |
 //!
 //! # Pick a verb
@@ -38,11 +39,13 @@
 //! | wait for it instead | `acquire(..).await`, or [`acquire_blocking`](Limiter::acquire_blocking) |
 //! | take as much as there is | [`take_up_to`](Limiter::take_up_to) |
 //! | take from several limiters, all or nothing | [`try_acquire_all`]; to wait, `acquire_all` |
-//! | pay an estimate, and settle it later | [`try_acquire_refundable`](Limiter::try_acquire_refundable), then [`refund_grant`](Limiter::refund_grant) or [`charge`](Limiter::charge) |
+//! | pay an estimate, and settle it later | [`try_acquire_refundable`](Limiter::try_acquire_refundable), then [`settle`](Limiter::settle) |
 //! | see what is left | [`standing`](Limiter::standing); for every key, [`for_each`](KeyedLimiter::for_each) |
-//! | apply a customer's plan | [`try_acquire_with`](KeyedLimiter::try_acquire_with) |
+//! | apply a customer's plan | [`with_quota`](KeyedLimiter::with_quota), then any verb |
+//! | leave tokens for urgent calls | [`background`](Limiter::background), then any verb |
 //! | change the quota while serving | [`set_quota`](Limiter::set_quota) |
-//! | lock a caller out, or obey a `Retry-After` | [`block`](Limiter::block) |
+//! | lock a caller out, or obey a `Retry-After` | [`block`](Limiter::block), [`unblock`](Limiter::unblock) |
+//! | follow a count that is kept elsewhere | [`set_remaining`](Limiter::set_remaining) |
 //! | test without real time | [`MockClock`] |
 //!
 //! # Features
@@ -61,7 +64,8 @@
 //! | `axum`, `tonic` | `http`, and the client's address from that framework |
 //! | `tower` | both `axum` and `tonic` |
 //! | `actix` | `http`, and the gate as actix-web middleware |
-//! | `redis` | `RedisLimiter`, for Redis or Valkey |
+//! | `provider` | `http`, and `http::Provider`, for calling a server that limits you |
+//! | `redis` | `RedisLimiter` and `RedisInFlightLimiter`, for Redis or Valkey |
 //! | `redis-tls` | `redis`, and `rediss://` URLs through rustls |
 //!
 //! The manual is in the repository's `docs` folder. `docs/recipes.md` has a program for each common job.
@@ -122,20 +126,14 @@ mod pages {
     struct Readme;
     #[doc = include_str!("../docs/quotas.md")]
     struct Quotas;
-    #[doc = include_str!("../docs/quota-text.md")]
-    struct QuotaText;
-    #[doc = include_str!("../docs/plans.md")]
-    struct Plans;
     #[doc = include_str!("../docs/keys.md")]
     struct Keys;
     #[doc = include_str!("../docs/targets.md")]
     struct Targets;
-    #[doc = include_str!("../docs/algorithms.md")]
-    struct Algorithms;
     #[cfg(feature = "snapshot")]
     #[doc = include_str!("../docs/snapshots.md")]
     struct Snapshots;
-    #[cfg(feature = "tokio")]
+    #[cfg(feature = "provider")]
     #[doc = include_str!("../docs/waiting.md")]
     struct Waiting;
 }

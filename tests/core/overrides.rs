@@ -92,3 +92,38 @@ fn a_hundred_thousand_overrides_are_fine() {
     assert_eq!(limiter.stats().overrides, 100_000);
     assert!((0..100_000).all(|key| limiter.try_acquire(&key, 2).unwrap().remaining() == key));
 }
+
+/// The table in `docs/quotas.md`.
+#[test]
+fn the_manuals_changes_of_quota_leave_what_it_says() {
+    let month = "1M/30days fixed";
+    let rows: [(&str, u64, &[&str], &[u64]); 7] = [
+        ("100/day", 80, &["1000/day"], &[80]),
+        ("1000/day", 900, &["10/day"], &[10]),
+        ("1000/day", 900, &["10/day", "1000/day"], &[900]),
+        ("100/h", 40, &["1000/day fixed"], &[40]),
+        (
+            month,
+            200_000,
+            &["1M/30days fixed and 100k/day fixed"],
+            &[200_000, 0],
+        ),
+        (month, 200_000, &["100k/day fixed"], &[0]),
+        ("100/day", 130, &["50/day"], &[80]),
+    ];
+    for (first, spent, changes, used) in rows {
+        let (limiter, _) = crate::lone(first);
+        limiter.charge(spent).unwrap();
+        changes
+            .iter()
+            .for_each(|text| limiter.set_quota(quota(text)).unwrap());
+        assert!(
+            limiter
+                .standing()
+                .iter()
+                .map(|limit| limit.used())
+                .eq(used.iter().copied()),
+            "{changes:?}"
+        );
+    }
+}
