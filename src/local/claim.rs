@@ -84,6 +84,7 @@ impl Work for Step<'_> {
 }
 
 impl Operation for Step<'_> {
+    const ONLY_TAKES: bool = true;
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output {

@@ -18,7 +18,7 @@ use crate::model::hint::less_likely;
 use crate::model::meter::Meter;
 use crate::model::packed::{Effect, OneWord, Work, run_on_word, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
-use crate::raw::slot::{Cell, Rest, Slot, Word};
+use crate::raw::slot::{Cell, Rest, Seen, Slot, Word};
 use crate::sync::{AtomicU64, lost_race};
 
 /// Something to do to one bucket. Its [`Work`] may run more than once, on copies, and the last run
@@ -33,6 +33,12 @@ pub(crate) trait Operation: Work {
 
     /// Whether the bucket forgets the counts that it keeps from earlier quotas.
     const RESETS: bool = false;
+
+    /// Whether it never raises a balance. Any other that writes keeps its key's entry from being reused.
+    const ONLY_TAKES: bool = false;
+
+    /// Whether its output tells of each limit, so that it has to see them all as they were at one moment.
+    const REPORTS: bool = !Self::DECIDES;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output;
 
@@ -88,10 +94,39 @@ pub(crate) enum Miss {
 /// An operation's output, and the time at which it ran.
 pub(crate) type Timed<O> = (<O as Work>::Output, u64);
 
+/// A slot, as a lookup found it.
+pub(crate) trait Sighted<'a>: Copy {
+    fn slot(self) -> Slot<'a, Account>;
+
+    /// Its first word.
+    fn seen(self) -> Seen;
+
+    /// Whether the words that have been read of it since are the same key's.
+    fn is_current(self) -> bool;
+}
+
+/// A slot that stays its key's.
+impl<'a> Sighted<'a> for Slot<'a, Account> {
+    #[inline(always)]
+    fn slot(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn seen(self) -> Seen {
+        self.cell.load()
+    }
+
+    #[inline(always)]
+    fn is_current(self) -> bool {
+        true
+    }
+}
+
 /// The first round of [`run`], in line, so that the caller pays only for what it reads of the result.
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn first_try<'a, O: Operation>(
-    (cell, rest): (&'a Cell<Account>, impl FnOnce() -> &'a [AtomicU64]),
+    sighted: impl Sighted<'a>,
     rule: &Rule,
     time: &Timeline,
     operation: &mut O,
@@ -100,18 +135,18 @@ pub(crate) fn first_try<'a, O: Operation>(
     if !O::DECIDES && rule.only().is_none_or(Meter::is_log) {
         return Err(Miss::NotTried);
     }
-    try_packed((cell, rest), rule, time, (operation, Miss::NotTried)).inspect_err(|_| less_likely())
+    try_packed(sighted, rule, time, (operation, Miss::NotTried)).inspect_err(|_| less_likely())
 }
 
 /// One try, after the miss `last`. It gives that miss again if the state is not packed.
 #[cfg_attr(not(debug_assertions), inline(always))]
 fn try_packed<'a, O: Operation>(
-    (cell, rest): (&'a Cell<Account>, impl FnOnce() -> &'a [AtomicU64]),
+    sighted: impl Sighted<'a>,
     rule: &Rule,
     time: &Timeline,
     (operation, last): (&mut O, Miss),
 ) -> Result<Timed<O>, Miss> {
-    let word = cell.load().packed().ok_or(last)?;
+    let (cell, word) = (sighted.slot().cell, sighted.seen().packed().ok_or(last)?);
     if let Some(meter) = rule.only() {
         if let Some(bucket) = meter.smooth() {
             return try_word((cell, word), (rule, meter, bucket), time, (operation, last));
@@ -122,8 +157,11 @@ fn try_packed<'a, O: Operation>(
         }
     }
     less_likely();
-    let (rest, width) = (rest(), rule.width().ok_or(last)?);
-    try_words((Slot { cell, rest }, rule, width), time, (operation, last))
+    try_words(
+        (sighted, rule, rule.width().ok_or(last)?),
+        time,
+        (operation, last),
+    )
 }
 
 /// The time for a try after the miss `last`. It is read after the state.
@@ -162,23 +200,31 @@ fn try_word<O: Operation, A: OneWord>(
 
 /// One try on a state of `width` words.
 #[cfg_attr(not(debug_assertions), inline(always))]
-fn try_words<O: Operation>(
-    (slot, rule, width): (Slot<'_, Account>, &Rule, usize),
+fn try_words<'a, O: Operation>(
+    (sighted, rule, width): (impl Sighted<'a>, &Rule, usize),
     time: &Timeline,
     (operation, last): (&mut O, Miss),
 ) -> Result<Timed<O>, Miss> {
+    let slot = sighted.slot();
     // The first word is loaded between two equal readings of the others, so all belong together.
     let (mut old, mut new, rest) = ([0; MAX_WIDTH], [0; MAX_WIDTH], &slot.rest[..width - 1]);
     rest.read(&mut old[1..]);
     let seen = slot.cell.load();
-    old[0] = (seen.packed().filter(|_| rest.equal(&old[1..]))).ok_or(last)?;
+    old[0] = (seen
+        .packed()
+        .filter(|_| rest.equal(&old[1..]) && sighted.is_current()))
+    .ok_or(last)?;
     let mono = time_after(last, operation, time);
-    let effect = run_on_words(
-        rule,
-        (&old, &mut new),
-        time.moment(mono, rule.is_aligned),
-        operation,
-    );
+    let now = time.moment(mono, rule.is_aligned);
+    let effect = match run_on_words(rule, (&old, &mut new), now, operation) {
+        // A take and its refund may have come between the readings. Storing the words again shows
+        // that they were all there at once.
+        Effect::Read(output) if O::REPORTS => {
+            new = old;
+            Effect::Wrote(output)
+        }
+        effect => effect,
+    };
     conclude(
         (operation, last),
         (effect, None),
@@ -242,7 +288,7 @@ pub(crate) fn run<O: Operation>(
     loop {
         let seen = slot.cell.settled();
         if seen.packed().is_some() && last != Miss::NeedsHeap {
-            match try_packed((slot.cell, || slot.rest), rule, time, (operation, last)) {
+            match try_packed(slot, rule, time, (operation, last)) {
                 Ok(timed) => return Some(timed),
                 Err(miss) => last = miss,
             }

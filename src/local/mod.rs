@@ -24,6 +24,7 @@ mod snapshot;
 pub(crate) mod stock;
 #[cfg(feature = "std")]
 mod stripes;
+
 mod unkeyed;
 mod verbs;
 pub(crate) mod view;

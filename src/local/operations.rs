@@ -33,6 +33,7 @@ impl Work for Take {
 }
 
 impl Operation for Take {
+    const ONLY_TAKES: bool = true;
     const DECIDES: bool = true;
 
     #[inline(always)]
@@ -115,6 +116,7 @@ impl Work for Attempt {
 }
 
 impl Operation for Attempt {
+    const ONLY_TAKES: bool = true;
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
@@ -158,6 +160,8 @@ impl Work for Reported<'_> {
 }
 
 impl Operation for Reported<'_> {
+    const ONLY_TAKES: bool = true;
+    const REPORTS: bool = true;
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
@@ -191,6 +195,7 @@ macro_rules! operation {
     (
         $(#[$doc:meta])*
         $name:ident $(<$life:lifetime>)? ($($field:ident: $type:ty)?) -> $output:ty, writes: $writes:literal,
+        $(only_takes: $only_takes:literal,)?
         |$limits:ident| $in_slot:expr,
         |$account:ident| $on_heap:expr $(,)?
     ) => {
@@ -208,6 +213,8 @@ macro_rules! operation {
         }
 
         impl $(<$life>)? Operation for $name $(<$life>)? {
+            $(const ONLY_TAKES: bool = $only_takes;)?
+
             fn on_heap(&mut self, $account: &mut OpenAccount<'_>) -> $output {
                 let Self($($field)?) = self;
                 $on_heap
@@ -248,6 +255,7 @@ operation! {
 operation! {
     /// Takes what there is, up to a request's cost, and says how many.
     TakeUpTo(request: Request) -> u64, writes: true,
+    only_takes: true,
     |limits| {
         let taken = spare(limits.available(), request.reserve).min(request.cost);
         limits.debit(taken);
@@ -259,6 +267,7 @@ operation! {
 operation! {
     /// Takes tokens, into debt if need be.
     Charge(tokens: u64) -> Result<(), Error>, writes: true,
+    only_takes: true,
     |limits| limits.check_debt(*tokens).map(|()| _ = limits.debit(*tokens)),
     |account| account.charge(*tokens),
 }

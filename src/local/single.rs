@@ -107,7 +107,7 @@ impl Single {
             return self.run_again(operation, Miss::NotTried);
         }
         match driver::first_try(
-            (&self.first.cell, || &self.first.rest),
+            self.first.slot(),
             &self.first.rule,
             &self.time,
             &mut operation,

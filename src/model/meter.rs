@@ -239,6 +239,21 @@ impl Meter {
         }
     }
 
+    /// Whether the state in `words` is full at `now`, and none written from then on can have the same
+    /// words, or those of a state that takes have led to this one from.
+    #[inline]
+    pub(crate) fn is_past(&self, words: &[u64], now: Now) -> bool {
+        let now = self.time(now);
+        match &self.algorithm {
+            Algorithm::Smooth(bucket) => bucket.is_past(words[0], now),
+            Algorithm::Stepped(bucket) => bucket.is_past(words[0], now),
+            Algorithm::Sliding(sliding) => sliding.is_past(words[0], now),
+            Algorithm::Log(_) => words
+                .last()
+                .is_some_and(|&newest| (1..=now).contains(&newest)),
+        }
+    }
+
     /// Writes a state into this meter's `words`, and says whether they hold it.
     pub(crate) fn pack(&self, state: &State, now: Now, words: &mut [u64]) -> bool {
         let now = self.time(now);

@@ -132,6 +132,11 @@ pub(crate) fn fill_words(rule: &Rule, words: &mut [u64], now: Now) -> bool {
     })
 }
 
+/// Whether every limit in `words` [is past](Meter::is_past) at `now`.
+pub(crate) fn are_past(rule: &Rule, words: &mut [u64], now: Now) -> bool {
+    !rule.meters().is_empty() && shares(rule, words).all(|(meter, words)| meter.is_past(words, now))
+}
+
 #[inline(always)]
 fn effect<T>(output: Option<T>, fits: bool, wrote: bool) -> Effect<T> {
     match output {

@@ -1,7 +1,7 @@
 //! Telling at compile time whether a borrowed key is of some well-known type.
 
 use std::any::TypeId;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::sync::Arc;
 
@@ -17,7 +17,20 @@ macro_rules! plain {
         unsafe impl Plain for $type {}
     )*};
 }
-plain!(IpAddr, str, String, Box<str>, Arc<str>, [u8], Vec<u8>);
+plain!(
+    u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize
+);
+plain!(
+    IpAddr,
+    Ipv4Addr,
+    Ipv6Addr,
+    str,
+    String,
+    Box<str>,
+    Arc<str>,
+    [u8],
+    Vec<u8>
+);
 
 /// `value`, if it is a `T`. Unlike `Any`, this works on unsized and borrowing types.
 #[inline(always)]

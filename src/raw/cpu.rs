@@ -16,6 +16,22 @@ pub(crate) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// Like [`prefetch`], for a line that is about to be written. Other cores lose their copies.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(address: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch is a hint, valid for any address. A CPU that lacks this one passes over it.
+    unsafe {
+        core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint, valid for any address.
+    unsafe {
+        core::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags));
+    }
+    let _ = address;
+}
+
 /// x86's time-stamp counter. `None` on any other CPU.
 #[inline(always)]
 pub(crate) fn ticks() -> Option<u64> {

@@ -166,7 +166,10 @@ impl<T> Drop for Owner<T> {
         match *self {
             // SAFETY: it is still allocated. It stays so, for loom to catch any later use.
             Self::Shard(shard) if LOOM => unsafe { &*shard }.checked.write(false),
-            Self::Index(_) if LOOM => {}
+            // SAFETY: as above.
+            Self::Index(ref index) if LOOM => unsafe { index.entries() }.iter().for_each(|entry| {
+                entry.swap(null_mut(), Release);
+            }),
             // SAFETY: it came from `Shard::allocate`, and an owner is dropped only when no reader
             // can see it: by `Garbage`, or with the directory, which every reader borrows.
             Self::Shard(shard) => drop(unsafe { Box::from_raw(shard) }),
@@ -197,10 +200,12 @@ impl<T: Send + Sync + 'static, const ROOTS: usize> Directory<T, ROOTS> {
         // SAFETY: an index and its shards are not freed while a guard from before their retirement
         // lives. A position has `depth` bits, and every entry of an index is a shard.
         (!index.0.is_null()).then(|| unsafe {
-            &*index
+            let shard = index
                 .entries()
                 .get_unchecked(index.position(hash))
-                .load(Acquire)
+                .load(Acquire);
+            assert!(!LOOM || !shard.is_null(), "a read of a freed index");
+            shard.as_ref().unwrap_unchecked()
         })
     }
 

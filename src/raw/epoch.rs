@@ -27,6 +27,7 @@ struct Record {
     /// The epoch in which the count last rose from 0.
     epoch: AtomicU64,
     is_claimed: AtomicBool,
+    number: usize,
 }
 
 #[cfg(not(penstock_loom))]
@@ -99,6 +100,14 @@ fn announce(record: &'static Record) -> Guard {
     Guard { record, not_send }
 }
 
+impl Guard {
+    /// A small number that no other thread has while this lives.
+    #[inline(always)]
+    pub(crate) fn thread_number(&self) -> usize {
+        self.record.number
+    }
+}
+
 impl Drop for Guard {
     #[inline(always)]
     fn drop(&mut self) {
@@ -117,7 +126,11 @@ impl Claim {
         // Pairs with the drops of a claim and of a guard. A guard can outlive its thread's claim.
         let is_free = |r: &&Record| !r.is_claimed.load(Acquire) && r.guards.load(Acquire) == 0;
         let record = records.iter().copied().find(is_free).unwrap_or_else(|| {
-            let record: &CachePadded<Record> = Box::leak(Box::default());
+            let record = Record {
+                number: records.len(),
+                ..Record::default()
+            };
+            let record: &CachePadded<Record> = Box::leak(Box::new(record.into()));
             records.push(record);
             record
         });
@@ -163,6 +176,18 @@ mod membarrier {
 
     use crate::sync::OnceLock;
 
+    #[cfg(test)]
+    thread_local!(static RUNS: std::cell::Cell<u32> = const { std::cell::Cell::new(0) });
+
+    /// No model can show that the call is made, since under loom readers run their own fence.
+    #[test]
+    fn readers_that_skip_their_fence_are_made_to_run_one() {
+        let _guard = super::pin();
+        let before = RUNS.get();
+        super::oldest_epoch();
+        assert_eq!(RUNS.get() > before, super::UNFENCED.get().is_some());
+    }
+
     pub(super) fn is_available() -> bool {
         static REGISTERED: OnceLock<bool> = OnceLock::new();
         let register = || membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
@@ -170,7 +195,10 @@ mod membarrier {
     }
 
     pub(super) fn run() -> bool {
-        membarrier(MembarrierCommand::PrivateExpedited).is_ok()
+        let result = membarrier(MembarrierCommand::PrivateExpedited);
+        #[cfg(test)]
+        RUNS.set(RUNS.get() + u32::from(result.is_ok()));
+        result.is_ok()
     }
 }
 
@@ -235,13 +263,11 @@ mod tests {
 
     #[test]
     fn a_guard_that_outlives_its_thread_keeps_its_record() {
-        let leak = || std::ptr::from_ref(std::mem::ManuallyDrop::new(pin()).record).addr();
-        let records = [(); 2].map(|()| std::thread::spawn(leak).join().unwrap());
-        assert_ne!(records[0], records[1]);
-        for record in RECORDS.lock().iter() {
-            if records.contains(&std::ptr::from_ref(*record).addr()) {
-                record.guards.store(0, Release);
-            }
-        }
+        let leak = || std::mem::ManuallyDrop::new(pin()).record;
+        let record = std::thread::spawn(leak).join().unwrap();
+        let records = RECORDS.lock().len();
+        let claims = Vec::from_iter((0..records).map(|_| Claim::new()));
+        assert!(!claims.iter().any(|claim| std::ptr::eq(claim.0, record)));
+        record.guards.store(0, Release);
     }
 }

@@ -3,7 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `slot` | an atomic word that is a number, an owned pointer or a mark |
-//! | `array` | one shard's keys and slots, in a layout chosen at run time |
+//! | `array` | one shard's keys and slots, and how a new key takes an idle one's place |
 //! | `directory` | which shard serves a hash, and replacing shards while they are read |
 //! | `epoch`, `garbage` | freeing what was replaced, once no reader can see it |
 //! | `cpu` | the counter, barriers and prefetches |
@@ -23,5 +23,3 @@ pub(crate) mod directory;
 pub(crate) mod epoch;
 pub(crate) mod garbage;
 pub(crate) mod slot;
-#[cfg(feature = "std")]
-mod tags;

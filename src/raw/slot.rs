@@ -33,6 +33,8 @@ const MOVED: u64 = POINTER | 3;
 pub(crate) struct Seen(u64);
 
 impl Seen {
+    pub(crate) const HELD: Self = Self(HELD);
+
     #[inline(always)]
     pub(crate) fn packed(self) -> Option<u64> {
         (self.0 < POINTER).then_some(self.0)
@@ -278,7 +280,7 @@ impl<T> Slot<'_, T> {
     }
 }
 
-/// A slot's words after the first.
+/// A slot's words after the first, or a key's.
 pub(crate) trait Rest {
     /// Copies them into `words`, as far as both go.
     fn read(&self, words: &mut [u64]);
@@ -303,10 +305,9 @@ impl Rest for [AtomicU64] {
 
     #[inline(always)]
     fn equal(&self, words: &[u64]) -> bool {
-        words
-            .iter()
-            .zip(self)
-            .all(|(&word, stored)| stored.load(Acquire) == word)
+        let differ =
+            |differ, (&word, stored): (_, &AtomicU64)| differ | stored.load(Acquire) ^ word;
+        words.iter().zip(self).fold(0, differ) == 0
     }
 
     #[inline(always)]

@@ -122,10 +122,10 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
     fn survey(&mut self) -> Survey {
         let (now, mut sample) = (self.table.contents.now(), ArrayVec::<_, SAMPLE>::new());
         let (mut waiting, mut penalised) = (0, 0);
-        for (index, entry) in self.shard.iter() {
+        for entry in self.writer.entries() {
             match self
-                .is_droppable(index)
-                .then(|| self.loss(index, entry, now))
+                .is_droppable(entry.index())
+                .then(|| self.loss(entry, now))
             {
                 Some(Loss::Tokens(spending)) if sample.try_push(spending).is_err() => break,
                 Some(Loss::Waiters) => waiting += 1,
@@ -143,8 +143,8 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
             depth: self.shard.range.depth,
         };
         if penalised * ONE_IN >= sample.len() {
-            for (index, entry) in self.shard.iter() {
-                if let Loss::Penalty(until) = self.loss(index, entry, now) {
+            for entry in self.writer.entries() {
+                if let Loss::Penalty(until) = self.loss(entry, now) {
                     survey
                         .penalties
                         .extend((!C::is_pinned(entry.rule())).then_some(until));

@@ -23,6 +23,10 @@ pub(crate) trait Contents: 'static {
     /// Work that runs users' code, and so is done on drop, once no lock is held.
     type Deferred: Default;
 
+    /// Whether a new key can take an idle one's place. Calls then have to keep to the rules in
+    /// `raw::array::reuse`.
+    const REUSES: bool = false;
+
     /// The words that a slot needs under `rule`.
     fn width(rule: &Self::Rule) -> usize;
 
@@ -132,15 +136,31 @@ impl<K, C: Contents> Parts for Types<K, C> {
     type Key = K;
     type Heap = C::Heap;
     type Rule = C::Rule;
-    type Shared = HasFloor;
+    type Shared = ShardStatus;
     type Locked = ShardState<C>;
 }
 
 pub(crate) type Shard<K, C> = directory::Shard<Array<Types<K, C>>>;
 pub(crate) type Entry<'a, K, C> = array::Entry<'a, Types<K, C>>;
+pub(crate) type Sighting<'a, K, C> = array::Sighting<'a, Types<K, C>>;
+pub(crate) type Vacancy<'a, K, C> = array::Vacancy<'a, Types<K, C>>;
 
-/// Whether a shard has a floor, for those who do not hold its lock.
-pub(crate) type HasFloor = AtomicBool;
+/// What is known of a shard without its lock. The lock's holder writes it with the shard's chunks
+/// locked, and a reuse checks its chunk's version after reading it, so it is always relaxed.
+pub(crate) struct ShardStatus {
+    pub(super) has_floor: AtomicBool,
+    /// The time from which a new key may take an idle one's place.
+    pub(super) reuses_from: AtomicU64,
+}
+
+impl Default for ShardStatus {
+    fn default() -> Self {
+        Self {
+            has_floor: AtomicBool::new(false),
+            reuses_from: AtomicU64::new(u64::MAX),
+        }
+    }
+}
 
 /// What a shard's lock guards, besides inserts.
 pub(crate) struct ShardState<C: Contents> {
@@ -153,9 +173,9 @@ pub(crate) struct ShardState<C: Contents> {
     pub(super) uncounted_changes: usize,
     /// The entries that came while the table was over a quarter full. Only those are dropped at
     /// the cap for having spent little.
-    droppable: Marks,
+    pub(super) droppable: Marks,
     /// Those marks count only until the table is next under a quarter full, which changes this.
-    generation: u64,
+    pub(super) generation: u64,
     /// The entries that started from the floor, for as long as there is one.
     pub(super) from_floor: Marks,
     /// How many keys the next array should have room for, beyond those that it starts with.

@@ -1,7 +1,12 @@
 //! How many keys a table holds, against its cap. The counts guard no other data, so they are
 //! always relaxed.
 
-use crate::sync::{AtomicU64, AtomicUsize, Relaxed};
+use crossbeam_utils::CachePadded;
+
+use crate::raw::epoch::Guard;
+use crate::sync::{AtomicU64, AtomicUsize, LOOM, OnceLock, Relaxed};
+
+const REUSE_COUNTS: usize = if LOOM { 2 } else { 128 };
 
 #[derive(Default)]
 pub(super) struct Counts {
@@ -17,6 +22,8 @@ pub(super) struct Counts {
     pub(super) pinned: AtomicUsize,
     pub(super) bytes: AtomicUsize,
     pub(super) evicted: AtomicU64,
+    /// The idle keys whose entries were reused. Each count but the last is one thread's.
+    reused: OnceLock<Box<[CachePadded<AtomicU64>; REUSE_COUNTS]>>,
     pub(super) displaced: AtomicU64,
     pub(super) overflow_calls: AtomicU64,
 }
@@ -95,6 +102,33 @@ impl Counts {
         if (before - weight + 1..=before).contains(&(self.max_keys / 4)) {
             self.generation.fetch_add(1, Relaxed);
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn count_reuse(&self, guard: &Guard) {
+        let Some([own @ .., shared]) = self.reused.get().map(|counts| &**counts) else {
+            return;
+        };
+        match own.get(guard.thread_number()) {
+            Some(count) => count.store(count.load(Relaxed) + 1, Relaxed),
+            None => _ = shared.fetch_add(1, Relaxed),
+        }
+    }
+
+    /// Call it before any entry can be reused.
+    pub(super) fn prepare_for_reuse(&self) {
+        self.reused
+            .get_or_init(|| Box::new(std::array::from_fn(|_| CachePadded::default())));
+    }
+
+    /// The idle keys that have gone.
+    pub(super) fn evicted(&self) -> u64 {
+        let reused = self
+            .reused
+            .get()
+            .into_iter()
+            .flat_map(|counts| counts.iter());
+        self.evicted.load(Relaxed) + reused.map(|count| count.load(Relaxed)).sum::<u64>()
     }
 
     /// Lets the table grow by an eighth, if it is still at its cap.

@@ -1,7 +1,8 @@
 //! Keys: what users give, and the two forms in which the table stores them.
 //!
-//! Addresses and short strings are stored as a few words, which saves a second cache miss on each
-//! lookup and any allocation. Each number of words has shards of its own, so an IPv4 address does
+//! Integers, addresses and short strings are stored as a few words. That saves a second cache miss
+//! and any allocation, and lets a new key take an idle one's place.
+//! Each number of words has shards of its own, so an IPv4 address does
 //! not pay for the room that an IPv6 one needs. Every other key is stored as it is.
 
 use std::any::{Any, TypeId};
@@ -12,12 +13,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ahash::RandomState;
 use arrayvec::ArrayVec;
 
-use crate::raw::cast::cast;
-use crate::sync::Arc;
+use crate::raw::cast::{Plain, cast};
+use crate::sync::{Arc, AtomicU64, Relaxed};
 
 /// A type that a [`KeyedLimiter`](crate::KeyedLimiter) can be keyed by. Implemented for all such.
 ///
-/// An `IpAddr`, and a `String`, `Vec<u8>`, `Box<str>` or `Arc<str>` of up to 71 bytes, is copied
+/// An integer, an IP address, and a `String`, `Vec<u8>`, `Box<str>` or `Arc<str>` of up to 71 bytes, is copied
 /// into the table itself. Any other key is stored as it is, and cloned when its shard is rebuilt.
 ///
 /// A key's `Hash`, `Eq` and `Clone` may run under its shard's lock, so they must not call the same
@@ -71,10 +72,57 @@ pub(super) fn is_text<K: 'static>() -> bool {
     is::<K, String>() || is::<K, Vec<u8>>() || is::<K, Box<str>>() || is::<K, Arc<str>>()
 }
 
-/// Whether `K` is one of the standard library's types that the table can store as words.
+/// Calls a macro with the types that are a number of up to 128 bits.
+macro_rules! each_number {
+    ($then:ident) => {
+        $then!(
+            u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, Ipv4Addr, Ipv6Addr
+        )
+    };
+}
+
+/// Such a type's bytes, as the low bytes of a number.
+trait Number {
+    fn bits(self) -> u128;
+    fn from_low_bits(bits: u128) -> Self;
+}
+
+macro_rules! number {
+    ($($type:ty: $to_bytes:ident, $from_bytes:ident);*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn bits(self) -> u128 {
+                let mut bytes = [0; 16];
+                bytes[..size_of::<Self>()].copy_from_slice(&self.$to_bytes());
+                u128::from_le_bytes(bytes)
+            }
+
+            fn from_low_bits(bits: u128) -> Self {
+                let low: [u8; size_of::<Self>()] = std::array::from_fn(|at| bits.to_le_bytes()[at]);
+                Self::$from_bytes(low)
+            }
+        }
+    )*};
+    ($($type:ty),*) => { number!($($type: to_le_bytes, from_le_bytes);*); };
+}
+number!(
+    u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize
+);
+number!(Ipv4Addr: octets, from; Ipv6Addr: octets, from);
+
 #[inline(always)]
+fn with_number<N: Number, R>(number: N, then: impl FnOnce(&[u64]) -> R) -> R {
+    let bits = number.bits();
+    then(&[bits as u64, (bits >> 64) as u64][..size_of::<N>().div_ceil(8)])
+}
+
+/// Whether `K` is one of the standard library's types that the table can store as words.
+#[cfg(feature = "snapshot")]
 pub(crate) fn is_well_known<K: 'static>() -> bool {
-    is_text::<K>() || is::<K, IpAddr>()
+    macro_rules! any {
+        ($($type:ty),*) => { $(is::<K, $type>())||* };
+    }
+    is_text::<K>() || is::<K, IpAddr>() || each_number!(any)
 }
 
 /// Calls `then` with the words that `key` is stored as: none, if it is stored as it is. Each length
@@ -84,17 +132,20 @@ pub(super) fn with_words<K: Key, Q: Lookup<K> + ?Sized, R>(
     key: &Q,
     then: impl FnOnce(&[u64]) -> R,
 ) -> R {
-    if is::<K, IpAddr>() {
-        let address = cast::<IpAddr, Q>(key).map_or_else(|| convert(key.to_key()), |&ip| ip);
-        return match address {
-            IpAddr::V4(address) => then(&[u32::from_ne_bytes(address.octets()).into()]),
-            IpAddr::V6(address) => {
-                let bits = u128::from_ne_bytes(address.octets());
-                then(&[bits as u64, (bits >> 64) as u64])
+    macro_rules! numbers {
+        ($($type:ty),*) => {$(
+            if is::<K, $type>() {
+                return with_number(copy::<K, Q, $type>(key), then);
             }
-        };
+        )*};
     }
-    if !is_well_known::<K>() {
+    each_number!(numbers);
+    if is::<K, IpAddr>() {
+        return match copy::<K, Q, IpAddr>(key) {
+            IpAddr::V4(address) => with_number(address, then),
+            IpAddr::V6(address) => with_number(address, then),
+        };
+    } else if !is_text::<K>() {
         return then(&[]);
     }
     let bytes = match bytes_of(key) {
@@ -110,6 +161,12 @@ pub(super) fn with_words<K: Key, Q: Lookup<K> + ?Sized, R>(
         40..72 => then(&text::<MAX_KEY_WORDS>(&bytes)),
         _ => then(&[]),
     }
+}
+
+/// `key`, which stands for a `K` that is known to be a `T`.
+#[inline(always)]
+fn copy<K: Key, Q: Lookup<K> + ?Sized, T: Plain + Copy>(key: &Q) -> T {
+    cast::<T, Q>(key).map_or_else(|| convert(key.to_key()), |&key| key)
 }
 
 #[inline(always)]
@@ -167,13 +224,19 @@ fn text<const N: usize>(bytes: &[u8]) -> [u64; N] {
 
 /// The key that [`with_words`] gave these words for.
 pub(super) fn from_words<K: Key>(words: &[u64]) -> K {
-    if is::<K, IpAddr>() {
-        return convert(match *words {
-            [low, high] => {
-                let bits = u128::from(high) << 64 | u128::from(low);
-                IpAddr::V6(Ipv6Addr::from(bits.to_ne_bytes()))
+    let bits = (words.iter().rev()).fold(0, |bits, &word| bits << 64 | u128::from(word));
+    macro_rules! numbers {
+        ($($type:ty),*) => {$(
+            if is::<K, $type>() {
+                return convert(<$type>::from_low_bits(bits));
             }
-            _ => IpAddr::V4(Ipv4Addr::from((words[0] as u32).to_ne_bytes())),
+        )*};
+    }
+    each_number!(numbers);
+    if is::<K, IpAddr>() {
+        return convert(match words.len() {
+            1 => IpAddr::V4(Number::from_low_bits(bits)),
+            _ => IpAddr::V6(Number::from_low_bits(bits)),
         });
     }
     let last = words[words.len() - 1].to_le_bytes();
@@ -201,6 +264,13 @@ fn convert<T: 'static>(value: impl Any) -> T {
     value.expect("the types were compared")
 }
 
+/// A copy of the words of a key that stays as it is meanwhile.
+#[inline(always)]
+pub(super) fn read_words(stored: &[AtomicU64]) -> KeyWords {
+    // Whatever keeps the key as it is has ordered the writes to it.
+    stored.iter().map(|word| word.load(Relaxed)).collect()
+}
+
 /// The hash of a key that has these `words`.
 ///
 /// It is not `hash_one`, which ahash specialises by type: a key and its borrowed form could differ.
@@ -216,12 +286,6 @@ pub(super) fn hash(hasher: &RandomState, words: &[u64], key: Option<&(impl Hash 
         key.hash(&mut hasher);
     }
     hasher.finish()
-}
-
-/// `a == b`, with no call to `memcmp`.
-#[inline(always)]
-pub(super) fn same_words(a: &[u64], b: &[u64]) -> bool {
-    a.len() == b.len() && (0..a.len()).fold(0, |differ, at| differ | (a[at] ^ b[at])) == 0
 }
 
 #[cfg(test)]
@@ -246,6 +310,21 @@ mod tests {
             round_trip(vec![0u8; len.into()]);
             round_trip(vec![255u8; len.into()]);
         }
+        assert_eq!(
+            [
+                round_trip(-5i8),
+                round_trip(u64::MAX),
+                round_trip(i128::MIN + 7)
+            ],
+            [1, 1, 2]
+        );
+        assert_eq!(
+            [
+                round_trip(Ipv4Addr::LOCALHOST),
+                round_trip(Ipv6Addr::LOCALHOST)
+            ],
+            [1, 2]
+        );
         for (address, words) in [
             ("192.0.2.1", 1),
             ("::ffff:192.0.2.1", 2),

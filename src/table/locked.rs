@@ -8,11 +8,11 @@ use super::contents::{
 };
 use super::counts::Reservation;
 use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup};
-use super::lookup::{SAME_SHARD, Table, find_in, forwarding};
+use super::lookup::{Found, SAME_SHARD, Table, forwarding};
 use super::side::Marks;
 use crate::raw::array::{Array, NewKey, Shape, Writer};
 use crate::raw::epoch::{self, Guard};
-use crate::raw::slot::{Rest, Slot, Word};
+use crate::raw::slot::{Slot, Word};
 use crate::sync::{Arc, Relaxed};
 
 /// A key, with its stored form and its hash worked out.
@@ -89,7 +89,10 @@ impl<K: Key, C: Contents> Table<K, C> {
     ) -> Locked<'a, K, C> {
         loop {
             match self.lock_at(probe.words.len(), probe.hash, guard) {
-                Some(locked) => return locked,
+                Some(mut locked) => {
+                    locked.writer.lock_home(probe.hash);
+                    return locked;
+                }
                 None => self.start(probe.words.len()),
             }
         }
@@ -105,6 +108,7 @@ impl<K: Key, C: Contents> Table<K, C> {
                 key_words: size as u8,
                 width: C::width(&rule) as u8,
                 has_own_rules: false,
+                reuses: false,
             };
             let array = Array::new(1, false, shape, rule.clone(), ShardState::<C>::default());
             self.counts.bytes.fetch_add(array.bytes(), Relaxed);
@@ -122,7 +126,7 @@ impl<K: Key, C: Contents> Table<K, C> {
     ) -> Option<Locked<'a, K, C>> {
         loop {
             let shard = self.shards.get(size, hash, guard)?;
-            shard.prefetch_free(hash);
+
             if let Some(locked) = self.current(shard, shard.lock()) {
                 return Some(locked);
             }
@@ -192,6 +196,7 @@ impl<K: Key, C: Contents> Table<K, C> {
         let Ok(()) = self.each_shard(
             &mut (),
             |mut shard, _, (), _| {
+                drop(shard.writer.entries());
                 change(shard.floor());
                 shard.settle_floor(self.contents.now());
             },
@@ -209,26 +214,25 @@ impl<K: Key, C: Contents> Table<K, C> {
     /// The hash of a stored key. It runs the user's code.
     #[inline]
     pub(super) fn hash_of(&self, entry: Entry<'_, K, C>) -> u64 {
-        key::hash(&self.hasher, entry.key_words(), entry.key())
+        key::hash(
+            &self.hasher,
+            &key::read_words(entry.key_words()),
+            entry.key(),
+        )
     }
 
-    /// Moves a key's state to a slot that nobody can reach yet, and leaves the mark `moved`. It
-    /// gives what the key keeps after the `change`, if there is one.
-    #[inline(always)]
-    pub(super) fn transfer(
+    /// Moves a key's state through a `change` to a slot that nobody can reach yet, and leaves the mark
+    /// `moved`. What the key has `kept` becomes `new_kept`.
+    #[inline(never)]
+    pub(super) fn convert(
         &self,
         [from, to]: [Entry<'_, K, C>; 2],
         moved: u64,
-        change: Option<(&mut C::Change<'_>, &[C::Kept])>,
+        (change, kept, new_kept): (&mut C::Change<'_>, &[C::Kept], &mut KeptList<C>),
         deferred: &mut C::Deferred,
-    ) -> KeptList<C> {
+    ) {
         let (rule, rest, slot) = (from.rule(), from.slot().rest, to.slot());
-        let (mut change, mut new_kept) = (change, KeptList::<C>::new());
         let convert = |mut word| {
-            let Some((change, kept)) = &mut change else {
-                slot.rest.copy_from(rest);
-                return word;
-            };
             let from = State {
                 word: &mut word,
                 rest,
@@ -237,31 +241,32 @@ impl<K: Key, C: Contents> Table<K, C> {
             };
             let to = Converted {
                 rest: slot.rest,
-                kept: &mut new_kept,
+                kept: new_kept,
             };
             self.contents.convert(change, from, to, deferred)
         };
         from.slot()
             .move_to((slot, moved), C::width(rule) == 1, convert);
-        new_kept
     }
 }
 
 impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
+    /// A key's entry, which is the key's for good.
     #[inline]
     pub(crate) fn find<Q: Lookup<K> + ?Sized>(
         &self,
         probe: &Probe<'_, K, Q>,
     ) -> Option<Entry<'a, K, C>> {
-        Some(
-            find_in(
-                self.shard,
-                |stored| probe.key.is(stored),
-                &probe.words,
-                probe.hash,
-            )?
-            .entry,
-        )
+        let is_key = |stored: &K| probe.key.is(stored);
+        let (shard, entry) = (
+            self.shard,
+            self.shard
+                .find(probe.hash, &probe.words, is_key)
+                .ok()?
+                .entry,
+        );
+        // One that is outside its home chunk can be reused meanwhile.
+        Some(Found { shard, entry }.fix(probe.key)?.entry)
     }
 
     /// The rule of its keys that have none of their own.
@@ -291,7 +296,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         !self.writer.is_full() && own_rule.is_none_or(fits)
     }
 
-    /// Adds a key that is not there, for which it [has room](Locked::has_room), and gives its index.
+    /// Adds a key that is not there, for which it [has room](Locked::has_room), and gives its entry.
     /// `fill` writes the slot's other words and gives its first.
     #[inline(always)]
     pub(crate) fn insert<Q: Lookup<K> + ?Sized>(
@@ -299,27 +304,23 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         probe: &mut Probe<'_, K, Q>,
         arrival: Arrival<'_, C>,
         fill: impl FnOnce(Slot<'_, C::Heap>) -> Word<C::Heap>,
-    ) -> usize {
+    ) -> Entry<'a, K, C> {
         let put = |slot: Slot<'_, C::Heap>| slot.cell.put(fill(slot));
-        let (index, entry) = self
+        let entry = self
             .writer
             .place(probe.take_key(), arrival.own_rule, true, put);
-        self.count(index, entry, arrival.reservation);
+        self.count(entry, arrival.reservation);
+        self.publish_reuse();
         if arrival.is_from_floor {
-            (self.writer.state().from_floor).set(index, self.shard.slots());
+            (self.writer.state().from_floor).set(entry.index(), self.shard.slots());
         }
-        index
+        entry
     }
 
     #[inline]
-    fn count(
-        &mut self,
-        index: usize,
-        entry: Entry<'_, K, C>,
-        reservation: Option<Reservation<'_>>,
-    ) {
+    fn count(&mut self, entry: Entry<'_, K, C>, reservation: Option<Reservation<'_>>) {
         match reservation.map(|it| it.fill(key::weight(entry.key()))) {
-            Some(true) => self.mark_droppable(index),
+            Some(true) => self.mark_droppable(entry.index()),
             Some(false) => {}
             None => _ = self.table.counts.pinned.fetch_add(1, Relaxed),
         }
@@ -346,10 +347,13 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// Drops what has refilled of the floor, and says whether anything is left.
     pub(crate) fn settle_floor(&mut self, now: u64) -> bool {
         let has_floor = self.table.contents.settle_floor(self.floor(), now);
-        if self.shard.shared.load(Relaxed) != has_floor {
-            self.shard.shared.store(has_floor, Relaxed);
+        if self.shard.shared.has_floor.load(Relaxed) != has_floor {
+            self.shard.shared.has_floor.store(has_floor, Relaxed);
+        }
+        if !has_floor {
             self.writer.state().from_floor = Marks::default();
         }
+        self.publish_reuse();
         has_floor
     }
 
@@ -358,7 +362,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         self.writer.state().kept.get(index)
     }
 
-    /// Has the entry `to` keep `kept`, and the entry `from` nothing.
+    /// Has the entry `to`, which is fixed, keep `kept`, and the entry `from` nothing.
     pub(crate) fn set_kept(&mut self, [from, to]: [usize; 2], kept: &[C::Kept]) {
         let state = self.writer.state();
         if kept.is_empty() && state.kept.is_empty() {
@@ -382,22 +386,29 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         deferred: &mut C::Deferred,
     ) -> Entry<'a, K, C> {
         let (table, from, (hash, key)) = (self.table, old.index(), probe.take_key());
-        let (index, new) = self
+        let new = self
             .writer
             .place((hash, key), arrival.own_rule, false, |_| ());
+        let index = new.index();
+        new.fix();
         let mut change = table.contents.change(old.rule(), new.rule(), false);
-        let change = Some((&mut change, self.kept(from)));
-        let kept = table.transfer([old, new], forwarding(SAME_SHARD, index), change, deferred);
+        let (moved, mut kept) = (forwarding(SAME_SHARD, index), KeptList::<C>::new());
+        table.convert(
+            [old, new],
+            moved,
+            (&mut change, self.kept(from), &mut kept),
+            deferred,
+        );
         self.set_kept([from, index], &kept);
         // The new entry is no earlier in the probe than the old, so a lookup finds one of the two.
         self.writer.make_findable(index, hash);
         self.writer.remove(from);
         if C::is_pinned(old.rule()) {
             table.counts.pinned.fetch_sub(1, Relaxed);
-            self.count(index, new, arrival.reservation);
+            self.count(new, arrival.reservation);
         } else if C::is_pinned(new.rule()) {
             table.counts.release(1, key::weight(old.key()));
-            self.count(index, new, None);
+            self.count(new, None);
         } else if self.is_droppable(from) {
             self.mark_droppable(index);
         }
@@ -408,25 +419,27 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         new
     }
 
-    /// Its entries whose hash is `from` or higher, each with its index.
+    /// Its entries whose hash is `from` or higher.
     pub(crate) fn entries(
-        &self,
+        &mut self,
         from: u64,
-    ) -> impl Iterator<Item = (usize, Entry<'a, K, C>)> + use<'a, K, C> {
-        let (table, shard) = (self.table, self.shard);
-        let is_new = move |entry| from <= shard.range.start || from <= table.hash_of(entry);
-        shard.iter().filter(move |&(_, entry)| is_new(entry))
+    ) -> impl Iterator<Item = Entry<'a, K, C>> + use<'a, K, C> {
+        let (table, start) = (self.table, self.shard.range.start);
+        (self.writer.entries()).filter(move |&entry| from <= start || from <= table.hash_of(entry))
     }
 
     /// A copy of an entry's key. It runs the user's code.
     pub(crate) fn key(&self, entry: Entry<'_, K, C>) -> K {
-        (entry.key()).map_or_else(|| key::from_words(entry.key_words()), K::clone)
+        (entry.key()).map_or_else(
+            || key::from_words(&key::read_words(entry.key_words())),
+            K::clone,
+        )
     }
 
     /// What would be lost with an entry, if the cap dropped it.
-    pub(super) fn loss(&mut self, index: usize, entry: Entry<'_, K, C>, now: u64) -> Loss {
+    pub(super) fn loss(&mut self, entry: Entry<'_, K, C>, now: u64) -> Loss {
         let (contents, mut loss) = (&self.table.contents, Loss::Waiters);
-        self.drop_if(index, entry, |state, floor| {
+        self.drop_if(entry, |state, floor| {
             loss = contents.loss(state, floor, now);
             false
         });
@@ -438,13 +451,12 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     #[inline(always)]
     fn drop_if(
         &mut self,
-        index: usize,
         entry: Entry<'_, K, C>,
         mut goes: impl FnMut(State<'_, C>, &mut C::Floor) -> bool,
     ) -> bool {
         let (slot, rule, ShardState { floor, kept, .. }) =
             (entry.slot(), entry.rule(), self.writer.state());
-        let (rest, kept) = (slot.rest, kept.get(index));
+        let (rest, kept) = (slot.rest, kept.get(entry.index()));
         let leaves = |word: &mut Word<C::Heap>| {
             goes(
                 State {
@@ -468,10 +480,11 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         mut goes: impl FnMut(State<'_, C>, &mut C::Floor) -> bool,
     ) -> usize {
         let (mut dropped, mut weight) = (0, 0);
-        for (index, entry) in self.shard.iter() {
+        for entry in self.writer.entries() {
+            let index = entry.index();
             // A slot that is held is in use, and is not waited for.
             let stays = C::is_pinned(entry.rule()) || entry.cell().load().is_held();
-            if !stays && is_candidate(self, index) && self.drop_if(index, entry, &mut goes) {
+            if !stays && is_candidate(self, index) && self.drop_if(entry, &mut goes) {
                 self.writer.remove(index);
                 self.writer.state().kept.replace([index; 2], 0, &[]);
                 (dropped, weight) = (dropped + 1, weight + key::weight(entry.key()));
@@ -480,6 +493,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         if dropped > 0 {
             self.writer.state().evicted_at = self.evicted_at().max(now);
             self.table.counts.release(dropped, weight);
+            self.publish_reuse();
         }
         dropped
     }

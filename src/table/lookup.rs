@@ -3,10 +3,10 @@
 use ahash::RandomState;
 use crossbeam_utils::CachePadded;
 
-use super::contents::{Contents, Entry, Shard, Types};
+use super::contents::{Contents, Entry, Shard, Types, Vacancy};
 use super::counts::Counts;
 use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup, MAX_KEY_WORDS};
-use crate::raw::array::Array;
+use crate::raw::array::{Array, Sighting};
 use crate::raw::directory::Directory;
 use crate::raw::epoch::{self, Guard};
 use crate::sync::{Arc, AtomicU64, LOOM, Mutex, Relaxed};
@@ -66,6 +66,41 @@ impl<K: Key, C: Contents> Clone for Found<'_, K, C> {
 
 impl<K: Key, C: Contents> Copy for Found<'_, K, C> {}
 
+/// What a lookup came to.
+pub(crate) enum Search<'a, K: Key, C: Contents> {
+    Present(&'a Shard<K, C>, Sighting<'a, Types<K, C>>),
+    Absent(Vacancy<'a, K, C>),
+    /// The table has no shard for keys of this size yet.
+    Empty,
+}
+
+impl<'a, K: Key, C: Contents> Search<'a, K, C> {
+    #[inline(always)]
+    fn of(
+        shard: Option<&'a Shard<K, C>>,
+        hash: u64,
+        words: &[u64],
+        is_key: impl Fn(&K) -> bool,
+    ) -> Self {
+        let Some(shard) = shard else {
+            return Self::Empty;
+        };
+        match shard.find(hash, words, is_key) {
+            Ok(sighting) => Self::Present(shard, sighting),
+            Err(vacancy) => Self::Absent(vacancy),
+        }
+    }
+
+    /// The entry, which in a table that reuses entries may be another key's by now.
+    #[inline(always)]
+    pub(crate) fn found(self) -> Option<Found<'a, K, C>> {
+        match self {
+            Self::Present(shard, Sighting { entry, .. }) => Some(Found { shard, entry }),
+            Self::Absent(_) | Self::Empty => None,
+        }
+    }
+}
+
 /// A copy of a key, with its hash. Short text is kept as words, so that it needs no allocation.
 pub(crate) struct StoredKey<K> {
     hash: u64,
@@ -85,7 +120,15 @@ impl<K: Key, C: Contents> Found<'_, K, C> {
     /// Whether its shard has dropped keys at the cap that have not refilled yet.
     pub(crate) fn has_floor(self) -> bool {
         // Only a key that started from the floor has to see this, and it was added under the lock.
-        self.shard.shared.load(Relaxed)
+        self.shard.shared.has_floor.load(Relaxed)
+    }
+
+    /// Keeps the entry for `key`, which it had. `None` if it has passed to another.
+    #[inline]
+    pub(crate) fn fix<Q: Lookup<K> + ?Sized>(self, key: &Q) -> Option<Self> {
+        let is_fixed = !self.shard.shape().reuses
+            || key::with_words(key, |words| self.entry.fix_if_it_has(words));
+        is_fixed.then_some(self)
     }
 
     /// Where the key is now, if its state has left this entry. `None` if it was dropped.
@@ -118,16 +161,22 @@ impl<K: Key, C: Contents> Table<K, C> {
         }
     }
 
+    /// Finds nearly every key that is there, and otherwise gives its hash for [`Table::find_hashed`].
     #[inline(always)]
-    pub(crate) fn find<'a, Q: Lookup<K> + ?Sized>(
+    pub(crate) fn find_at_once<'a, Q: Lookup<K> + ?Sized>(
         &'a self,
         key: &Q,
         guard: &'a Guard,
-    ) -> Option<Found<'a, K, C>> {
+    ) -> Result<(&'a Shard<K, C>, Sighting<'a, Types<K, C>>), u64> {
         key::with_words(
             key,
             #[inline(always)]
-            |words| self.find_words(key, words, key::hash(&self.hasher, words, Some(key)), guard),
+            |words| {
+                let hash = key::hash(&self.hasher, words, Some(key));
+                let shard = self.shards.get(words.len(), hash, guard).ok_or(hash)?;
+                let sighting = shard.find_at_once(hash, words, |stored| key.is(stored));
+                Ok((shard, sighting.ok_or(hash)?))
+            },
         )
     }
 
@@ -151,7 +200,7 @@ impl<K: Key, C: Contents> Table<K, C> {
         key: &Q,
         hash: u64,
         guard: &'a Guard,
-    ) -> Option<Found<'a, K, C>> {
+    ) -> Search<'a, K, C> {
         key::with_words(
             key,
             #[inline(always)]
@@ -166,12 +215,12 @@ impl<K: Key, C: Contents> Table<K, C> {
         words: &[u64],
         hash: u64,
         guard: &'a Guard,
-    ) -> Option<Found<'a, K, C>> {
-        find_in(
-            self.shards.get(words.len(), hash, guard)?,
-            |stored| key.is(stored),
-            words,
+    ) -> Search<'a, K, C> {
+        Search::of(
+            self.shards.get(words.len(), hash, guard),
             hash,
+            words,
+            |stored| key.is(stored),
         )
     }
 
@@ -199,10 +248,10 @@ impl<K: Key, C: Contents> Table<K, C> {
         guard: &'a Guard,
     ) -> Option<Found<'a, K, C>> {
         match &stored.key {
-            Some(key) => self.find_hashed(key, stored.hash, guard),
+            Some(key) => self.find_hashed(key, stored.hash, guard).found(),
             None if key::is_text::<K>() => {
-                let shard = self.shards.get(stored.words.len(), stored.hash, guard)?;
-                find_in(shard, |_| false, &stored.words, stored.hash)
+                let shard = self.shards.get(stored.words.len(), stored.hash, guard);
+                Search::of(shard, stored.hash, &stored.words, |_| false).found()
             }
             None => None,
         }
@@ -225,7 +274,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             max_keys: self.counts.max_keys,
             overrides: self.counts.pinned.load(Relaxed),
             overflow_calls: self.counts.overflow_calls.load(Relaxed),
-            evicted: self.counts.evicted.load(Relaxed),
+            evicted: self.counts.evicted(),
             displaced: self.counts.displaced.load(Relaxed),
             table_bytes: self.counts.bytes.load(Relaxed),
         }
@@ -235,24 +284,4 @@ impl<K: Key, C: Contents> Table<K, C> {
     pub(crate) fn count_overflow_call(&self) {
         self.counts.overflow_calls.fetch_add(1, Relaxed);
     }
-}
-
-#[inline(always)]
-pub(super) fn find_in<'a, K: Key, C: Contents>(
-    shard: &'a Shard<K, C>,
-    is_key: impl Fn(&K) -> bool,
-    words: &[u64],
-    hash: u64,
-) -> Option<Found<'a, K, C>> {
-    let is_wide = words.len() > 1 || words.is_empty() && size_of::<K>() > 8;
-    let entry = shard.find(
-        hash,
-        is_wide,
-        #[inline(always)]
-        |entry| match words {
-            [] => entry.key().is_some_and(&is_key),
-            _ => key::same_words(words, entry.key_words()),
-        },
-    )?;
-    Some(Found { shard, entry })
 }

@@ -9,6 +9,9 @@
 //! | `contents` | what the table needs to be told about its slots |
 //! | `lookup` | the table itself, and finding a known key, which takes no lock |
 //! | `locked` | a locked shard: adding a key, and changing its rule |
+//! | `reuse` | a new key in the place of an idle one, with no lock but its chunk's |
+//! | `side` | what a shard knows of its entries that no decision reads |
+//! | `counts` | the keys held, against the cap |
 //! | `rebuild` | replacing a shard, to grow, shrink, split or join it or to change its rule |
 //! | `sweep` | dropping keys that are idle |
 //! | `cap` | dropping the least-spent keys when the table is full |
@@ -20,14 +23,17 @@ mod key;
 mod locked;
 mod lookup;
 mod rebuild;
+mod reuse;
 mod side;
 mod sweep;
 
-pub(crate) use contents::{Contents, Converted, Entry, Loss, Shard, Spending, State};
+pub(crate) use contents::{
+    Contents, Converted, Entry, Loss, Shard, Sighting, Spending, State, Vacancy,
+};
 pub(crate) use counts::Reservation;
 #[cfg(feature = "snapshot")]
 pub(crate) use key::is_well_known;
 pub use key::{Key, Lookup};
 pub(crate) use locked::{Arrival, Locked, Probe};
 pub use lookup::Stats;
-pub(crate) use lookup::{Found, StoredKey, Table};
+pub(crate) use lookup::{Found, Search, StoredKey, Table};

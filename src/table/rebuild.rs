@@ -14,13 +14,15 @@ use std::convert::Infallible;
 
 use arrayvec::ArrayVec;
 
-use super::contents::{Contents, Entry, Shard, ShardState, Types};
-use super::key::Key;
+use super::contents::{Contents, Entry, KeptList, Shard, ShardState, Types};
+use super::key::{Key, read_words};
 use super::locked::Locked;
 use super::lookup::{Table, forwarding};
+use super::reuse::share_of_large;
 use super::side::Lists;
 use crate::raw::array::{Array, NewKey, Shape};
 use crate::raw::garbage::Garbage;
+use crate::raw::slot::Rest;
 use crate::sync::{Arc, LOOM, Relaxed};
 
 /// A shard with more keys than this is split when it is rebuilt.
@@ -35,10 +37,10 @@ const GARBAGE_BYTES: usize = 128 << 10;
 struct Move<'a, K: Key, C: Contents> {
     from: Entry<'a, K, C>,
     hash: u64,
-    /// Which old shard it is in, and its index there.
-    at: (usize, usize),
-    /// Which new array it goes to, and its index there.
-    to: (usize, usize),
+    /// Which old shard it is in, which new one it goes to, and its index there.
+    source: u8,
+    half: u8,
+    index: u32,
 }
 
 /// New arrays. If a key's `Clone` panics, the keys in them are dropped later, outside the lock.
@@ -84,7 +86,7 @@ impl<K: Key, C: Contents> Table<K, C> {
     }
 }
 
-impl<K: Key, C: Contents> Locked<'_, K, C> {
+impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// Replaces the shard, together with its `sibling` if that is given. The new one has room for
     /// an entry with the rule `own_rule`.
     #[inline(never)]
@@ -104,16 +106,17 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
             }
         };
         fit(own_rule);
-
         let mut moves = Vec::with_capacity(sources.iter().map(|source| source.writer.len()).sum());
-        for (number, source) in sources.iter().enumerate() {
-            for (index, from) in source.shard.iter() {
+        for (source, locked) in sources.iter_mut().enumerate() {
+            for from in locked.writer.entries() {
                 fit(from.own_rule());
+                let (source, hash) = (source as u8, table.hash_of(from));
                 moves.push(Move {
                     from,
-                    hash: table.hash_of(from),
-                    at: (number, index),
-                    to: (0, 0),
+                    hash,
+                    source,
+                    half: 0,
+                    index: 0,
                 });
             }
         }
@@ -124,110 +127,150 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
             && halves.iter().all(|&half| half > moves.len() / 8)
             && sources.len() == 1;
         let lens = if splits { &halves[..] } else { &[moves.len()] };
-
         let mut building = Building(ArrayVec::new(), &table.shards.garbage);
         for &len in lens {
-            building
-                .0
-                .push(Self::new_array(&mut sources, len, shape, &rule));
+            building.0.push(Self::new_array(
+                &mut sources,
+                (len, lens.len()),
+                shape,
+                &rule,
+            ));
         }
+        let mut writers: ArrayVec<_, 2> = building.0.iter_mut().map(Array::lock_unshared).collect();
         let generation = table.counts.generation();
-        let mut writers: ArrayVec<_, 2> = building.0.iter().map(Array::lock).collect();
         for key in &mut moves {
             let half = if splits { range.half_of(key.hash) } else { 0 };
-            let stored = (key.from.key().cloned())
-                .map_or(NewKey::Words(key.from.key_words()), NewKey::Owned);
-            let own_rule = key.from.own_rule().cloned();
-            let (index, _) = writers[half].place((key.hash, stored), own_rule, true, |_| ());
-            let (old, new) = (sources[key.at.0].writer.state(), writers[half].state());
-            if old.is_droppable(key.at.1, generation) {
-                new.mark_droppable(index, building.0[half].slots(), generation);
+            let (writer, words) = (&mut writers[half], read_words(key.from.key_words()));
+            let stored = (key.from.key().cloned()).map_or(NewKey::Words(&words), NewKey::Owned);
+            let index = writer
+                .place(
+                    (key.hash, stored),
+                    key.from.own_rule().cloned(),
+                    true,
+                    |_| (),
+                )
+                .index();
+            let (slots, old) = (
+                writer.slots(),
+                sources[usize::from(key.source)].writer.state(),
+            );
+            if old.is_droppable(key.from.index(), generation) {
+                writer.state().mark_droppable(index, slots, generation);
             }
-            if old.from_floor.get(key.at.1) {
-                new.from_floor.set(index, building.0[half].slots());
+            if old.from_floor.get(key.from.index()) {
+                writer.state().from_floor.set(index, slots);
             }
-            key.to = (half, index);
+            (key.half, key.index) = (half as u8, index as u32);
         }
         drop(writers);
-
         let old: ArrayVec<_, 2> = sources
             .iter()
             .map(|old| (old.shard, old.shard.bytes()))
             .collect();
         (table.counts.bytes).fetch_add(building.0.iter().map(Array::bytes).sum(), Relaxed);
         (table.counts.bytes).fetch_sub(old.iter().map(|(_, bytes)| bytes).sum(), Relaxed);
-        let migrate = |new: &[&Shard<K, C>]| {
-            let mut writers: ArrayVec<_, 2> = new.iter().map(|shard| shard.lock()).collect();
-            let change_from = |source: &Self| {
-                let is_same = Arc::ptr_eq(source.rule(), &rule);
-                (!is_same).then(|| table.contents.change(source.rule(), &rule, true))
-            };
-            let mut changes: ArrayVec<_, 2> = sources.iter().map(change_from).collect();
-            for Move {
-                from,
-                at,
-                to: (half, index),
-                ..
-            } in moves
-            {
-                let to = new[half].at(index).expect("it was placed there");
-                let kept = sources[at.0].kept(at.1);
-                let change = changes[at.0].as_mut().filter(|_| from.own_rule().is_none());
-                let (is_changed, change) = (change.is_some(), change.map(|change| (change, kept)));
-                let changed = table.transfer([from, to], forwarding(half, index), change, deferred);
-                let kept = if is_changed { &changed } else { kept };
-                (writers[half].state().kept).replace([index; 2], new[half].slots(), kept);
-            }
-            for (writer, shard) in writers.iter_mut().zip(new) {
-                let state = writer.state();
-                if let Some(change) = &mut changes[0] {
-                    table.contents.convert_floor(&mut state.floor, change);
-                }
-                let has_floor = table
-                    .contents
-                    .settle_floor(&mut state.floor, table.contents.now());
-                shard.shared.store(has_floor, Relaxed);
-                state.kept.retain(|_| true);
-                table.count_kept(state);
-            }
+        table
+            .shards
+            .replace(shape.key_words.into(), &old, building.0.take(), |new| {
+                Self::migrate(&mut sources, &moves, new, deferred);
+            });
+    }
+
+    /// Moves the states of `sources` to the `new` shards, which have their keys.
+    fn migrate(
+        sources: &mut [Self],
+        moves: &[Move<'a, K, C>],
+        new: &[&Shard<K, C>],
+        deferred: &mut C::Deferred,
+    ) {
+        let (table, rule) = (sources[0].table, &new[0].rule);
+        let lock = |shard| Locked {
+            table,
+            shard,
+            writer: Array::lock(shard),
         };
-        (table.shards).replace(shape.key_words.into(), &old, building.0.take(), migrate);
-        for source in &mut sources {
+        let mut targets: ArrayVec<_, 2> = new.iter().copied().map(lock).collect();
+        let change_from = |source: &Self| {
+            let is_same = Arc::ptr_eq(source.rule(), rule);
+            (!is_same).then(|| table.contents.change(source.rule(), rule, true))
+        };
+        let mut changes: ArrayVec<_, 2> = sources.iter().map(change_from).collect();
+        for &Move {
+            from,
+            source,
+            half,
+            index,
+            ..
+        } in moves
+        {
+            let (source, half, index) = (usize::from(source), usize::from(half), index as usize);
+            let (source, change) = (&mut sources[source], &mut changes[source]);
+            let (target, moved): (&mut Locked<'_, K, C>, _) =
+                (&mut targets[half], forwarding(half, index));
+            let to = target.shard.at(index).expect("it was placed there");
+            let (mut kept, changed) = (source.kept(from.index()), &mut KeptList::<C>::new());
+            match change.as_mut().filter(|_| from.own_rule().is_none()) {
+                Some(change) => {
+                    table.convert([from, to], moved, (change, kept, changed), deferred);
+                    kept = changed;
+                }
+                None => {
+                    from.slot()
+                        .move_to((to.slot(), moved), C::width(from.rule()) == 1, |word| {
+                            to.slot().rest.copy_from(from.slot().rest);
+                            word
+                        })
+                }
+            }
+            if !kept.is_empty() {
+                to.fix();
+                (target.writer.state().kept).replace([index; 2], target.shard.slots(), kept);
+            }
+        }
+        for target in &mut targets {
+            if let Some(change) = &mut changes[0] {
+                table.contents.convert_floor(target.floor(), change);
+            }
+            target.settle_floor(table.contents.now());
+            target.writer.state().kept.retain(|_| true);
+            table.count_kept(target.writer.state());
+        }
+        for source in sources {
             source.writer.state().kept = Lists::default();
             table.count_kept(source.writer.state());
         }
     }
 
-    /// An empty array for `len` keys and for those to come, with what `sources` remember.
+    /// One of `parts` empty arrays that replace `sources`, for `len` keys and for those to come.
     fn new_array(
         sources: &mut [Self],
-        len: usize,
-        shape: Shape,
+        (len, parts): (usize, usize),
+        mut shape: Shape,
         rule: &Arc<C::Rule>,
     ) -> Array<Types<K, C>> {
-        let (table, removed) = (sources[0].table, sources[0].writer.removed());
+        let (table, removed) = (sources[0].table, sources[0].writer.removed() / parts);
+        let share = share_of_large(sources[0].shard.range) * sources.len() / parts;
         let dense = table.len() > SPARSE_UP_TO;
         let room = match () {
-            // Keys are coming and going, and the fewer rebuilds one lives through, the better.
-            () if removed > len && sources[0].writer.is_full() => {
-                (2 * len).max(len + removed.min(MAX_SHARD / 4))
+            // Keys are coming and going. A new one then nearly always finds an idle one in its chunk,
+            // and where entries are not reused, it lives through few rebuilds.
+            () if removed > len / 2 && sources[0].writer.is_full() => {
+                (len * 5 / 2).max(len + removed.min(MAX_SHARD / 4))
             }
-            () if dense => len + len / 2,
+            () if dense => len + len * 7 / 16,
             () => 2 * len,
         };
-        let mut state = ShardState::<C>::default();
-        // Shards that have a floor are not joined.
-        state.floor = sources[0].floor().clone();
-
-        state.evicted_at = sources.iter_mut().map(Self::evicted_at).fold(0, u64::max);
-
-        let expected = sources[0].writer.state().expected as usize;
-        Array::new(
-            room.max(len + 1 + expected),
-            dense,
-            shape,
-            rule.clone(),
-            state,
-        )
+        let room = room.max(len + 1 + sources[0].writer.state().expected as usize / parts);
+        shape.reuses = C::REUSES && shape.key_words > 0 && room > share;
+        if shape.reuses {
+            table.counts.prepare_for_reuse();
+        }
+        let state = ShardState {
+            // Shards that have a floor are not joined.
+            floor: sources[0].floor().clone(),
+            evicted_at: sources.iter_mut().map(Self::evicted_at).fold(0, u64::max),
+            ..ShardState::<C>::default()
+        };
+        Array::new(room, dense, shape, rule.clone(), state)
     }
 }

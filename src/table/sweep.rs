@@ -4,23 +4,20 @@
 //! while they find little to drop, and frequent while they find much.
 //!
 //! A client under its limit is idle at each call. Dropping it at once would make it a new key every
-//! time, so a key has a grace period. But keeping every key of a flood for that long would make the
-//! table large and slow. So a shard that must grow drops all that is idle, and remembers a few of
-//! those keys; if one comes back, the table keeps to the grace period for a while. Either way only
-//! idle keys go, so no decision changes.
+//! time, so a key has a grace period. Only a [large](super::reuse) table that would have to grow
+//! drops all that is idle. Either way only idle keys go, so no decision changes.
 
 use super::contents::Contents;
 use super::key::{KEY_SIZES, Key};
 use super::locked::Locked;
 use super::lookup::Table;
 use super::rebuild::MAX_SHARD;
+use super::reuse::share_of_large;
 use crate::raw::epoch::{self, Guard};
 use crate::sync::{Arc, LOOM, Relaxed, contain_panic};
 
 /// How long a key stays idle before it is dropped in the ordinary way. Times are nanoseconds.
 const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
-/// Smaller shards always keep to the grace period.
-const HASTY_FROM: usize = 65_536;
 /// The pause after a step, and after one that dropped most of the keys that it looked at.
 const PAUSE: u64 = 250_000_000;
 const SHORT_PAUSE: u64 = 1_000_000;
@@ -109,8 +106,15 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     #[cold]
     pub(crate) fn grow(mut self, own_rule: Option<&Arc<C::Rule>>, deferred: &mut C::Deferred) {
         let now = self.table.contents.now();
-        let is_hasty = self.table.len() >= HASTY_FROM;
-        self.drop_idle(now, if is_hasty { 0 } else { GRACE });
+        if self.is_large() {
+            let share = share_of_large(self.shard.range);
+            self.drop_idle(now, 0);
+            // It fills up to its share again before it reuses entries.
+            self.writer.state().expected =
+                (share + share / 2).saturating_sub(self.writer.len()) as u32;
+        } else {
+            self.drop_idle(now, GRACE);
+        }
         self.rebuild(None, own_rule, deferred);
     }
 

@@ -26,6 +26,7 @@ mod pacing;
 #[cfg(all(feature = "tokio", feature = "snapshot"))]
 mod pairs;
 mod quotas;
+mod reuse;
 mod stalls;
 mod stress;
 mod stripes;

@@ -158,3 +158,19 @@ fn a_call_under_a_plan_racing_a_plain_one_is_decided_under_its_own_quota() {
         assert!(matches!(race(&limiter, planned, plain), (8, 1) | (7, 2)));
     });
 }
+
+/// Guard: `try_words` stores the words again before it reports them.
+#[test]
+fn a_standing_of_joined_limits_is_of_one_moment() {
+    crate::check_within(3, || {
+        let (limiter, _) = crate::lone("9/s fixed and 7/h fixed");
+        let look = |limiter: &penstock_loom::Limiter| {
+            Vec::from_iter(limiter.standing().iter().map(|it| it.remaining()))
+        };
+        let (seen, ()) = crate::race(&limiter, look, |limiter| {
+            crate::take(limiter);
+            limiter.refund(1);
+        });
+        assert!(seen == [9, 7] || seen == [8, 6], "{seen:?}");
+    });
+}

@@ -103,6 +103,59 @@ fn during_a_split() {
     on_a_table(4, |table| _ = take_key(9)(table), 0);
 }
 
+/// Guard: neither a lookup nor `Entry::fix` waits for a chunk's lock.
+#[test]
+fn while_a_new_key_takes_anothers_place() {
+    let (old, new) = crate::reuse::pair();
+    for key in (0..3).filter(|&key| key != old) {
+        let set_up = move || {
+            let table = crate::reuse::idle("2/s");
+            take_key(key)(&table);
+            table
+        };
+        let decide = move |table: &Table| {
+            table.refund(&key, 1);
+            assert_eq!(take_key(key)(table), 1);
+        };
+        let verify = move |table: &Table| assert_eq!(table.available(&key), 1);
+        at_each_step(
+            set_up,
+            move |table| _ = take_key(new)(table),
+            decide,
+            verify,
+        );
+    }
+}
+
+/// Guard: what a change keeps lies beside the slot, so the bucket stays one word.
+#[test]
+fn after_a_cut_and_after_a_change_of_algorithm() {
+    for quota in ["60/h", "100/h fixed"] {
+        let lone_set_up = move || {
+            let (limiter, _) = lone("100/h");
+            limiter.try_acquire(70).unwrap();
+            limiter.set_quota(quota.parse().unwrap()).unwrap();
+            limiter.refund(2);
+            limiter
+        };
+        at_each_step(
+            lone_set_up,
+            |it| _ = [(); 3].map(|()| it.available() + take(it)),
+            |it| _ = take(it),
+            |_| (),
+        );
+        let keyed_set_up = move || {
+            let (table, _) = keyed("100/h");
+            table.try_acquire(&0, 70).unwrap();
+            table.set_quota(quota.parse().unwrap()).unwrap();
+            table.refund(&0, 2);
+            table
+        };
+        let decide = |table: &Table| assert_eq!(take_key(0)(table), 1);
+        at_each_step(keyed_set_up, decide, decide, |_| ());
+    }
+}
+
 #[test]
 fn during_a_sweep() {
     let set_up = || {

@@ -1,7 +1,8 @@
 //! Model checks of penstock's own source, built on loom's atomics and locks.
 //!
 //! This build has two slots a chunk, two stripes and no routine sweep. A table's second, third and
-//! fifth keys each rebuild its shard, and the fifth splits it. Replaced shards are reclaimed as in
+//! fifth keys each rebuild its shard, and the fifth splits it. From three keys on, a new one can take
+//! the place of a full one. Replaced shards are reclaimed as in
 //! any other build, with readers running their own fence, and any later use of one fails the model.
 //! Time is a [`MockClock`], whose reading is itself a loom atomic, so threads also see stale times.
 //!
@@ -18,6 +19,7 @@ mod joint;
 mod lock_free;
 mod queue;
 mod reclamation;
+mod reuse;
 mod stripes;
 mod table;
 mod waiter;

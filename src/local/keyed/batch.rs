@@ -2,8 +2,9 @@
 
 use arrayvec::ArrayVec;
 
-use super::route::{Keys, suitable};
+use super::route::Keys;
 use crate::clock::Timeline;
+use crate::local::access::suits;
 use crate::local::account::{Mode, OpenAccount};
 use crate::local::driver::{self, Miss, Operation};
 use crate::local::operations::Take;
@@ -11,7 +12,7 @@ use crate::model::decision::{Decision, Denied};
 use crate::model::limits::Limits;
 use crate::model::packed::Work;
 use crate::raw::epoch;
-use crate::table::{Key, Lookup};
+use crate::table::{Key, Lookup, Search};
 
 /// The keys in flight at once. More would push each other out of the first-level cache.
 const GROUP: usize = 64;
@@ -33,6 +34,7 @@ impl Work for TakeAt {
 }
 
 impl Operation for TakeAt {
+    const ONLY_TAKES: bool = true;
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
@@ -88,40 +90,38 @@ impl<K: Key> Keys<K> {
         }
         let mut entries = ArrayVec::<_, GROUP>::new();
         for (&hash, (key, _)) in hashes.iter().zip(group) {
-            let found = self.table.find_hashed(*key, hash, &guard);
-            entries.push((
-                found,
-                found.and_then(|found| found.entry.cell().load().packed()),
-            ));
+            entries.push(match self.table.find_hashed(*key, hash, &guard) {
+                Search::Present(shard, sighting) => Some((shard, sighting)),
+                Search::Absent(_) | Search::Empty => None,
+            });
         }
         // Read after every word above, so none of them is newer than this.
         let now = self.time().now_exact();
-        decisions.extend(
-            group
-                .iter()
-                .zip(entries)
-                .map(|(&(key, cost), (found, seen))| {
-                    let take = Take(cost, Mode::Try);
-                    let Some((found, rule)) = suitable::<K, Take>(found, None) else {
-                        return Take::reload(self.run_unknown(key, None, take));
-                    };
-                    match driver::first_try(
-                        (found.entry.cell(), || found.entry.slot().rest),
-                        rule,
-                        self.time(),
-                        &mut TakeAt { take, now, seen },
-                    ) {
-                        Ok((decision, _)) => decision,
-                        Err(_) => Take::reload(self.run_known(
-                            (key, None),
-                            found.shard,
-                            found.entry,
-                            take,
-                            Miss::NotTried,
-                        )),
-                    }
-                }),
-        );
+        decisions.extend(group.iter().zip(&entries).map(|(&(key, cost), &found)| {
+            let take = Take(cost, Mode::Try);
+            let found = found.filter(|(_, sighting)| suits::<Take>(sighting.entry.rule(), None));
+            let Some((shard, sighting)) = found else {
+                return Take::reload(self.run_alone(key, take));
+            };
+            let (entry, seen) = (sighting.entry, sighting.seen.packed());
+            let take_at = &mut TakeAt { take, now, seen };
+            match driver::first_try(sighting.again(), entry.rule(), self.time(), take_at) {
+                Ok((decision, _)) => decision,
+                Err(_) => Take::reload(self.run_known(
+                    key,
+                    None,
+                    shard,
+                    entry.index(),
+                    take,
+                    Miss::NotTried,
+                )),
+            }
+        }));
         now
+    }
+
+    #[inline(never)]
+    fn run_alone<Q: Lookup<K> + ?Sized>(&self, key: &Q, take: Take) -> Decision {
+        self.run(key, None, take)
     }
 }

@@ -48,6 +48,8 @@ impl Contents for Buckets {
     type Floor = Floor;
     type Deferred = Wakeups;
 
+    const REUSES: bool = true;
+
     #[inline]
     fn width(rule: &Rule) -> usize {
         rule.width().unwrap_or(1)

@@ -11,6 +11,7 @@ mod plans;
 mod quotas;
 #[cfg(feature = "http")]
 mod report;
+mod reuse;
 mod route;
 mod view;
 mod visit;

@@ -1,16 +1,17 @@
 //! How an operation reaches a key's bucket.
 //!
 //! A known key is found with no lock, and the driver works on its slot, or on the heap behind it.
-//! Only a key that is new, or whose quota has to change, takes its shard's lock.
+//! A new key [takes an idle one's place](super::reuse) if it can. Any other new key, and one whose
+//! quota has to change, takes its shard's lock.
 
 use std::borrow::Cow;
 
 use super::contents::Buckets;
 
 use crate::clock::Timeline;
-use crate::local::access::Access;
+use crate::local::access::{Access, suits};
 use crate::local::account::{Account, Wakeups};
-use crate::local::driver::{self, Miss, Operation, Timed};
+use crate::local::driver::{self, Miss, Operation, Sighted, Timed};
 use crate::local::operations::{CopyBucket, IsIdle};
 
 use crate::model::change::Change;
@@ -18,11 +19,13 @@ use crate::model::decision::{Denied, Reason};
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 
-use crate::raw::epoch;
-use crate::raw::slot::{Rest, Word};
+use crate::model::hint::less_likely;
+use crate::raw::epoch::{self, Guard};
+use crate::raw::slot::{Rest, Seen, Slot, Word};
 use crate::sync::{Arc, AtomicU64};
 use crate::table::{
-    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Shard, Table,
+    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Search, Shard,
+    Sighting, Table,
 };
 
 /// The buckets of one limiter.
@@ -48,25 +51,21 @@ impl<K: Key, Q: Lookup<K> + ?Sized> Access for KeyBucket<'_, K, Q> {
     }
 }
 
-/// Whether an operation that names `plan` can run on a bucket under `rule`.
-#[inline(always)]
-fn suits<O: Operation>(rule: &Rule, plan: Option<&Quota>) -> bool {
-    match plan {
-        None => !O::DECIDES || rule.scope != Scope::Call,
-        Some(_) if O::SETTLES && !rule.meters().is_empty() => true,
-        Some(quota) => rule.is_for(quota) || rule.scope == Scope::Key,
+impl<'a, K: Key> Sighted<'a> for Sighting<'a, K, Buckets> {
+    #[inline(always)]
+    fn slot(self) -> Slot<'a, Account> {
+        self.entry.slot()
     }
-}
 
-/// A key's entry and its rule, if an operation that names `plan` can run on it.
-#[inline(always)]
-pub(super) fn suitable<'a, K: Key, O: Operation>(
-    found: Option<Found<'a, K, Buckets>>,
-    plan: Option<&Quota>,
-) -> Option<(Found<'a, K, Buckets>, &'a Rule)> {
-    let (found, rule) = found.map(|found| (found, &**found.entry.rule()))?;
-    let is_plain = plan.is_none() && found.entry.own_rule().is_none();
-    (is_plain || suits::<O>(rule, plan)).then_some((found, rule))
+    #[inline(always)]
+    fn seen(self) -> Seen {
+        self.seen
+    }
+
+    #[inline(always)]
+    fn is_current(self) -> bool {
+        self.is_current()
+    }
 }
 
 /// What has to happen, once the shard is unlocked, before an attempt can succeed.
@@ -101,44 +100,89 @@ impl<K: Key> Keys<K> {
         &self,
         key: &Q,
         plan: Option<&Quota>,
-        mut operation: O,
+        operation: O,
     ) -> O::Output {
         if O::RESETS {
             return self.run_unknown(key, plan, operation);
         }
         let guard = epoch::pin();
-        let Some((found, rule)) = suitable::<K, O>(self.table.find(key, &guard), plan) else {
-            drop(guard);
-            return O::reload(self.run_unknown(key, plan, operation));
+        match self.table.find_at_once(key, &guard) {
+            Ok(found) => self.run_found((key, plan), found, operation, &guard),
+            Err(hash) => {
+                less_likely();
+                O::reload(self.run_further((key, plan), hash, operation, guard))
+            }
+        }
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn run_found<Q: Lookup<K> + ?Sized, O: Operation>(
+        &self,
+        (key, plan): (&Q, Option<&Quota>),
+        (shard, sighting): (&Shard<K, Buckets>, Sighting<'_, K, Buckets>),
+        mut operation: O,
+        _: &Guard,
+    ) -> O::Output {
+        let (entry, rule) = (sighting.entry, &**sighting.entry.rule());
+        let is_plain = plan.is_none() && entry.own_rule().is_none();
+        let may_try = (is_plain || suits::<O>(rule, plan))
+            && (O::ONLY_TAKES || !operation.writes() || sighting.is_fixed());
+        let tried = match may_try {
+            true => driver::first_try(sighting, rule, self.time(), &mut operation),
+            false => Err(Miss::NotTried),
         };
-        match driver::first_try(
-            (found.entry.cell(), || found.entry.slot().rest),
-            rule,
-            self.time(),
-            &mut operation,
-        ) {
+        match tried {
             Ok((output, now)) => {
-                drop(guard);
                 self.table.sweep_if_due(now);
                 output
             }
             Err(miss) => {
-                O::reload(self.run_known((key, plan), found.shard, found.entry, operation, miss))
+                O::reload(self.run_known(key, plan, shard, entry.index(), operation, miss))
             }
         }
+    }
+
+    /// For a key that is not where nearly every key is.
+    #[inline(never)]
+    fn run_further<Q: Lookup<K> + ?Sized, O: Operation>(
+        &self,
+        (key, plan): (&Q, Option<&Quota>),
+        hash: u64,
+        mut operation: O,
+        guard: Guard,
+    ) -> O::Output {
+        match self.table.find_hashed(key, hash, &guard) {
+            Search::Present(shard, sighting) => {
+                return self.run_found((key, plan), (shard, sighting), operation, &guard);
+            }
+            Search::Absent(vacancy) if O::ONLY_TAKES => {
+                if let Some((output, now)) =
+                    self.reuse((key, plan), vacancy, &guard, &mut operation)
+                {
+                    drop(guard);
+                    self.table.sweep_if_due(now);
+                    return output;
+                }
+            }
+            Search::Absent(_) | Search::Empty => {}
+        }
+        drop(guard);
+        self.run_unknown(key, plan, operation)
     }
 
     /// Goes on after a first try on a key that was found. The caller's guard is still held.
     #[inline(never)]
     pub(super) fn run_known<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
-        (key, plan): (&Q, Option<&Quota>),
+        key: &Q,
+        plan: Option<&Quota>,
         shard: &Shard<K, Buckets>,
-        entry: Entry<'_, K, Buckets>,
+        index: usize,
         mut operation: O,
         miss: Miss,
     ) -> O::Output {
-        match self.follow(Found { shard, entry }, plan, &mut operation, miss) {
+        let found = shard.at(index).map(|entry| Found { shard, entry });
+        match found.and_then(|found| self.follow((key, plan), found, &mut operation, miss)) {
             Some((output, now)) => {
                 self.table.sweep_if_due(now);
                 output
@@ -148,27 +192,27 @@ impl<K: Key> Keys<K> {
     }
 
     /// Applies `operation` to a key's state wherever that moves. `None` if it needs the shard's lock.
-    #[inline(never)]
-    fn follow<O: Operation>(
+    #[inline]
+    fn follow<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
+        (key, plan): (&Q, Option<&Quota>),
         mut found: Found<'_, K, Buckets>,
-        plan: Option<&Quota>,
         operation: &mut O,
         miss: Miss,
     ) -> Option<Timed<O>> {
         let mut wakeups = Wakeups::default();
         loop {
+            let rule = Some(found.fix(key)?.entry.rule()).filter(|rule| suits::<O>(rule, plan))?;
             // Only under the lock can it be seen whether the key started from the floor.
-            let rule = found.entry.rule();
             let may_be_spared = O::DECIDES && rule.can_block && found.has_floor();
-            let rule = sparing(rule, may_be_spared);
-            let state = (found.entry.slot(), &*rule);
+            let spared = may_be_spared.then(|| Box::new(rule.without_blocks()));
+            let state = (found.entry.slot(), spared.as_deref().unwrap_or(rule));
             if let Some(timed) = driver::run(state, self.time(), (operation, miss), &mut wakeups) {
                 let is_exhausted = |denied: &Denied| denied.reason == Reason::Exhausted;
                 let may_block = may_be_spared && O::denial(&timed.0).is_some_and(is_exhausted);
                 return (!may_block).then_some(timed);
             }
-            found = suitable::<K, O>(found.follow(), plan)?.0;
+            found = found.follow()?;
         }
     }
 

@@ -15,16 +15,17 @@ impl<K: Key> Keys<K> {
     pub(super) fn for_each(&self, visit: &mut dyn FnMut(&K, &Standing)) {
         // The copies are kept out here, so that after a panic they are dropped outside the lock.
         let copies = &mut Vec::new();
-        let copy =
-            |shard: Locked<'_, K, Buckets>, from, copies: &mut Vec<_>, wakeups: &mut Wakeups| {
-                for (_, entry) in shard.entries(from) {
-                    let (mut standing, state) =
-                        (Standing::default(), (entry.slot(), &**entry.rule()));
-                    let report = (&mut Report(&mut standing), Miss::NotTried);
-                    driver::run(state, self.time(), report, wakeups);
-                    copies.push((shard.key(entry), standing));
-                }
-            };
+        let copy = |mut shard: Locked<'_, K, Buckets>,
+                    from,
+                    copies: &mut Vec<_>,
+                    wakeups: &mut Wakeups| {
+            for entry in shard.entries(from) {
+                let (mut standing, state) = (Standing::default(), (entry.slot(), &**entry.rule()));
+                let report = (&mut Report(&mut standing), Miss::NotTried);
+                driver::run(state, self.time(), report, wakeups);
+                copies.push((shard.key(entry), standing));
+            }
+        };
         let Ok(()) = self.table.each_shard(copies, copy, |copies| {
             (copies.drain(..)).for_each(|(key, standing)| visit(&key, &standing));
             Ok::<(), Infallible>(())

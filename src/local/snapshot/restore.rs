@@ -161,10 +161,14 @@ impl<K: Key + DeserializeOwned> Keys<K> {
             reservation,
             is_from_floor,
         };
-        let index = shard.insert(probe, arrival, |slot| {
+        let entry = shard.insert(probe, arrival, |slot| {
             Account::word_for(bucket, rule, now, slot.rest)
         });
-        shard.set_kept([index; 2], changed.as_ref().unwrap_or(kept));
+        let kept = changed.as_ref().unwrap_or(kept);
+        if !kept.is_empty() {
+            entry.fix();
+            shard.set_kept([entry.index(); 2], kept);
+        }
         Ok(())
     }
 

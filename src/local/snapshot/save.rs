@@ -227,7 +227,8 @@ impl<K: Key + Serialize + DeserializeOwned> ShardCopy<K> {
     ) {
         let (buckets, mut numbers) = (&mut self.buckets, ahash::AHashMap::new());
         *buckets = Buckets::starting_now(time);
-        for (index, entry) in shard.entries(from) {
+        for entry in shard.entries(from) {
+            let index = entry.index();
             let (rule, record) = (entry.rule(), (&mut Record(None), Miss::NotTried));
             if let Some((read, _)) = driver::run((entry.slot(), rule), time, record, wakeups) {
                 let quota =

@@ -88,6 +88,14 @@ impl Sliding {
         }
     }
 
+    /// Whether the counter in `word` is full at `now`, and no word written from then on can equal it.
+    #[inline]
+    pub(crate) fn is_past(&self, word: u64, now: u64) -> bool {
+        let counts = self.unpack(word);
+        let counter = self.open(counts, now);
+        counter.counts.number > counts.number && counter.used() == 0
+    }
+
     #[inline(always)]
     pub(crate) fn pack(&self, counts: Counts) -> Option<u64> {
         let bits = self.count_bits;

@@ -96,6 +96,13 @@ impl<R: Refill> TokenBucket<R> {
         !visit(&mut level) || level.word().map(|new| *word = new).is_some()
     }
 
+    /// Whether the bucket in `word` is full at `now`, and no word written from then on can equal it.
+    #[inline(always)]
+    pub(crate) fn is_past(&self, word: u64, now: u64) -> bool {
+        let gained = self.refill.gained(now).0;
+        gained < END_OF_TIME && self.decode(word) + gained as i64 > self.capacity
+    }
+
     pub(crate) fn unpack(&self, word: u64) -> Base {
         Base(i128::from(self.decode(word)).to_ne_bytes())
     }

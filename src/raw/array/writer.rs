@@ -1,10 +1,15 @@
 //! Adding entries to an array and removing them, under its lock.
+//!
+//! That lock does not keep out a new key that [reuses](super::reuse) an entry. So a writer also locks
+//! each chunk that it changes, or that it needs to stay as it is.
 
+use std::ops::Range;
+
+use super::header::Header;
+use super::tags::{SLOTS, Tags};
 use super::{Array, Entry, Locked, Parts};
-use crate::raw::cpu::prefetch;
-use crate::raw::slot::{Cell, Slot, Word};
-use crate::raw::tags::{SLOTS, Tags};
-use crate::sync::{Arc, AtomicU64, LOOM, MutexGuard, Relaxed, Release};
+use crate::raw::slot::Slot;
+use crate::sync::{Arc, MutexGuard};
 
 /// A key to store.
 pub(crate) enum NewKey<'a, K> {
@@ -12,57 +17,47 @@ pub(crate) enum NewKey<'a, K> {
     Owned(K),
 }
 
-impl<P: Parts> Array<P> {
-    /// Starts to fetch the entry that a new key with `hash` most likely gets. Unlocking has to
-    /// wait for the write to it.
-    #[inline(always)]
-    pub(crate) fn prefetch_free(&self, hash: u64) {
-        if !LOOM {
-            let index = self.first_free(hash).0;
-            prefetch(self.entries.as_ptr().wrapping_add(index * self.stride));
-        }
-    }
-
-    /// The index of the entry that a new key with `hash` gets, and the tags of its chunk.
-    #[inline(always)]
-    fn first_free(&self, hash: u64) -> (usize, Tags) {
-        let mut chunk = self.home(hash);
-        loop {
-            // Only the lock's holder writes the tags. To anyone else they are just a hint.
-            let tags = Tags(self.tags[chunk].load(Relaxed));
-            if let Some(slot) = tags.free_from(self.favourite(hash) % SLOTS) {
-                return (chunk * SLOTS + slot, tags);
-            }
-            chunk = self.after(chunk);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn lock(&self) -> Writer<'_, P> {
-        let locked = self.locked.lock();
-        Writer {
-            array: self,
-            locked,
-        }
-    }
-
-    pub(crate) fn try_lock(&self) -> Option<Writer<'_, P>> {
-        let locked = self.locked.try_lock()?;
-        Some(Writer {
-            array: self,
-            locked,
-        })
-    }
-}
-
 /// A locked array.
 pub(crate) struct Writer<'a, P: Parts> {
     array: &'a Array<P>,
     locked: MutexGuard<'a, Locked<P::Locked>>,
+    /// Whether other threads may reuse entries.
+    is_shared: bool,
+    /// The chunks that it keeps locked.
+    chunks: Range<usize>,
+}
+
+impl<P: Parts> Array<P> {
+    #[inline]
+    pub(crate) fn lock(&self) -> Writer<'_, P> {
+        self.writer(self.locked.lock())
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<Writer<'_, P>> {
+        Some(self.writer(self.locked.try_lock()?))
+    }
+
+    /// A writer for an array that no other thread has.
+    pub(crate) fn lock_unshared(&mut self) -> Writer<'_, P> {
+        let mut writer = self.lock();
+        writer.is_shared = false;
+        writer
+    }
+
+    #[inline]
+    fn writer<'a>(&'a self, locked: MutexGuard<'a, Locked<P::Locked>>) -> Writer<'a, P> {
+        Writer {
+            array: self,
+            locked,
+            is_shared: self.shape.reuses,
+            chunks: 0..0,
+        }
+    }
 }
 
 impl<'a, P: Parts> Writer<'a, P> {
     /// The live entries.
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.locked.live
     }
@@ -77,14 +72,72 @@ impl<'a, P: Parts> Writer<'a, P> {
         self.locked.written >= self.array.capacity
     }
 
+    pub(crate) fn slots(&self) -> usize {
+        self.array.slots
+    }
+
     #[inline]
     pub(crate) fn state(&mut self) -> &mut P::Locked {
         &mut self.locked.state
     }
 
-    /// Adds an entry to an array that is not full and has the shape for it, and gives its index.
-    /// `fill` writes its slot, which starts as gone, before any reader can see it. Unless
-    /// `is_findable`, readers reach it only by its index until [`Writer::make_findable`].
+    /// Keeps other threads from adding a key with `hash`, until the writer is dropped. Call it first.
+    #[inline]
+    pub(crate) fn lock_home(&mut self, hash: u64) {
+        let home = self.array.home(hash);
+        self.lock_chunks(home..home + 1);
+    }
+
+    /// `chunks` include those that it has locked so far.
+    #[inline]
+    fn lock_chunks(&mut self, chunks: Range<usize>) {
+        if self.is_shared && self.chunks != chunks {
+            let others = chunks.clone().filter(|chunk| !self.chunks.contains(chunk));
+            others.for_each(|chunk| self.array.headers[chunk].lock());
+            self.chunks = chunks;
+        }
+    }
+
+    /// The live entries, which keep their keys until the writer is dropped.
+    #[inline]
+    pub(crate) fn entries(&mut self) -> impl Iterator<Item = Entry<'a, P>> + use<'a, P> {
+        let array = self.array;
+        self.lock_chunks(0..array.headers.len());
+        array
+            .headers
+            .iter()
+            .enumerate()
+            .flat_map(move |(chunk, header)| {
+                // SAFETY: its tag says that it is written.
+                (header.tags().live()).map(move |slot| unsafe { array.entry(chunk * SLOTS + slot) })
+            })
+    }
+
+    #[inline(always)]
+    fn change(&self, chunk: usize, change: impl FnOnce(&Header)) {
+        let (header, locks) = (
+            &self.array.headers[chunk],
+            self.is_shared && !self.chunks.contains(&chunk),
+        );
+        if locks {
+            header.lock();
+        }
+        change(header);
+        if locks {
+            header.unlock();
+        }
+    }
+
+    #[inline(always)]
+    fn retag(&self, index: usize, retag: impl FnOnce(Tags, usize) -> Tags) {
+        self.change(index / SLOTS, |header| {
+            header.set_tags(retag(header.tags(), index % SLOTS))
+        });
+    }
+
+    /// Adds an entry to an array that is not full and has the shape for it. `fill` writes its slot,
+    /// which starts as gone, before any reader can see it. Unless `is_findable`, readers reach it
+    /// only by its index until [`Writer::make_findable`].
     #[inline(always)]
     pub(crate) fn place(
         &mut self,
@@ -92,49 +145,30 @@ impl<'a, P: Parts> Writer<'a, P> {
         rule: Option<Arc<P::Rule>>,
         is_findable: bool,
         fill: impl FnOnce(Slot<'_, P::Heap>),
-    ) -> (usize, Entry<'a, P>) {
-        let array = self.array;
-        let has_shape = match &key {
-            NewKey::Words(words) => {
-                !words.is_empty() && words.len() == usize::from(array.shape.key_words)
+    ) -> Entry<'a, P> {
+        assert!(!self.is_full());
+        let (array, mut chunk) = (self.array, self.array.home(hash));
+        let index = loop {
+            // Only the holder of the array's lock changes which slots are written.
+            match array.headers[chunk]
+                .tags()
+                .free_from(array.favourite(hash) % SLOTS)
+            {
+                Some(slot) => break chunk * SLOTS + slot,
+                None => self.change(chunk, |header| header.set_overflow(hash)),
             }
-            NewKey::Owned(_) => array.shape.key_words == 0,
+            chunk = array.after(chunk);
         };
-        assert!(has_shape && !self.is_full() && (rule.is_none() || array.shape.has_own_rules));
-        let (index, tags) = array.first_free(hash);
-        let (chunk, slot) = (index / SLOTS, index % SLOTS);
-        // SAFETY: the entry is within the allocation and was never tagged, so no reader looks at
-        // it, and the lock keeps other writers out. `has_shape` and `new` give each part its room.
-        let entry = unsafe {
-            array.checked[index].write(true);
-            let entry = array.entry(index);
-            entry.part(0).write(Cell::new(Word::<P::Heap>::GONE));
-            match key {
-                NewKey::Owned(key) => entry.part(Array::<P>::KEY_OFFSET).write(key),
-                NewKey::Words(words) => (entry.part::<u64>(Array::<P>::KEY_OFFSET).as_ptr())
-                    .copy_from_nonoverlapping(words.as_ptr(), words.len()),
-            }
-            for word in 0..usize::from(array.shape.width - 1) {
-                entry
-                    .part::<AtomicU64>(array.rest_offset)
-                    .add(word)
-                    .write(AtomicU64::new(0));
-            }
-            if array.shape.has_own_rules {
-                entry.part(array.rule_offset).write(rule);
-            }
-            entry
-        };
+        // SAFETY: its tag says that it has never been written, and the lock keeps other writers out.
+        let entry = unsafe { array.write_entry(index, key, rule) };
         fill(entry.slot());
-        let tags = match is_findable {
+        self.retag(index, |tags, slot| match is_findable {
             true => tags.with_key(slot, hash),
             false => tags.without_key(slot),
-        };
-        // Pairs with the loads in `find`, `iter` and `at`.
-        array.tags[chunk].store(tags.0, Release);
+        });
         self.locked.written += 1;
         self.locked.live += usize::from(is_findable);
-        (index, entry)
+        entry
     }
 
     /// Lets lookups of `hash` find an entry that was placed out of their sight.
@@ -147,17 +181,19 @@ impl<'a, P: Parts> Writer<'a, P> {
     /// Keeps lookups from finding a live entry.
     #[inline]
     pub(crate) fn remove(&mut self, index: usize) {
-        self.retag(index, |tags, slot| {
-            assert!(tags.is_live(slot));
-            tags.without_key(slot)
-        });
+        assert!(
+            self.array.headers[index / SLOTS]
+                .tags()
+                .is_live(index % SLOTS)
+        );
+        self.retag(index, Tags::without_key);
         self.locked.live -= 1;
     }
+}
 
+impl<P: Parts> Drop for Writer<'_, P> {
     #[inline]
-    fn retag(&mut self, index: usize, change: impl FnOnce(Tags, usize) -> Tags) {
-        let tags = &self.array.tags[index / SLOTS];
-        // Only the lock's holder writes the tags. The release is as in `place`.
-        tags.store(change(Tags(tags.load(Relaxed)), index % SLOTS).0, Release);
+    fn drop(&mut self) {
+        (self.array.headers[self.chunks.clone()].iter()).for_each(Header::unlock);
     }
 }

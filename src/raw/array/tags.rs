@@ -1,8 +1,7 @@
 //! The word that summarises a chunk of eight slots, so that a lookup compares few keys.
 //!
 //! Each of its bytes is 0 for a slot that was never used, 1 for one whose key was removed, or has
-//! its top bit set above seven bits of the key's hash. A key goes on to the next chunk only if every
-//! slot of this one has been used, so a lookup stops at the first chunk with a byte of 0.
+//! its top bit set above seven bits of the key's hash.
 
 use crate::sync::LOOM;
 
@@ -15,7 +14,7 @@ const TOPS: u64 = ONES << 7;
 #[derive(Clone, Copy)]
 pub(super) struct Tags(pub(super) u64);
 
-/// Some slots of a chunk, as the top bits of their tags. Each is under [`SLOTS`].
+/// Some slots of a chunk, as the top bits of their tags.
 #[derive(Clone, Copy)]
 pub(super) struct Slots(u64);
 
@@ -30,6 +29,12 @@ impl Iterator for Slots {
     }
 }
 
+/// Under loom all keys have one tag, so that every lookup compares the keys of a whole chunk.
+#[inline(always)]
+fn tag(hash: u64) -> u64 {
+    if LOOM { 0x80 } else { hash & 0x7F | 0x80 }
+}
+
 impl Tags {
     /// The slots that hold a key.
     #[inline(always)]
@@ -40,6 +45,13 @@ impl Tags {
     #[inline(always)]
     pub(super) fn is_live(self, slot: usize) -> bool {
         self.0 >> (8 * slot) & 0x80 != 0
+    }
+
+    /// The slots that hold a key, from the slot `first` on and then round.
+    #[inline(always)]
+    pub(super) fn live_from(self, first: usize) -> impl Iterator<Item = usize> {
+        let turned = Slots((self.0 & TOPS).rotate_right(8 * first as u32));
+        turned.map(move |slot| (slot + first) % 8)
     }
 
     /// The slots that were ever written.
@@ -53,17 +65,11 @@ impl Tags {
         self.0 >> (8 * slot) & 0xFF != 0
     }
 
-    /// Whether every slot has been written, so that a key may be in a later chunk.
-    #[inline(always)]
-    pub(super) fn is_full(self) -> bool {
-        self.written().0 == TOPS
-    }
-
     /// The live slots whose tag is that of `hash`. After the first there may be live ones that differ.
     #[inline(always)]
     pub(super) fn matching(self, hash: u64) -> Slots {
         // Only a byte of 0 gains its top bit by the subtraction, or a byte of 1 that it borrows from.
-        let differences = self.0 ^ (u64::from(hash as u8 | 0x80) * ONES);
+        let differences = self.0 ^ (tag(hash) * ONES);
         Slots(differences.wrapping_sub(ONES) & !differences & TOPS)
     }
 
@@ -82,7 +88,7 @@ impl Tags {
 
     #[inline(always)]
     pub(super) fn with_key(self, slot: usize, hash: u64) -> Self {
-        Self(self.0 & !(0xFF << (8 * slot)) | u64::from(hash as u8 | 0x80) << (8 * slot))
+        Self(self.0 & !(0xFF << (8 * slot)) | tag(hash) << (8 * slot))
     }
 
     #[inline(always)]

@@ -1,0 +1,167 @@
+//! The parts of one entry of an array.
+
+use std::mem::needs_drop;
+use std::ptr::NonNull;
+
+use super::{Array, NewKey, Parts};
+use crate::model::hint::less_likely;
+use crate::raw::slot::{Cell, Slot, Word};
+use crate::sync::{Arc, AtomicU64, contain_panic};
+
+/// A written entry of an array.
+pub(crate) struct Entry<'a, P: Parts> {
+    pub(super) array: &'a Array<P>,
+    start: NonNull<u8>,
+    index: usize,
+}
+
+impl<P: Parts> Clone for Entry<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P: Parts> Copy for Entry<'_, P> {}
+
+impl<P: Parts> Array<P> {
+    /// # Safety
+    /// The entry has been written, and this thread has seen its tag or wrote it.
+    #[inline(always)]
+    pub(super) unsafe fn entry(&self, index: usize) -> Entry<'_, P> {
+        if let Some(checked) = self.checked.get(index) {
+            checked.read();
+        }
+        // SAFETY: a written entry is within the allocation.
+        let start = unsafe { self.entries.add(index * self.stride) };
+        Entry {
+            array: self,
+            start,
+            index,
+        }
+    }
+
+    /// Writes an entry whose slot is gone.
+    ///
+    /// # Safety
+    /// It exists, has never been written, and no other thread writes it.
+    #[inline(always)]
+    pub(super) unsafe fn write_entry(
+        &self,
+        index: usize,
+        key: NewKey<'_, P::Key>,
+        rule: Option<Arc<P::Rule>>,
+    ) -> Entry<'_, P> {
+        let key_words = usize::from(self.shape.key_words);
+        let has_shape = match &key {
+            NewKey::Words(words) => key_words > 0 && words.len() == key_words,
+            NewKey::Owned(_) => key_words == 0,
+        };
+        assert!(has_shape && (rule.is_none() || self.shape.has_own_rules));
+        self.checked[index].write(true);
+        // SAFETY: the entry has no tag, so no reader looks at it. `has_shape` and `Array::new` give
+        // each part its room.
+        unsafe {
+            let entry = self.entry(index);
+            let words = entry.part::<AtomicU64>(0);
+            entry.part(0).write(Cell::new(Word::<P::Heap>::GONE));
+            match key {
+                NewKey::Owned(key) => entry.part(Self::KEY_OFFSET).write(key),
+                NewKey::Words(key) => (key.iter().enumerate())
+                    .for_each(|(at, &word)| words.add(1 + at).write(AtomicU64::new(word))),
+            }
+            for at in 0..usize::from(self.shape.width - 1) {
+                (entry.part::<AtomicU64>(self.rest_offset).add(at)).write(AtomicU64::new(0));
+            }
+            if self.shape.has_own_rules {
+                entry.part(self.rule_offset).write(rule);
+            }
+            entry
+        }
+    }
+}
+
+impl<'a, P: Parts> Entry<'a, P> {
+    /// # Safety
+    /// The array's shape has a `T` at `offset`.
+    #[inline(always)]
+    unsafe fn part<T>(self, offset: usize) -> NonNull<T> {
+        // SAFETY: the caller's promise puts it within the entry.
+        unsafe { self.start.add(offset).cast() }
+    }
+
+    /// Its place in its array.
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
+        self.index
+    }
+
+    #[inline(always)]
+    pub(crate) fn cell(self) -> &'a Cell<P::Heap> {
+        // SAFETY: every written entry starts with a cell, and lasts as long as its array.
+        unsafe { self.part(0).as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(self) -> Slot<'a, P::Heap> {
+        let (offset, len) = (
+            self.array.rest_offset,
+            usize::from(self.array.shape.width - 1),
+        );
+        // SAFETY: `write_entry` has written this many words there.
+        let rest = unsafe { NonNull::slice_from_raw_parts(self.part(offset), len).as_ref() };
+        let cell = self.cell();
+        Slot { cell, rest }
+    }
+
+    /// The key, unless the array stores keys as words.
+    #[inline(always)]
+    pub(crate) fn key(self) -> Option<&'a P::Key> {
+        // SAFETY: `write_entry` has written a key there, if the shape has one.
+        (self.array.shape.key_words == 0)
+            .then(|| unsafe { self.part(Array::<P>::KEY_OFFSET).as_ref() })
+    }
+
+    /// The key's words. There are none if the array stores a `Key`.
+    #[inline(always)]
+    pub(crate) fn key_words(self) -> &'a [AtomicU64] {
+        let (offset, len) = (size_of::<AtomicU64>(), self.array.shape.key_words.into());
+        // SAFETY: `write_entry` has written this many words there.
+        unsafe { NonNull::slice_from_raw_parts(self.part(offset), len).as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn own_rule(self) -> Option<&'a Arc<P::Rule>> {
+        if !self.array.shape.has_own_rules {
+            return None;
+        }
+        less_likely();
+        // SAFETY: `write_entry` has written an `Option` there, since the shape has one.
+        unsafe { self.part::<Option<_>>(self.array.rule_offset).as_ref() }.as_ref()
+    }
+
+    /// Its own rule, or else its array's.
+    #[inline(always)]
+    pub(crate) fn rule(self) -> &'a Arc<P::Rule> {
+        self.own_rule().unwrap_or(&self.array.rule)
+    }
+
+    /// # Safety
+    /// The entry is not used again.
+    #[inline(always)]
+    pub(super) unsafe fn drop_parts(self) {
+        let array = self.array;
+        // SAFETY: `write_entry` has written these parts, and this is their last use.
+        unsafe {
+            self.part::<Cell<P::Heap>>(0).drop_in_place();
+            if array.shape.has_own_rules {
+                (self.part::<Option<Arc<P::Rule>>>(array.rule_offset)).drop_in_place();
+            }
+            if needs_drop::<P::Key>() && array.shape.key_words == 0 {
+                let key = self.part::<P::Key>(Array::<P>::KEY_OFFSET).read();
+                // A replaced array is dropped inside some unrelated call, which a key's panic must
+                // not fail.
+                contain_panic(|| drop(key));
+            }
+        }
+    }
+}

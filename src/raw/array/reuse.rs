@@ -1,0 +1,181 @@
+//! A new key takes the place of an idle one in its home chunk, with no lock but that chunk's.
+//!
+//! 1. Its lookup found no such key, and left a stamp of the home chunk.
+//! 2. It holds the slot of an idle entry, so that no decision lands on the old key any more.
+//! 3. It locks the chunk, unless that has changed since the stamp. So the key is still absent.
+//! 4. It writes its key, its tag and its state, and unlocks.
+//!
+//! A call that found the old key must not take the new key's state for it. Calls are of two sorts:
+//!
+//! - One that only reads or takes tokens loads the slot's first word *before* the key, and swaps
+//!   only that word. Taking never repeats a word, and an entry is idle only once every word that it
+//!   has had is older than any to come. So the swap fails if the key has changed.
+//! - Any other first [fixes](Entry::fix) the entry, which is then never reused. A rebuild frees it.
+
+use super::header::Stamp;
+use super::tags::SLOTS;
+use super::{Array, Entry, Parts};
+use crate::raw::cpu::prefetch_to_write;
+use crate::raw::slot::{Held, Rest, Seen};
+
+/// An entry that had some key, and its first word at that time.
+pub(crate) struct Sighting<'a, P: Parts> {
+    pub(crate) entry: Entry<'a, P>,
+    /// It says that the slot is held if it may be another key's.
+    pub(crate) seen: Seen,
+    stamp: Stamp<'a>,
+}
+
+impl<P: Parts> Clone for Sighting<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P: Parts> Copy for Sighting<'_, P> {}
+
+/// A key was absent from an array.
+pub(crate) struct Vacancy<'a, P: Parts> {
+    pub(crate) array: &'a Array<P>,
+    hash: u64,
+    home: Stamp<'a>,
+}
+
+impl<'a, P: Parts> Sighting<'a, P> {
+    /// `None` if the entry has another key. `stamp` is from before its tag was read.
+    #[inline(always)]
+    pub(super) fn of(
+        entry: Entry<'a, P>,
+        stamp: Stamp<'a>,
+        words: &[u64],
+        is_key: impl Fn(&P::Key) -> bool,
+    ) -> Option<Self> {
+        if words.is_empty() {
+            let seen = || entry.cell().load();
+            return (entry.key().is_some_and(is_key)).then(|| Self {
+                entry,
+                seen: seen(),
+                stamp,
+            });
+        }
+        // If this word is from before the key came, it is an idle one, and reads as it should.
+        let seen = entry.cell().load();
+        entry.has_words(words).then(|| {
+            // The words of a longer key may have been read half way through a change.
+            let is_whole = words.len() == 1 || stamp.current().is_some();
+            let seen = if is_whole { seen } else { Seen::HELD };
+            Self { entry, seen, stamp }
+        })
+    }
+
+    /// Whether all that has been read of the entry so far is this key's.
+    #[inline(always)]
+    pub(crate) fn is_current(self) -> bool {
+        self.stamp.current().is_some()
+    }
+
+    /// Whether the entry is this key's for good. If not, see [`Entry::fix`].
+    #[inline(always)]
+    pub(crate) fn is_fixed(self) -> bool {
+        let is_fixed = |begun| begun >> (self.entry.index() % SLOTS) & 1 == 1;
+        !self.entry.array.shape.reuses || self.stamp.current().is_some_and(is_fixed)
+    }
+
+    /// The same, with the first word as it is now.
+    #[inline(always)]
+    pub(crate) fn again(self) -> Self {
+        let seen = self.entry.cell().load();
+        let seen = if self.is_current() { seen } else { Seen::HELD };
+        Self { seen, ..self }
+    }
+}
+
+impl<P: Parts> Entry<'_, P> {
+    #[inline(always)]
+    fn has_words(self, words: &[u64]) -> bool {
+        let stored = self.key_words();
+        stored.len() == words.len() && stored[..words.len()].equal(words)
+    }
+
+    /// Keeps the entry from being reused.
+    #[inline]
+    pub(crate) fn fix(self) {
+        if self.array.shape.reuses {
+            self.array.headers[self.index() / SLOTS].fix(self.index() % SLOTS);
+        }
+    }
+
+    /// Fixes an entry that had the key `words`, and says whether it still has.
+    #[inline]
+    pub(crate) fn fix_if_it_has(self, words: &[u64]) -> bool {
+        self.fix();
+        // A reuse that had begun writes the key before it lets go of the slot.
+        self.cell().settled();
+        self.has_words(words)
+    }
+}
+
+/// An entry that has passed to a new key, whose state is yet to be written. It is let go on drop.
+pub(crate) struct Reused<'a, P: Parts> {
+    pub(crate) entry: Entry<'a, P>,
+    pub(crate) held: Held<'a, P::Heap>,
+    _unlock: Unlock<'a>,
+}
+
+struct Unlock<'a>(Stamp<'a>, usize);
+
+impl Drop for Unlock<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.unlock(self.1);
+    }
+}
+
+impl<'a, P: Parts> Vacancy<'a, P> {
+    #[inline(always)]
+    pub(super) fn new(array: &'a Array<P>, hash: u64, home: Stamp<'a>) -> Self {
+        Self { array, hash, home }
+    }
+
+    /// Starts to fetch what [`Vacancy::reuse`] most likely writes, so that the misses overlap.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        let index = self.array.home(self.hash) * SLOTS + self.home.cursor();
+        let start = (self.array.entries.as_ptr()).wrapping_add(index * self.array.stride);
+        prefetch_to_write(start);
+        prefetch_to_write(start.wrapping_add(self.array.stride - 1));
+        prefetch_to_write(std::ptr::from_ref(self.home.header).cast());
+    }
+
+    /// Gives the key, which is `words`, the first entry that `hold_if_idle` holds. `None` if there is
+    /// none, or the chunk has changed.
+    #[inline(always)]
+    pub(crate) fn reuse(
+        self,
+        words: &[u64],
+        mut hold_if_idle: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
+    ) -> Option<Reused<'a, P>> {
+        let (array, header) = (self.array, self.home.header);
+        let (begun, tags) = (
+            self.home.current().filter(|_| array.shape.reuses)?,
+            header.tags(),
+        );
+        for slot in tags.live_from(self.home.cursor()) {
+            // SAFETY: its tag says that it is written.
+            let entry = unsafe { array.entry(array.home(self.hash) * SLOTS + slot) };
+            if begun >> slot & 1 == 0
+                && let Some(held) = hold_if_idle(entry)
+            {
+                let _unlock = self.home.try_lock(begun).then(|| Unlock(self.home, slot))?;
+                entry.key_words()[..words.len()].write(words);
+                header.set_tags(tags.with_key(slot, self.hash));
+                return Some(Reused {
+                    entry,
+                    held,
+                    _unlock,
+                });
+            }
+        }
+        None
+    }
+}

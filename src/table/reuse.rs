@@ -1,0 +1,66 @@
+//! When a new key takes the place of an idle one.
+//!
+//! A small table keeps its idle keys for a while, since they are most likely regular clients who are
+//! under their limit. Past [`LARGE`] keys it stops growing for their sake. A new key then reuses an
+//! entry, which touches nothing but its own chunk: no shard's lock, no shared count, no clean-up.
+
+use super::contents::{Contents, Entry, Vacancy};
+use super::key::{self, Key, Lookup};
+use super::locked::Locked;
+use super::lookup::Table;
+use crate::raw::directory::Range;
+use crate::raw::epoch::Guard;
+use crate::raw::slot::{Held, Word};
+use crate::sync::{LOOM, Relaxed};
+
+/// A table is large when it has this many keys of one size.
+const LARGE: usize = if LOOM { 3 } else { 1 << 16 };
+
+/// The keys that the shard for `range` has in a table that is just large.
+pub(super) fn share_of_large(range: Range) -> usize {
+    LARGE.unbounded_shr(range.depth)
+}
+
+impl<K: Key, C: Contents> Table<K, C> {
+    /// Gives `key`, which was absent, the place of an idle one at the time `now`, and has `fill` make
+    /// that key's state its own. The clock has to be read after the lookup.
+    #[inline(always)]
+    pub(crate) fn reuse<'a, Q: Lookup<K> + ?Sized, R>(
+        &self,
+        key: &Q,
+        (vacancy, now, guard): (Vacancy<'a, K, C>, u64, &Guard),
+        hold_if_idle: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
+        fill: impl FnOnce(Entry<'a, K, C>, &mut Word<C::Heap>) -> R,
+    ) -> Option<R> {
+        if now < vacancy.array.shared.reuses_from.load(Relaxed) {
+            return None;
+        }
+        let words: key::KeyWords = key::with_words(
+            key,
+            #[inline(always)]
+            |words| words.iter().copied().collect(),
+        );
+        let mut reused = vacancy.reuse(&words, hold_if_idle)?;
+        self.counts.count_reuse(guard);
+        Some(fill(reused.entry, &mut reused.held.word))
+    }
+}
+
+impl<K: Key, C: Contents> Locked<'_, K, C> {
+    #[inline]
+    pub(super) fn is_large(&self) -> bool {
+        self.writer.len() >= share_of_large(self.shard.range)
+    }
+
+    /// Tells new keys whether they may reuse entries. Under a floor they may not: they have to start
+    /// from it.
+    #[inline]
+    pub(super) fn publish_reuse(&mut self) {
+        let status = &self.shard.shared;
+        let may = self.shard.shape().reuses && self.is_large() && !status.has_floor.load(Relaxed);
+        let from = if may { self.evicted_at() } else { u64::MAX };
+        if status.reuses_from.load(Relaxed) != from {
+            status.reuses_from.store(from, Relaxed);
+        }
+    }
+}
