@@ -1,8 +1,9 @@
 //! The verbs of a [`RedisLimiter`], under a plan or with a reserve.
 
+use std::future::poll_fn;
 use std::time::Duration;
 
-use tokio::task::coop::consume_budget;
+use tokio::task::coop::poll_proceed;
 
 use super::claim::RedisClaim;
 use super::client::Target;
@@ -202,7 +203,8 @@ impl<'a> RedisView<'a> {
         details: Option<&mut Details>,
     ) -> Result<Granted, Refusal> {
         // A caller that is answered from memory in a loop must not keep the runtime to itself.
-        consume_budget().await;
+        // tokio's `consume_budget` does the same, but is not inlined.
+        poll_fn(|context| poll_proceed(context).map(|budget| budget.made_progress())).await;
         let key = &key.key_bytes();
         let plan = self.plan_for(key)?;
         let query = &Query {
