@@ -39,7 +39,10 @@ enum Stored {
 }
 
 #[derive(PartialEq, Eq)]
-struct Scoped(Box<str>, Identity<Box<[u8]>>);
+struct Scoped {
+    scope: Box<str>,
+    client: Identity<Box<[u8]>>,
+}
 
 /// A [`ClientKey`] that borrows its text from the request, so that a lookup copies nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -116,8 +119,8 @@ impl ClientKey {
         match &self.0 {
             Stored::Plain(client) => client.with_name().into(),
             Stored::Scoped(scoped) => KeyRef {
-                scope: Some(&scoped.0),
-                client: scoped.1.with_name(),
+                scope: Some(&scoped.scope),
+                client: scoped.client.with_name(),
             },
         }
     }
@@ -164,7 +167,10 @@ impl Lookup<ClientKey> for KeyRef<'_> {
     fn to_key(&self) -> ClientKey {
         ClientKey(match self.scope {
             None => Stored::Plain(self.client.with_name()),
-            Some(scope) => Stored::Scoped(Arc::new(Scoped(scope.into(), self.client.with_name()))),
+            Some(scope) => Stored::Scoped(Arc::new(Scoped {
+                scope: scope.into(),
+                client: self.client.with_name(),
+            })),
         })
     }
 }

@@ -143,16 +143,16 @@ impl Fields {
 
     #[inline]
     fn add_standard(&mut self, name: Option<&str>, standing: &Standing, retry: Option<Retry>) {
-        Policy::with(name, standing, |words| {
-            let items = standing_field(words, standing, retry);
+        Policy::with(name, standing, |worded| {
+            let items = standing_field(worded, standing, retry);
             if let Self::Standard { policy, standing } = self {
                 let join = |a: &[u8], b: &[u8]| [a, b", ", b].concat().into();
-                (*policy, *standing) = (join(policy, &words.field), join(standing, &items));
+                (*policy, *standing) = (join(policy, &worded.field), join(standing, &items));
                 return;
             }
             *self = Self::Standard {
                 standing: items,
-                policy: words.field.clone(),
+                policy: worded.field.clone(),
             };
         });
     }

@@ -46,9 +46,14 @@ impl<'a> IntoIterator for &'a Grants {
     }
 }
 
-/// One charge that a request has paid. Its clones are the same grant, and may outlive the request.
+/// One charge that a request, or a call to a provider, has paid. Its clones are the same grant, and may outlive the request.
 #[derive(Clone)]
-pub struct Grant(Arc<(OwnedDebit, Mutex<Settlement>)>);
+pub struct Grant(Arc<Paid>);
+
+struct Paid {
+    debit: OwnedDebit,
+    settlement: Mutex<Settlement>,
+}
 
 /// The limiter is corrected when both are known. In shadow mode, the answer may come second.
 #[derive(Default)]
@@ -60,39 +65,40 @@ struct Settlement {
 impl Grant {
     pub(super) fn new(debit: &Debit<'_>, answer: Option<Answer>) -> Self {
         let real_cost = None;
-        Self(Arc::new((
-            debit.into(),
-            Mutex::new(Settlement { answer, real_cost }),
-        )))
+        Self(Arc::new(Paid {
+            debit: debit.into(),
+            settlement: Mutex::new(Settlement { answer, real_cost }),
+        }))
     }
 
     /// The client that paid.
     pub fn key(&self) -> &ClientKey {
-        &self.0.0.key
+        &self.0.debit.key
     }
 
     /// The tokens that were asked for when the request came in.
     pub fn cost(&self) -> u64 {
-        self.0.0.cost
+        self.0.debit.cost
     }
 
     /// The charge's name, or else the gate's.
     pub fn name(&self) -> Option<&str> {
-        self.0.0.name.as_deref()
+        self.0.debit.name.as_deref()
     }
 
     /// How the bucket stood just after the decision. In shadow mode the request does not wait for
     /// that, so it may be `None`.
     pub fn standing(&self) -> Option<Standing> {
-        Some(self.0.1.lock().answer.as_ref()?.standing.clone())
+        Some(self.0.settlement.lock().answer.as_ref()?.standing.clone())
     }
 
     /// Makes the request cost `real_cost` after all. If that is more, the rest is charged, into debt
     /// if need be. If it is less, the rest is refunded, as far as the grant still costs anything.
     ///
+    /// It is right however late it comes, under the quota that the request was charged by.
     /// A grant is settled once: later calls, and [`refund_if`](super::Gate::refund_if), do nothing.
     /// It fails if the debt would be more than the limit can hold. On Redis the correction is made
-    /// in the background, and a failure is logged.
+    /// in the background, and `RedisLimiter::flush` waits for it.
     pub fn settle(&self, real_cost: u64) -> Result<(), Failure> {
         self.update(|it| {
             it.real_cost
@@ -109,13 +115,13 @@ impl Grant {
 
     /// `change` gives `None` if it changed nothing.
     fn update(&self, change: impl FnOnce(&mut Settlement) -> Option<()>) -> Result<(), Failure> {
-        let mut settlement = self.0.1.lock();
+        let mut settlement = self.0.settlement.lock();
         let due = change(&mut settlement).and(settlement.real_cost);
         let Some((cost, answer)) = due.zip(settlement.answer.clone()) else {
             return Ok(());
         };
         drop(settlement);
-        let Debit { store, ask, .. } = self.0.0.borrowed();
+        let Debit { store, ask, .. } = self.0.debit.borrowed();
         store.settle(ask, answer, cost)
     }
 }

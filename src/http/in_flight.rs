@@ -14,7 +14,8 @@ use crate::sync::{Arc, Mutex, OnceLock};
 ///
 /// The gate holds one until the response's body ends. A WebSocket or a background job goes on after
 /// that, out of any layer's sight, so each request under [`max_in_flight`](super::Gate::max_in_flight)
-/// also has a clone in its extensions. Move it into the task that does the work.
+/// also has a clone in its extensions. Move it into the task that does the work. An exempt request
+/// has none.
 ///
 /// ```
 /// use axum::Extension;

@@ -112,29 +112,20 @@ impl TrustedProxies {
         if !self.trusts(peer, 0) {
             return peer;
         }
-        let mut walk = (peer, 0);
-        head.each_line(&self.header, &mut |line| {
-            let step = |entry| self.step(&mut walk, entry);
-            match self.syntax {
-                Syntax::List => forwarded::listed(line).all(step),
-                Syntax::Forwarded => forwarded::forwarded(line).all(step),
-                Syntax::WithPorts => forwarded::with_ports(line).all(step),
+        let (mut reached, mut passed) = (peer, 0);
+        // Moves on to `entry` if it is an address, and says whether that is a proxy too.
+        let mut step = |entry: Option<Address>| {
+            entry.is_some() && {
+                (reached, passed) = (entry, passed + 1);
+                self.trusts(entry, passed)
             }
+        };
+        head.each_line(&self.header, &mut |line| match self.syntax {
+            Syntax::List => forwarded::listed(line).all(&mut step),
+            Syntax::Forwarded => forwarded::forwarded(line).all(&mut step),
+            Syntax::WithPorts => forwarded::with_ports(line).all(&mut step),
         });
-        walk.0
-    }
-
-    /// Moves on to `entry` if it is an address, and says whether that is a proxy too.
-    #[inline(always)]
-    fn step(
-        &self,
-        (reached, passed): &mut (Option<Address>, usize),
-        entry: Option<Address>,
-    ) -> bool {
-        entry.is_some() && {
-            (*reached, *passed) = (entry, *passed + 1);
-            self.trusts(entry, *passed)
-        }
+        reached
     }
 
     /// Whether `address`, which lies behind `passed` proxies, is one too.

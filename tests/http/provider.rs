@@ -284,6 +284,18 @@ async fn a_call_with_no_reply_stops_counting() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_probe_that_brings_no_count_is_soon_followed_by_another() {
+    let provider = provider("1000/s");
+    reply(&provider, 200, "ratelimit: a;r=0;t=600");
+    assert_eq!(times(&provider, [1]).await, [600_000]);
+    reply(&provider, 502, "");
+    assert_eq!(times(&provider, [1]).await, [1_000]);
+    // The provider no longer sends that count.
+    reply(&provider, 200, "");
+    assert_eq!(sent_in_a_second(&provider).await, 100);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_grant_is_settled_and_a_cancelled_wait_takes_nothing() {
     let provider = provider("1000/day fixed");
     let left = || provider.limiter().available(&ClientKey::from(HOST));

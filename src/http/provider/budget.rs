@@ -7,7 +7,7 @@
 //!   Replies to calls that overlapped can come in any order, so among them the lowest is believed.
 //! - **A refill.** A reply also says when the limit is full again. From then on, the limit's whole
 //!   capacity is allowed beyond what had been answered at that reply.
-//! - **A probe.** After the reset, one call goes to fetch a new count.
+//! - **A probe.** After the reset, one call a second goes, until a reply has a new count.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -42,8 +42,7 @@ pub(super) struct Budget {
 struct Reading {
     remaining: u64,
     round: u64,
-    /// At least a second.
-    lasts: Duration,
+    /// The reset, but a second away at least.
     ends: Instant,
     /// The provider has said that there is no more before this.
     no_refill_before: Instant,
@@ -61,7 +60,6 @@ impl Reading {
         Self {
             remaining: count.remaining,
             round,
-            lasts,
             ends: now + lasts,
             no_refill_before: match count.reset {
                 Some(Reset::More(..)) => now + (lasts - SECOND),
@@ -163,7 +161,7 @@ impl Budget {
         if self.ready_without_refill(cost, traffic) > now {
             self.refill_round = Some(traffic.round());
         } else if traffic.sent().plus(cost).of(self.unit) > self.allowed {
-            self.next_probe = now + self.believed.lasts;
+            self.next_probe = now + SECOND;
         }
     }
 
