@@ -16,7 +16,7 @@ use crate::clock::Timeline;
 use crate::model::decision::Denied;
 use crate::model::hint::less_likely;
 use crate::model::meter::Meter;
-use crate::model::packed::{Effect, OneWord, Work, run_on_word, run_on_words};
+use crate::model::packed::{Effect, OneWord, Words, Work, run_on_word, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
 use crate::raw::slot::{Cell, Rest, Seen, Slot, Word};
 use crate::sync::{AtomicU64, lost_race};
@@ -146,7 +146,8 @@ fn try_packed<'a, O: Operation>(
     time: &Timeline,
     (operation, last): (&mut O, Miss),
 ) -> Result<Timed<O>, Miss> {
-    let (cell, word) = (sighted.slot().cell, sighted.seen().packed().ok_or(last)?);
+    let (cell, seen) = (sighted.slot().cell, sighted.seen());
+    let word = seen.packed().ok_or(last)?;
     if let Some(meter) = rule.only() {
         if let Some(bucket) = meter.smooth() {
             return try_word((cell, word), (rule, meter, bucket), time, (operation, last));
@@ -157,11 +158,7 @@ fn try_packed<'a, O: Operation>(
         }
     }
     less_likely();
-    try_words(
-        (sighted, rule, rule.width().ok_or(last)?),
-        time,
-        (operation, last),
-    )
+    try_words((sighted, seen), rule, time, (operation, last))
 }
 
 /// The time for a try after the miss `last`. It is read after the state.
@@ -198,22 +195,33 @@ fn try_word<O: Operation, A: OneWord>(
     )
 }
 
-/// One try on a state of `width` words.
+/// Reads a slot's words into both of `copies`, which is quicker than copying one to the other.
+#[inline(always)]
+fn copy_words(first: u64, rest: &[AtomicU64], [old, new]: [&mut Words; 2]) {
+    (old[0], new[0]) = (first, first);
+    for (word, (old, new)) in rest.words().zip(old[1..].iter_mut().zip(&mut new[1..])) {
+        (*old, *new) = (word, word);
+    }
+}
+
+/// One try on a state of several words, whose first was `seen`.
 #[cfg_attr(not(debug_assertions), inline(always))]
 fn try_words<'a, O: Operation>(
-    (sighted, rule, width): (impl Sighted<'a>, &Rule, usize),
+    (sighted, seen): (impl Sighted<'a>, Seen),
+    rule: &Rule,
     time: &Timeline,
     (operation, last): (&mut O, Miss),
 ) -> Result<Timed<O>, Miss> {
     let slot = sighted.slot();
-    // The first word is loaded between two equal readings of the others, so all belong together.
-    let (mut old, mut new, rest) = ([0; MAX_WIDTH], [0; MAX_WIDTH], &slot.rest[..width - 1]);
-    rest.read(&mut old[1..]);
-    let seen = slot.cell.load();
-    old[0] = (seen
-        .packed()
-        .filter(|_| rest.equal(&old[1..]) && sighted.is_current()))
-    .ok_or(last)?;
+    let rest = &slot.rest[..rule.width().ok_or(last)? - 1];
+    let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
+    copy_words(seen.packed().ok_or(last)?, rest, [&mut old, &mut new]);
+    // The first word is then loaded between two equal readings of the others, so all belong together.
+    let is_unchanged = |old: &[u64]| slot.cell.load() == seen && rest.equal(old);
+    // A decision need not wait to know that: it looks after a denial, and storing a grant compares them.
+    if !sighted.is_current() || !O::DECIDES && !is_unchanged(&old[1..]) {
+        return Err(last);
+    }
     let mono = time_after(last, operation, time);
     let now = time.moment(mono, rule.is_aligned);
     let effect = match run_on_words(rule, (&old, &mut new), now, operation) {
@@ -223,6 +231,7 @@ fn try_words<'a, O: Operation>(
             new = old;
             Effect::Wrote(output)
         }
+        Effect::Read(_) if O::DECIDES && !is_unchanged(&old[1..]) => return Err(last),
         effect => effect,
     };
     conclude(
@@ -350,8 +359,7 @@ fn run_words_at<O: Operation>(
 ) -> (O::Output, bool) {
     if let (Some(first), Some(width)) = (word.seen().packed(), rule.width()) {
         let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
-        old[0] = first;
-        rest.read(&mut old[1..width]);
+        copy_words(first, &rest[..width - 1], [&mut old, &mut new]);
         match run_on_words(
             rule,
             (&old, &mut new),

@@ -19,7 +19,7 @@ pub(crate) struct Meter {
 }
 
 #[derive(Clone, Copy, Debug)]
-#[repr(u8)] // A plain tag is the quickest to test.
+#[repr(u32)] // A plain tag is the quickest to test, and a wide one also tells a rule's `Meters` apart.
 enum Algorithm {
     Smooth(TokenBucket<Smooth>),
     Stepped(TokenBucket<Steps>),

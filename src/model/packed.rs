@@ -96,7 +96,7 @@ pub(crate) fn run_on_word<W: Work>(
     effect(output, fits, wrote)
 }
 
-/// Runs `work` on a copy of a bucket's `old` words, which it leaves in `new`.
+/// Runs `work` on `new`, which starts as a copy of a bucket's `old` words.
 #[inline(always)]
 pub(crate) fn run_on_words<W: Work>(
     rule: &Rule,
@@ -188,7 +188,6 @@ impl Limits for One<'_> {
 struct Several<'a> {
     rule: &'a Rule,
     old: &'a Words,
-    /// The words as they are, once anything has been written.
     new: &'a mut Words,
     now: Now,
     wrote: bool,
@@ -200,7 +199,7 @@ impl Limits for Several<'_> {
 
     #[inline(always)]
     fn undo(&mut self) {
-        self.wrote = false;
+        (*self.new, self.wrote) = (*self.old, false);
     }
 
     #[inline(always)]
@@ -215,16 +214,10 @@ impl Limits for Several<'_> {
 
     #[inline(always)]
     fn each(&mut self, store: bool, mut visit: impl FnMut(usize, &Meter, &mut dyn Balance)) {
-        let (is_fresh, mut start) = (!self.wrote, 0);
+        let mut start = 0;
         for (index, meter) in self.rule.meters().iter().enumerate() {
-            let share = start..start + meter.width().unwrap_or(0);
-            start = share.end;
-            let (words, old) = (&mut self.new[share.clone()], &self.old[share]);
-            match (&mut *words, old) {
-                _ if !is_fresh => {}
-                ([word], [old]) => *word = *old,
-                (words, old) => words.copy_from_slice(old),
-            }
+            let words = &mut self.new[start..][..meter.width().unwrap_or(0)];
+            start += words.len();
             self.wrote |= store;
             self.fits &= meter.open_words(
                 words,

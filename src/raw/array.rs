@@ -92,9 +92,6 @@ unsafe impl<P: Parts<Key: Send + Sync>> Send for Array<P> {}
 // atomics change. Keys and rules are `Sync`, and a cell hands its heap to one thread at a time.
 unsafe impl<P: Parts<Key: Send + Sync>> Sync for Array<P> {}
 
-/// A chunk of the narrowest entries is a pair of cache lines, which the processor fetches together.
-const LINE_PAIR: usize = 128;
-
 impl<P: Parts> Array<P> {
     const KEY_OFFSET: usize = size_of::<AtomicU64>().next_multiple_of(align_of::<P::Key>());
 
@@ -145,8 +142,7 @@ impl<P: Parts> Array<P> {
 
     fn layout(chunks: usize, stride: usize) -> Layout {
         let size = chunks.saturating_mul(SLOTS).saturating_mul(stride);
-        Layout::from_size_align(size, LINE_PAIR.max(align_of::<P::Key>()))
-            .expect("a shard fits in memory")
+        Layout::from_size_align(size, align_of::<P::Key>().max(16)).expect("a shard fits in memory")
     }
 
     #[inline(always)]

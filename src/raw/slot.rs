@@ -258,6 +258,18 @@ impl<T> Slot<'_, T> {
         }
     }
 
+    /// [`Slot::move_to`] with no change, to a slot that is gone.
+    #[inline(always)]
+    pub(crate) fn move_as_is(self, (to, moved): (Self, u64), is_one_word: bool) {
+        let fill = |word: &mut Word<T>| {
+            // A state on the heap is held, so any earlier try has left only a packed word there.
+            to.rest.copy_from(self.rest);
+            to.cell.put(mem::replace(word, Word::GONE));
+            true
+        };
+        self.vacate(is_one_word, || Word::moved(moved), fill);
+    }
+
     /// Moves the state to a slot that no other thread can reach yet, and leaves the mark `moved`.
     /// `convert` gives the new first word for the old one, and writes the new slot's other words.
     #[inline(always)]
@@ -282,6 +294,7 @@ impl<T> Slot<'_, T> {
 
 /// A slot's words after the first, or a key's.
 pub(crate) trait Rest {
+    fn words(&self) -> impl ExactSizeIterator<Item = u64>;
     /// Copies them into `words`, as far as both go.
     fn read(&self, words: &mut [u64]);
 
@@ -297,9 +310,14 @@ pub(crate) trait Rest {
 // or as that holder left it, and reads a clock no older than the holder's.
 impl Rest for [AtomicU64] {
     #[inline(always)]
+    fn words(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.iter().map(|stored| stored.load(Acquire))
+    }
+
+    #[inline(always)]
     fn read(&self, words: &mut [u64]) {
-        for (word, stored) in words.iter_mut().zip(self) {
-            *word = stored.load(Acquire);
+        for (word, stored) in words.iter_mut().zip(self.words()) {
+            *word = stored;
         }
     }
 

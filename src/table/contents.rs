@@ -199,6 +199,10 @@ impl<C: Contents> Default for ShardState<C> {
 }
 
 impl<C: Contents> ShardState<C> {
+    pub(super) fn has_marks(&self) -> bool {
+        !(self.droppable.is_empty() && self.from_floor.is_empty())
+    }
+
     #[inline]
     pub(super) fn is_droppable(&self, index: usize, generation: u64) -> bool {
         self.generation == generation && self.droppable.get(index)

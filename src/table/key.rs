@@ -14,6 +14,7 @@ use ahash::RandomState;
 use arrayvec::ArrayVec;
 
 use crate::raw::cast::{Plain, cast};
+use crate::raw::slot::Rest;
 use crate::sync::{Arc, AtomicU64, Relaxed};
 
 /// A type that a [`KeyedLimiter`](crate::KeyedLimiter) can be keyed by. Implemented for all such.
@@ -264,11 +265,18 @@ fn convert<T: 'static>(value: impl Any) -> T {
     value.expect("the types were compared")
 }
 
-/// A copy of the words of a key that stays as it is meanwhile.
+/// Calls `then` with a copy of the words of a key that stays as it is meanwhile.
 #[inline(always)]
-pub(super) fn read_words(stored: &[AtomicU64]) -> KeyWords {
+pub(super) fn with_stored<R>(stored: &[AtomicU64], then: impl FnOnce(&[u64]) -> R) -> R {
     // Whatever keeps the key as it is has ordered the writes to it.
-    stored.iter().map(|word| word.load(Relaxed)).collect()
+    match stored {
+        [word] => then(&[word.load(Relaxed)]),
+        _ => {
+            let mut words = [0; MAX_KEY_WORDS];
+            stored.read(&mut words);
+            then(&words[..stored.len()])
+        }
+    }
 }
 
 /// The hash of a key that has these `words`.

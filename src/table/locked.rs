@@ -214,10 +214,10 @@ impl<K: Key, C: Contents> Table<K, C> {
     /// The hash of a stored key. It runs the user's code.
     #[inline]
     pub(super) fn hash_of(&self, entry: Entry<'_, K, C>) -> u64 {
-        key::hash(
-            &self.hasher,
-            &key::read_words(entry.key_words()),
-            entry.key(),
+        key::with_stored(
+            entry.key_words(),
+            #[inline(always)]
+            |words| key::hash(&self.hasher, words, entry.key()),
         )
     }
 
@@ -431,7 +431,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// A copy of an entry's key. It runs the user's code.
     pub(crate) fn key(&self, entry: Entry<'_, K, C>) -> K {
         (entry.key()).map_or_else(
-            || key::from_words(&key::read_words(entry.key_words())),
+            || key::with_stored(entry.key_words(), key::from_words),
             K::clone,
         )
     }
@@ -449,7 +449,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// Shows `goes` an entry's state and the floor, perhaps more than once, and if it returns true,
     /// marks the slot as gone.
     #[inline(always)]
-    fn drop_if(
+    pub(super) fn drop_if(
         &mut self,
         entry: Entry<'_, K, C>,
         mut goes: impl FnMut(State<'_, C>, &mut C::Floor) -> bool,
@@ -481,12 +481,11 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     ) -> usize {
         let (mut dropped, mut weight) = (0, 0);
         for entry in self.writer.entries() {
-            let index = entry.index();
             // A slot that is held is in use, and is not waited for.
             let stays = C::is_pinned(entry.rule()) || entry.cell().load().is_held();
-            if !stays && is_candidate(self, index) && self.drop_if(entry, &mut goes) {
-                self.writer.remove(index);
-                self.writer.state().kept.replace([index; 2], 0, &[]);
+            if !stays && is_candidate(self, entry.index()) && self.drop_if(entry, &mut goes) {
+                self.writer.remove(entry.index());
+                self.writer.state().kept.replace([entry.index(); 2], 0, &[]);
                 (dropped, weight) = (dropped + 1, weight + key::weight(entry.key()));
             }
         }

@@ -15,14 +15,13 @@ use std::convert::Infallible;
 use arrayvec::ArrayVec;
 
 use super::contents::{Contents, Entry, KeptList, Shard, ShardState, Types};
-use super::key::{Key, read_words};
+use super::key::{Key, with_stored};
 use super::locked::Locked;
 use super::lookup::{Table, forwarding};
 use super::reuse::share_of_large;
 use super::side::Lists;
 use crate::raw::array::{Array, NewKey, Shape};
 use crate::raw::garbage::Garbage;
-use crate::raw::slot::Rest;
 use crate::sync::{Arc, LOOM, Relaxed};
 
 /// A shard with more keys than this is split when it is rebuilt.
@@ -140,27 +139,33 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let generation = table.counts.generation();
         for key in &mut moves {
             let half = if splits { range.half_of(key.hash) } else { 0 };
-            let (writer, words) = (&mut writers[half], read_words(key.from.key_words()));
-            let stored = (key.from.key().cloned()).map_or(NewKey::Words(&words), NewKey::Owned);
-            let index = writer
-                .place(
-                    (key.hash, stored),
-                    key.from.own_rule().cloned(),
-                    true,
-                    |_| (),
-                )
-                .index();
-            let (slots, old) = (
-                writer.slots(),
-                sources[usize::from(key.source)].writer.state(),
+            let (writer, own_rule) = (&mut writers[half], key.from.own_rule().cloned());
+            let index = with_stored(
+                key.from.key_words(),
+                #[inline(always)]
+                |words| {
+                    let stored =
+                        (key.from.key().cloned()).map_or(NewKey::Words(words), NewKey::Owned);
+                    writer
+                        .place((key.hash, stored), own_rule, true, |_| ())
+                        .index()
+                },
             );
-            if old.is_droppable(key.from.index(), generation) {
-                writer.state().mark_droppable(index, slots, generation);
-            }
-            if old.from_floor.get(key.from.index()) {
-                writer.state().from_floor.set(index, slots);
-            }
             (key.half, key.index) = (half as u8, index as u32);
+        }
+        for (source, locked) in sources.iter_mut().enumerate() {
+            let old = locked.writer.state();
+            let moved = moves.iter().filter(|key| usize::from(key.source) == source);
+            for key in moved.take(if old.has_marks() { usize::MAX } else { 0 }) {
+                let (writer, index) = (&mut writers[usize::from(key.half)], key.index as usize);
+                let slots = writer.slots();
+                if old.is_droppable(key.from.index(), generation) {
+                    writer.state().mark_droppable(index, slots, generation);
+                }
+                if old.from_floor.get(key.from.index()) {
+                    writer.state().from_floor.set(index, slots);
+                }
+            }
         }
         drop(writers);
         let old: ArrayVec<_, 2> = sources
@@ -195,6 +200,10 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
             (!is_same).then(|| table.contents.change(source.rule(), rule, true))
         };
         let mut changes: ArrayVec<_, 2> = sources.iter().map(change_from).collect();
+        let has_kept = sources
+            .iter_mut()
+            .any(|source| !source.writer.state().kept.is_empty());
+        let changed = &mut KeptList::<C>::new();
         for &Move {
             from,
             source,
@@ -204,27 +213,30 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         } in moves
         {
             let (source, half, index) = (usize::from(source), usize::from(half), index as usize);
-            let (source, change) = (&mut sources[source], &mut changes[source]);
-            let (target, moved): (&mut Locked<'_, K, C>, _) =
-                (&mut targets[half], forwarding(half, index));
-            let to = target.shard.at(index).expect("it was placed there");
-            let (mut kept, changed) = (source.kept(from.index()), &mut KeptList::<C>::new());
-            match change.as_mut().filter(|_| from.own_rule().is_none()) {
+            let (to, moved) = (
+                new[half].at(index).expect("it was placed there"),
+                forwarding(half, index),
+            );
+            let mut kept = if has_kept {
+                sources[source].kept(from.index())
+            } else {
+                &[]
+            };
+            match changes[source]
+                .as_mut()
+                .filter(|_| from.own_rule().is_none())
+            {
                 Some(change) => {
                     table.convert([from, to], moved, (change, kept, changed), deferred);
                     kept = changed;
                 }
-                None => {
-                    from.slot()
-                        .move_to((to.slot(), moved), C::width(from.rule()) == 1, |word| {
-                            to.slot().rest.copy_from(from.slot().rest);
-                            word
-                        })
-                }
+                None => from
+                    .slot()
+                    .move_as_is((to.slot(), moved), C::width(from.rule()) == 1),
             }
             if !kept.is_empty() {
                 to.fix();
-                (target.writer.state().kept).replace([index; 2], target.shard.slots(), kept);
+                (targets[half].writer.state().kept).replace([index; 2], new[half].slots(), kept);
             }
         }
         for target in &mut targets {
@@ -251,17 +263,20 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let (table, removed) = (sources[0].table, sources[0].writer.removed() / parts);
         let share = share_of_large(sources[0].shard.range) * sources.len() / parts;
         let dense = table.len() > SPARSE_UP_TO;
+        // A shard that has filled up with keys that come and go reuses entries from now on.
+        let turns_over = sources[0].writer.is_full().then_some(removed > len / 2);
+        let may_reuse =
+            C::REUSES && shape.key_words > 0 && (LOOM || turns_over.unwrap_or(shape.reuses));
         let room = match () {
-            // Keys are coming and going. A new one then nearly always finds an idle one in its chunk,
-            // and where entries are not reused, it lives through few rebuilds.
-            () if removed > len / 2 && sources[0].writer.is_full() => {
-                (len * 5 / 2).max(len + removed.min(MAX_SHARD / 4))
+            // A new key then nearly always finds an idle one in its chunk, or lives through few rebuilds.
+            () if turns_over == Some(true) => {
+                (len * if may_reuse { 3 } else { 2 }).max(len + removed.min(MAX_SHARD / 4))
             }
-            () if dense => len + len * 7 / 16,
+            () if dense => len + len / 2,
             () => 2 * len,
         };
         let room = room.max(len + 1 + sources[0].writer.state().expected as usize / parts);
-        shape.reuses = C::REUSES && shape.key_words > 0 && room > share;
+        shape.reuses = may_reuse && room > share;
         if shape.reuses {
             table.counts.prepare_for_reuse();
         }

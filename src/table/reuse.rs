@@ -1,8 +1,8 @@
 //! When a new key takes the place of an idle one.
 //!
 //! A small table keeps its idle keys for a while, since they are most likely regular clients who are
-//! under their limit. Past [`LARGE`] keys it stops growing for their sake. A new key then reuses an
-//! entry, which touches nothing but its own chunk: no shard's lock, no shared count, no clean-up.
+//! under their limit. Past [`LARGE`] keys it stops growing for their sake. Once a shard has filled up
+//! with them, a new key reuses an entry, which touches nothing but its own chunk: no shard's lock, no shared count, no clean-up.
 
 use super::contents::{Contents, Entry, Vacancy};
 use super::key::{self, Key, Lookup};
@@ -10,7 +10,7 @@ use super::locked::Locked;
 use super::lookup::Table;
 use crate::raw::directory::Range;
 use crate::raw::epoch::Guard;
-use crate::raw::slot::{Held, Word};
+use crate::raw::slot::{Held, Rest, Word};
 use crate::sync::{LOOM, Relaxed};
 
 /// A table is large when it has this many keys of one size.
@@ -35,12 +35,17 @@ impl<K: Key, C: Contents> Table<K, C> {
         if now < vacancy.array.shared.reuses_from.load(Relaxed) {
             return None;
         }
-        let words: key::KeyWords = key::with_words(
-            key,
+        let mut reused = vacancy.reuse(
+            hold_if_idle,
             #[inline(always)]
-            |words| words.iter().copied().collect(),
-        );
-        let mut reused = vacancy.reuse(&words, hold_if_idle)?;
+            |stored| {
+                key::with_words(
+                    key,
+                    #[inline(always)]
+                    |words| stored[..words.len()].write(words),
+                )
+            },
+        )?;
         self.counts.count_reuse(guard);
         Some(fill(reused.entry, &mut reused.held.word))
     }
@@ -56,8 +61,11 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
     /// from it.
     #[inline]
     pub(super) fn publish_reuse(&mut self) {
+        if !self.shard.shape().reuses {
+            return;
+        }
         let status = &self.shard.shared;
-        let may = self.shard.shape().reuses && self.is_large() && !status.has_floor.load(Relaxed);
+        let may = self.is_large() && !status.has_floor.load(Relaxed);
         let from = if may { self.evicted_at() } else { u64::MAX };
         if status.reuses_from.load(Relaxed) != from {
             status.reuses_from.store(from, Relaxed);

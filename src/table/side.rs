@@ -24,6 +24,9 @@ impl<T: Clone> Lists<T> {
 
     #[inline]
     pub(super) fn get(&self, index: usize) -> &[T] {
+        if self.is_empty() {
+            return &[];
+        }
         &self.values[self.span(index)]
     }
 
@@ -34,7 +37,11 @@ impl<T: Clone> Lists<T> {
 
     /// Gives the entry `to`, of `entries` in all, at most 15 `values`. The entry `from` gives up
     /// its own, and the room that they took.
+    #[inline]
     pub(super) fn replace(&mut self, [from, to]: [usize; 2], entries: usize, values: &[T]) {
+        if self.is_empty() && values.is_empty() {
+            return;
+        }
         let room = self.span(from);
         if let Some(span) = self.spans.get_mut(from) {
             *span = 0;
@@ -85,6 +92,10 @@ impl<T: Clone> Lists<T> {
 pub(super) struct Marks(Box<[u64]>);
 
 impl Marks {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     #[inline]
     pub(super) fn get(&self, index: usize) -> bool {
         self.0

@@ -18,6 +18,8 @@ use crate::sync::{Arc, LOOM, Relaxed, contain_panic};
 
 /// How long a key stays idle before it is dropped in the ordinary way. Times are nanoseconds.
 const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
+/// How many of a full shard's keys are looked at, to tell whether it is worth looking at all.
+const SAMPLE: usize = 32;
 /// The pause after a step, and after one that dropped most of the keys that it looked at.
 const PAUSE: u64 = 250_000_000;
 const SHORT_PAUSE: u64 = 1_000_000;
@@ -105,17 +107,29 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// Afterwards call [`Table::collect`].
     #[cold]
     pub(crate) fn grow(mut self, own_rule: Option<&Arc<C::Rule>>, deferred: &mut C::Deferred) {
-        let now = self.table.contents.now();
-        if self.is_large() {
-            let share = share_of_large(self.shard.range);
-            self.drop_idle(now, 0);
+        let (now, is_large) = (self.table.contents.now(), self.is_large());
+        let grace = if is_large { 0 } else { GRACE };
+        if self.has_idle_keys(now.saturating_sub(grace)) {
+            self.drop_idle(now, grace);
+        }
+        if is_large {
             // It fills up to its share again before it reuses entries.
-            self.writer.state().expected =
-                (share + share / 2).saturating_sub(self.writer.len()) as u32;
-        } else {
-            self.drop_idle(now, GRACE);
+            let room = share_of_large(self.shard.range) * 3 / 2;
+            self.writer.state().expected = room.saturating_sub(self.writer.len()) as u32;
         }
         self.rebuild(None, own_rule, deferred);
+    }
+
+    /// Whether any of a sample of its keys has been idle `since`.
+    fn has_idle_keys(&mut self, since: u64) -> bool {
+        let (contents, mut found) = (&self.table.contents, false);
+        self.writer.entries().take(SAMPLE).any(|entry| {
+            self.drop_if(entry, |state, _| {
+                found = contents.is_idle(state, since);
+                false
+            });
+            found
+        })
     }
 
     /// Drops the keys that have been idle for `grace`, and says whether the shard has a floor.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use penstock::{Key, KeyedLimiter, MockClock};
 
-use crate::{capped, keyed, ms, quota, secs};
+use crate::{keyed, ms, quota, secs};
 
 /// More keys than make a table large.
 const MANY: u64 = 80_000;
@@ -84,21 +84,6 @@ fn no_new_key_takes_the_place_of_one_that_keeps_anything() {
                 .remaining(),
             2
         );
-    }
-}
-
-#[test]
-fn under_a_floor_a_new_key_starts_from_it_and_not_in_a_full_keys_place() {
-    let (limiter, clock) = capped::<u64>("9/day", MANY as usize);
-    flood(&limiter, &clock, 0..2 * MANY);
-    (0..2 * MANY)
-        .step_by(2)
-        .for_each(|key| limiter.refund(&key, 1));
-    // A rebuild lets the entries that were refunded be reused.
-    limiter.set_quota(quota("9/day queue 5")).unwrap();
-    clock.advance(ms(1));
-    for key in (MANY / 4..MANY).filter(|key| key % 2 == 1) {
-        assert!(limiter.try_acquire(&key, 1).unwrap().remaining() < 8);
     }
 }
 

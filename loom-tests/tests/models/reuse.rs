@@ -163,3 +163,20 @@ fn half_of_each_of_two_keys_is_not_a_third() {
         });
     }
 }
+
+/// Guard: `publish_reuse` allows no reuse under a floor, from which a new key has to start.
+#[test]
+fn a_key_that_was_dropped_at_the_cap_takes_no_full_keys_place() {
+    for dropped in 3..20 {
+        loom::model(move || {
+            let (table, clock) = capped::<u8>("9/s", 4);
+            for (key, cost) in [(0, 1), (dropped, 7), (1, 9), (2, 9)] {
+                table.try_acquire(&key, cost).unwrap();
+            }
+            table.block(&99, ms(1)).unwrap();
+            clock.advance(ms(200));
+            assert_eq!(table.stats().displaced, 1);
+            assert_eq!(table.try_acquire(&dropped, 1).unwrap().remaining(), 2);
+        });
+    }
+}

@@ -123,7 +123,12 @@ impl Account {
     /// The first word of a slot that holds a full bucket. It writes the slot's further words.
     #[inline]
     pub(crate) fn full_word(rule: &Rule, now: Now, rest: &[AtomicU64]) -> Word<Self> {
-        let packed = store(rule, rest, |words| fill_words(rule, words, now));
+        let packed = store(
+            rule,
+            rest,
+            #[inline(always)]
+            |words| fill_words(rule, words, now),
+        );
         packed.unwrap_or_else(|| Word::boxed(Self::new(Bucket::full(rule, now), now.mono)))
     }
 

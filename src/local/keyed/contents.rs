@@ -64,7 +64,7 @@ impl Contents for Buckets {
         self.time.now_exact()
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool {
         let (words, at) = ((state.word, state.rest), (&self.time, since));
         // A look wakes nobody.

@@ -4,8 +4,6 @@
 //! A new key [takes an idle one's place](super::reuse) if it can. Any other new key, and one whose
 //! quota has to change, takes its shard's lock.
 
-use std::borrow::Cow;
-
 use super::contents::Buckets;
 
 use crate::clock::Timeline;
@@ -68,6 +66,19 @@ impl<'a, K: Key> Sighted<'a> for Sighting<'a, K, Buckets> {
     }
 }
 
+/// The entry's rule, if `operation` can be tried on it as it was found.
+#[inline(always)]
+fn rule_to_try<'a, K: Key, O: Operation>(
+    sighting: Sighting<'a, K, Buckets>,
+    plan: Option<&Quota>,
+    operation: &O,
+) -> Option<&'a Rule> {
+    let rule = &**sighting.entry.rule();
+    let is_plain = plan.is_none() && sighting.entry.own_rule().is_none();
+    let keeps_entry = O::ONLY_TAKES || !operation.writes() || sighting.is_fixed();
+    ((is_plain || suits::<O>(rule, plan)) && keeps_entry).then_some(rule)
+}
+
 /// What has to happen, once the shard is unlocked, before an attempt can succeed.
 pub(crate) enum Retry {
     Now,
@@ -107,38 +118,40 @@ impl<K: Key> Keys<K> {
         }
         let guard = epoch::pin();
         match self.table.find_at_once(key, &guard) {
-            Ok(found) => self.run_found((key, plan), found, operation, &guard),
+            Ok(found) => self.run_found(key, plan, found, operation),
             Err(hash) => {
                 less_likely();
-                O::reload(self.run_further((key, plan), hash, operation, guard))
+                O::reload(self.run_further(key, plan, hash, operation, guard))
             }
         }
     }
 
+    /// For a key that a lookup has found.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn run_found<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
-        (key, plan): (&Q, Option<&Quota>),
+        key: &Q,
+        plan: Option<&Quota>,
         (shard, sighting): (&Shard<K, Buckets>, Sighting<'_, K, Buckets>),
         mut operation: O,
-        _: &Guard,
     ) -> O::Output {
-        let (entry, rule) = (sighting.entry, &**sighting.entry.rule());
-        let is_plain = plan.is_none() && entry.own_rule().is_none();
-        let may_try = (is_plain || suits::<O>(rule, plan))
-            && (O::ONLY_TAKES || !operation.writes() || sighting.is_fixed());
-        let tried = match may_try {
-            true => driver::first_try(sighting, rule, self.time(), &mut operation),
-            false => Err(Miss::NotTried),
+        let tried = match rule_to_try(sighting, plan, &operation) {
+            Some(rule) => driver::first_try(sighting, rule, self.time(), &mut operation),
+            None => Err(Miss::NotTried),
         };
         match tried {
             Ok((output, now)) => {
                 self.table.sweep_if_due(now);
                 output
             }
-            Err(miss) => {
-                O::reload(self.run_known(key, plan, shard, entry.index(), operation, miss))
-            }
+            Err(miss) => O::reload(self.run_known(
+                key,
+                plan,
+                shard,
+                sighting.entry.index_by_address(),
+                operation,
+                miss,
+            )),
         }
     }
 
@@ -146,20 +159,20 @@ impl<K: Key> Keys<K> {
     #[inline(never)]
     fn run_further<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
-        (key, plan): (&Q, Option<&Quota>),
+        key: &Q,
+        plan: Option<&Quota>,
         hash: u64,
         mut operation: O,
         guard: Guard,
     ) -> O::Output {
         match self.table.find_hashed(key, hash, &guard) {
             Search::Present(shard, sighting) => {
-                return self.run_found((key, plan), (shard, sighting), operation, &guard);
+                return self.run_found(key, plan, (shard, sighting), operation);
             }
             Search::Absent(vacancy) if O::ONLY_TAKES => {
                 if let Some((output, now)) =
                     self.reuse((key, plan), vacancy, &guard, &mut operation)
                 {
-                    drop(guard);
                     self.table.sweep_if_due(now);
                     return output;
                 }
@@ -205,7 +218,7 @@ impl<K: Key> Keys<K> {
             let rule = Some(found.fix(key)?.entry.rule()).filter(|rule| suits::<O>(rule, plan))?;
             // Only under the lock can it be seen whether the key started from the floor.
             let may_be_spared = O::DECIDES && rule.can_block && found.has_floor();
-            let spared = may_be_spared.then(|| Box::new(rule.without_blocks()));
+            let spared = sparing(rule, may_be_spared);
             let state = (found.entry.slot(), spared.as_deref().unwrap_or(rule));
             if let Some(timed) = driver::run(state, self.time(), (operation, miss), &mut wakeups) {
                 let is_exhausted = |denied: &Denied| denied.reason == Reason::Exhausted;
@@ -247,9 +260,10 @@ impl<K: Key> Keys<K> {
                 shard.set_kept([entry.index(); 2], &[]);
             }
             let rule = entry.rule();
-            let rule = sparing(rule, rule.can_block && shard.is_from_floor(entry.index()));
+            let spared = sparing(rule, rule.can_block && shard.is_from_floor(entry.index()));
+            let rule = spared.as_deref().unwrap_or(rule);
             // Under the lock, so that a call with another plan cannot change the quota back first.
-            let (state, first) = ((entry.slot(), &*rule), Miss::NotTried);
+            let (state, first) = ((entry.slot(), rule), Miss::NotTried);
             let timed = driver::run(state, self.time(), (&mut operation, first), wakeups);
             timed.ok_or(Retry::Now)
         });
@@ -330,14 +344,15 @@ impl<K: Key> Keys<K> {
             Some(floor) => Account::word_for(floor, rule, now, rest),
             None => Account::full_word(rule, now, rest),
         };
-        let (rule, at) = (sparing(rule, rule.can_block && is_from_floor), (time, mono));
-        let (output, changed) = driver::run_at((&mut word, rest), &rule, at, operation, wakeups);
+        let spared = sparing(rule, rule.can_block && is_from_floor);
+        let (rule, at) = (spared.as_deref().unwrap_or(rule), (time, mono));
+        let (output, changed) = driver::run_at((&mut word, rest), rule, at, operation, wakeups);
         if is_from_floor && O::DECIDES && operation.writes() {
             self.table.count_overflow_call();
         }
         // A refund to a full bucket, say, leaves nothing to keep.
-        let mut is_idle = || driver::run_at((&mut word, rest), &rule, at, &mut IsIdle(), wakeups).0;
-        if Buckets::is_pinned(&rule) || changed && (O::DECIDES || is_from_floor || !is_idle()) {
+        let mut is_idle = || driver::run_at((&mut word, rest), rule, at, &mut IsIdle(), wakeups).0;
+        if Buckets::is_pinned(rule) || changed && (O::DECIDES || is_from_floor || !is_idle()) {
             let arrival = Arrival {
                 own_rule: own_rule.cloned(),
                 reservation,
@@ -382,12 +397,9 @@ impl<K: Key> Keys<K> {
     }
 }
 
-/// `rule`, but if `is_spared`, one under which no denial starts a block. A key that started from the
+/// If `is_spared`, a copy of `rule` under which no denial starts a block. A key that started from the
 /// floor may be denied for what others have spent.
 #[inline]
-fn sparing(rule: &Rule, is_spared: bool) -> Cow<'_, Rule> {
-    match is_spared {
-        true => Cow::Owned(rule.without_blocks()),
-        false => Cow::Borrowed(rule),
-    }
+fn sparing(rule: &Rule, is_spared: bool) -> Option<Box<Rule>> {
+    is_spared.then(|| Box::new(rule.without_blocks()))
 }

@@ -66,6 +66,7 @@ impl<P: Parts> Array<P> {
             entry.part(0).write(Cell::new(Word::<P::Heap>::GONE));
             match key {
                 NewKey::Owned(key) => entry.part(Self::KEY_OFFSET).write(key),
+                NewKey::Words(&[word]) => words.add(1).write(AtomicU64::new(word)),
                 NewKey::Words(key) => (key.iter().enumerate())
                     .for_each(|(at, &word)| words.add(1 + at).write(AtomicU64::new(word))),
             }
@@ -93,6 +94,12 @@ impl<'a, P: Parts> Entry<'a, P> {
     #[inline(always)]
     pub(crate) fn index(self) -> usize {
         self.index
+    }
+
+    /// The same, worked out anew. A rare branch that uses this costs the common one no register.
+    #[inline(always)]
+    pub(crate) fn index_by_address(self) -> usize {
+        (self.start.addr().get() - self.array.entries.addr().get()) / self.array.stride
     }
 
     #[inline(always)]

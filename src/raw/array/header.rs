@@ -31,7 +31,7 @@ pub(super) struct Header {
 #[derive(Clone, Copy)]
 pub(super) struct Stamp<'a> {
     pub(super) header: &'a Header,
-    ended: u32,
+    pub(super) ended: u32,
 }
 
 #[inline(always)]

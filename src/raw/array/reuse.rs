@@ -17,13 +17,15 @@ use super::tags::SLOTS;
 use super::{Array, Entry, Parts};
 use crate::raw::cpu::prefetch_to_write;
 use crate::raw::slot::{Held, Rest, Seen};
+use crate::sync::AtomicU64;
 
 /// An entry that had some key, and its first word at that time.
 pub(crate) struct Sighting<'a, P: Parts> {
     pub(crate) entry: Entry<'a, P>,
     /// It says that the slot is held if it may be another key's.
     pub(crate) seen: Seen,
-    stamp: Stamp<'a>,
+    /// Of its chunk's stamp.
+    ended: u32,
 }
 
 impl<P: Parts> Clone for Sighting<'_, P> {
@@ -38,6 +40,7 @@ impl<P: Parts> Copy for Sighting<'_, P> {}
 pub(crate) struct Vacancy<'a, P: Parts> {
     pub(crate) array: &'a Array<P>,
     hash: u64,
+    chunk: usize,
     home: Stamp<'a>,
 }
 
@@ -50,12 +53,13 @@ impl<'a, P: Parts> Sighting<'a, P> {
         words: &[u64],
         is_key: impl Fn(&P::Key) -> bool,
     ) -> Option<Self> {
+        let ended = stamp.ended;
         if words.is_empty() {
             let seen = || entry.cell().load();
             return (entry.key().is_some_and(is_key)).then(|| Self {
                 entry,
                 seen: seen(),
-                stamp,
+                ended,
             });
         }
         // If this word is from before the key came, it is an idle one, and reads as it should.
@@ -64,21 +68,37 @@ impl<'a, P: Parts> Sighting<'a, P> {
             // The words of a longer key may have been read half way through a change.
             let is_whole = words.len() == 1 || stamp.current().is_some();
             let seen = if is_whole { seen } else { Seen::HELD };
-            Self { entry, seen, stamp }
+            Self { entry, seen, ended }
         })
+    }
+
+    /// Whether its chunk is unchanged, and `test` accepts the entry's bit among the fixed ones. In an
+    /// array that reuses nothing it is always true.
+    #[inline(always)]
+    fn check(self, test: impl FnOnce(bool) -> bool) -> bool {
+        let Self { entry, ended, .. } = self;
+        !entry.array.shape.reuses || {
+            let index = entry.index_by_address();
+            let stamp = Stamp {
+                header: &entry.array.headers[index / SLOTS],
+                ended,
+            };
+            stamp
+                .current()
+                .is_some_and(|begun| test(begun >> (index % SLOTS) & 1 == 1))
+        }
     }
 
     /// Whether all that has been read of the entry so far is this key's.
     #[inline(always)]
     pub(crate) fn is_current(self) -> bool {
-        self.stamp.current().is_some()
+        self.check(|_| true)
     }
 
     /// Whether the entry is this key's for good. If not, see [`Entry::fix`].
     #[inline(always)]
     pub(crate) fn is_fixed(self) -> bool {
-        let is_fixed = |begun| begun >> (self.entry.index() % SLOTS) & 1 == 1;
-        !self.entry.array.shape.reuses || self.stamp.current().is_some_and(is_fixed)
+        self.check(|is_fixed| is_fixed)
     }
 
     /// The same, with the first word as it is now.
@@ -134,26 +154,32 @@ impl Drop for Unlock<'_> {
 impl<'a, P: Parts> Vacancy<'a, P> {
     #[inline(always)]
     pub(super) fn new(array: &'a Array<P>, hash: u64, home: Stamp<'a>) -> Self {
-        Self { array, hash, home }
+        Self {
+            array,
+            hash,
+            chunk: array.home(hash),
+            home,
+        }
     }
 
     /// Starts to fetch what [`Vacancy::reuse`] most likely writes, so that the misses overlap.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
-        let index = self.array.home(self.hash) * SLOTS + self.home.cursor();
+        let index = self.chunk * SLOTS + self.home.cursor();
         let start = (self.array.entries.as_ptr()).wrapping_add(index * self.array.stride);
         prefetch_to_write(start);
         prefetch_to_write(start.wrapping_add(self.array.stride - 1));
         prefetch_to_write(std::ptr::from_ref(self.home.header).cast());
     }
 
-    /// Gives the key, which is `words`, the first entry that `hold_if_idle` holds. `None` if there is
+    /// Gives the key the first entry that `hold_if_idle` holds, and has `write_key` put it there.
+    /// `None` if there is
     /// none, or the chunk has changed.
     #[inline(always)]
     pub(crate) fn reuse(
         self,
-        words: &[u64],
         mut hold_if_idle: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
+        write_key: impl FnOnce(&[AtomicU64]),
     ) -> Option<Reused<'a, P>> {
         let (array, header) = (self.array, self.home.header);
         let (begun, tags) = (
@@ -162,12 +188,12 @@ impl<'a, P: Parts> Vacancy<'a, P> {
         );
         for slot in tags.live_from(self.home.cursor()) {
             // SAFETY: its tag says that it is written.
-            let entry = unsafe { array.entry(array.home(self.hash) * SLOTS + slot) };
+            let entry = unsafe { array.entry(self.chunk * SLOTS + slot) };
             if begun >> slot & 1 == 0
                 && let Some(held) = hold_if_idle(entry)
             {
                 let _unlock = self.home.try_lock(begun).then(|| Unlock(self.home, slot))?;
-                entry.key_words()[..words.len()].write(words);
+                write_key(entry.key_words());
                 header.set_tags(tags.with_key(slot, self.hash));
                 return Some(Reused {
                     entry,

@@ -3,6 +3,7 @@
 //! Each of its bytes is 0 for a slot that was never used, 1 for one whose key was removed, or has
 //! its top bit set above seven bits of the key's hash.
 
+use crate::raw::cpu::equal_bytes;
 use crate::sync::LOOM;
 
 pub(super) const SLOTS: usize = if LOOM { 2 } else { 8 };
@@ -65,12 +66,15 @@ impl Tags {
         self.0 >> (8 * slot) & 0xFF != 0
     }
 
-    /// The live slots whose tag is that of `hash`. After the first there may be live ones that differ.
+    /// The live slots whose tag is that of `hash`.
     #[inline(always)]
-    pub(super) fn matching(self, hash: u64) -> Slots {
-        // Only a byte of 0 gains its top bit by the subtraction, or a byte of 1 that it borrows from.
-        let differences = self.0 ^ (tag(hash) * ONES);
-        Slots(differences.wrapping_sub(ONES) & !differences & TOPS)
+    pub(super) fn matching(self, hash: u64) -> impl Iterator<Item = usize> {
+        let mut bits = equal_bytes(self.0, tag(hash) as u8);
+        std::iter::from_fn(move || {
+            let slot = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
+            bits &= bits - 1;
+            Some(slot)
+        })
     }
 
     /// The unwritten slot that is `favourite` or next after it, if there is any.

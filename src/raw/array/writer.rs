@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::header::Header;
 use super::tags::{SLOTS, Tags};
 use super::{Array, Entry, Locked, Parts};
+use crate::model::hint::less_likely;
 use crate::raw::slot::Slot;
 use crate::sync::{Arc, MutexGuard};
 
@@ -115,17 +116,14 @@ impl<'a, P: Parts> Writer<'a, P> {
 
     #[inline(always)]
     fn change(&self, chunk: usize, change: impl FnOnce(&Header)) {
-        let (header, locks) = (
-            &self.array.headers[chunk],
-            self.is_shared && !self.chunks.contains(&chunk),
-        );
-        if locks {
-            header.lock();
+        let header = &self.array.headers[chunk];
+        if !self.is_shared || self.chunks.contains(&chunk) {
+            return change(header);
         }
+        less_likely();
+        header.lock();
         change(header);
-        if locks {
-            header.unlock();
-        }
+        header.unlock();
     }
 
     #[inline(always)]
@@ -148,12 +146,10 @@ impl<'a, P: Parts> Writer<'a, P> {
     ) -> Entry<'a, P> {
         assert!(!self.is_full());
         let (array, mut chunk) = (self.array, self.array.home(hash));
+        let favourite = array.favourite(hash) % SLOTS;
         let index = loop {
             // Only the holder of the array's lock changes which slots are written.
-            match array.headers[chunk]
-                .tags()
-                .free_from(array.favourite(hash) % SLOTS)
-            {
+            match array.headers[chunk].tags().free_from(favourite) {
                 Some(slot) => break chunk * SLOTS + slot,
                 None => self.change(chunk, |header| header.set_overflow(hash)),
             }
@@ -194,6 +190,6 @@ impl<'a, P: Parts> Writer<'a, P> {
 impl<P: Parts> Drop for Writer<'_, P> {
     #[inline]
     fn drop(&mut self) {
-        (self.array.headers[self.chunks.clone()].iter()).for_each(Header::unlock);
+        (self.chunks.clone()).for_each(|chunk| self.array.headers[chunk].unlock());
     }
 }
