@@ -5,18 +5,20 @@
 //! `-- --list` names the sections.
 
 mod algorithms;
+mod bare;
 mod chart;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod in_flight;
 mod keyed;
+mod latency;
 mod memory;
 mod operations;
 mod plans;
 mod scale;
-mod server;
 mod single;
 mod snapshot;
+mod traffic;
 mod work;
 
 #[global_allocator]
@@ -26,14 +28,15 @@ type Section = (&'static str, fn(&mut chart::Chart));
 
 fn main() {
     let sections: &[Section] = &[
+        ("traffic", traffic::come_and_go),
         ("single", single::exact),
         ("coarse", single::past_the_floor),
         ("stripes", single::stripes),
         ("grid", keyed::grid),
+        ("floor", traffic::floor_of_known_keys),
         ("types", keyed::types),
         ("tuples", keyed::tuples),
-        ("zipf", server::zipf_traffic),
-        ("latency", server::tail_latency),
+        ("latency", latency::tails),
         ("operations", operations::beside_checks),
         ("plans", plans::quota_with_each_call),
         ("calendar", plans::calendar),
@@ -43,7 +46,6 @@ fn main() {
         ("shapes", keyed::shapes),
         ("huge", scale::ten_million),
         ("growth", scale::growth),
-        ("churn", scale::every_key_new),
         ("cap", scale::at_the_cap),
         ("memory", memory::sizes),
         ("algorithms", algorithms::kinds),

@@ -1,4 +1,4 @@
-//! Tables that grow, keys that never come back, and a table at its cap.
+//! Tables that grow, and a table at its cap.
 
 use std::convert::identity;
 use std::hint::black_box;
@@ -10,9 +10,7 @@ use crate::chart::Chart;
 use crate::harness::heap::live_bytes;
 use crate::harness::{Round, quantile, race, row, table, time_threads};
 use crate::keyed::cell;
-use crate::work::{
-    COLUMNS, Traffic, Verdict, each_hasher, governor, grouped, nanos, nonzero, print_row, ratio,
-};
+use crate::work::{COLUMNS, Traffic, Verdict, each_hasher, governor, grouped, nanos, ratio};
 
 pub fn ten_million(chart: &mut Chart) {
     let traffic = Traffic::uniform(10_000_000, identity);
@@ -65,41 +63,6 @@ fn grow(keys: &[u64], decide: impl Fn(&u64) -> bool) -> [f64; 3] {
     }
     let mean = sizes.iter().sum::<f64>() / sizes.len() as f64;
     [longest.as_secs_f64() * 1e6, sizes[sizes.len() - 1], mean]
-}
-
-/// Each bucket is full again 10 ms after its only call. governor sweeps every million keys, which
-/// holds it to fewer than penstock's default cap; penstock is left to itself.
-pub fn every_key_new(chart: &mut Chart) {
-    const CALLS: usize = 1_000_000;
-    fn fresh<'a>(
-        decide: impl Fn(&u64) -> bool + Sync + 'a,
-        sweep: impl Fn() + Sync + 'a,
-    ) -> Round<'a> {
-        let mut round = 0;
-        Box::new(move || {
-            round += 1;
-            time_threads(1, |_| {
-                let mut random = fastrand::Rng::with_seed(round);
-                assert!((0..CALLS).all(|_| decide(black_box(&random.u64(..)))));
-                sweep();
-                CALLS
-            })
-        })
-    }
-    table("Every key new, 1 thread", &COLUMNS);
-    let quota = governor::Quota::per_second(nonzero(100));
-    let ours = KeyedLimiter::<u64>::new(Quota::per_second(100)).unwrap();
-    let tuned = governor::<u64, ahash::RandomState>(quota);
-    let plain = governor::RateLimiter::keyed(quota);
-    let times = race(
-        15,
-        &mut [
-            fresh(|key| ours.try_acquire(key, 1).is_ok(), || ()),
-            fresh(|key| tuned.check_key(key).is_ok(), || tuned.retain_recent()),
-            fresh(|key| plain.check_key(key).is_ok(), || plain.retain_recent()),
-        ],
-    );
-    chart.add("every key new", print_row("u64".into(), &times));
 }
 
 /// New keys that stay spent. Below the cap, a table goes from half full to nine tenths; at the cap,

@@ -93,7 +93,7 @@ impl Verdict {
     }
 
     /// Time a token, and burst. Refill is so slow that no contender can forget a key.
-    fn keyed_limit(self) -> (Duration, u32) {
+    pub fn keyed_limit(self) -> (Duration, u32) {
         match self {
             Self::Admit => (Duration::from_secs(200), 1_000_000),
             Self::Deny => (Duration::from_secs(3_600), 1),

@@ -149,6 +149,8 @@ pub(crate) type Vacancy<'a, K, C> = array::Vacancy<'a, Types<K, C>>;
 /// locked, and a reuse checks its chunk's version after reading it, so it is always relaxed.
 pub(crate) struct ShardStatus {
     pub(super) has_floor: AtomicBool,
+    /// Whether any of its keys has kept anything from an earlier rule.
+    pub(super) has_kept: AtomicBool,
     /// The time from which a new key may take an idle one's place.
     pub(super) reuses_from: AtomicU64,
 }
@@ -157,6 +159,7 @@ impl Default for ShardStatus {
     fn default() -> Self {
         Self {
             has_floor: AtomicBool::new(false),
+            has_kept: AtomicBool::new(false),
             reuses_from: AtomicU64::new(u64::MAX),
         }
     }

@@ -368,6 +368,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         if kept.is_empty() && state.kept.is_empty() {
             return;
         }
+        self.shard.shared.has_kept.store(true, Relaxed);
         state.kept.replace([from, to], self.shard.slots(), kept);
         // Counting takes as long as the lists are, so a long one is counted once in many changes.
         state.uncounted_changes += 1;

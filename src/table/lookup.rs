@@ -66,6 +66,9 @@ impl<K: Key, C: Contents> Clone for Found<'_, K, C> {
 
 impl<K: Key, C: Contents> Copy for Found<'_, K, C> {}
 
+/// A key as a lookup saw it, and its shard.
+pub(crate) type Present<'a, K, C> = (&'a Shard<K, C>, Sighting<'a, Types<K, C>>);
+
 /// What a lookup came to.
 pub(crate) enum Search<'a, K: Key, C: Contents> {
     Present(&'a Shard<K, C>, Sighting<'a, Types<K, C>>),
@@ -123,6 +126,11 @@ impl<K: Key, C: Contents> Found<'_, K, C> {
         self.shard.shared.has_floor.load(Relaxed)
     }
 
+    /// Whether any key of its shard may keep something from an earlier rule.
+    pub(crate) fn may_have_kept(self) -> bool {
+        self.shard.shared.has_kept.load(Relaxed)
+    }
+
     /// Keeps the entry for `key`, which it had. `None` if it has passed to another.
     #[inline]
     pub(crate) fn fix<Q: Lookup<K> + ?Sized>(self, key: &Q) -> Option<Self> {
@@ -167,7 +175,7 @@ impl<K: Key, C: Contents> Table<K, C> {
         &'a self,
         key: &Q,
         guard: &'a Guard,
-    ) -> Result<(&'a Shard<K, C>, Sighting<'a, Types<K, C>>), u64> {
+    ) -> Result<Present<'a, K, C>, u64> {
         key::with_words(
             key,
             #[inline(always)]

@@ -36,4 +36,4 @@ pub(crate) use key::is_well_known;
 pub use key::{Key, Lookup};
 pub(crate) use locked::{Arrival, Locked, Probe};
 pub use lookup::Stats;
-pub(crate) use lookup::{Found, Search, StoredKey, Table};
+pub(crate) use lookup::{Found, Present, Search, StoredKey, Table};

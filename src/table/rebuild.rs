@@ -236,6 +236,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
             }
             if !kept.is_empty() {
                 to.fix();
+                new[half].shared.has_kept.store(true, Relaxed);
                 (targets[half].writer.state().kept).replace([index; 2], new[half].slots(), kept);
             }
         }

@@ -22,8 +22,8 @@ use crate::raw::epoch::{self, Guard};
 use crate::raw::slot::{Rest, Seen, Slot, Word};
 use crate::sync::{Arc, AtomicU64};
 use crate::table::{
-    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Search, Shard,
-    Sighting, Table,
+    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Present, Probe, Reservation, Search,
+    Shard, Sighting, Table,
 };
 
 /// The buckets of one limiter.
@@ -79,6 +79,12 @@ fn rule_to_try<'a, K: Key, O: Operation>(
     ((is_plain || suits::<O>(rule, plan)) && keeps_entry).then_some(rule)
 }
 
+/// Whether the operation has to forget kept counts, which lie under the shard's lock.
+#[inline(always)]
+fn needs_lock<K: Key, O: Operation>(found: Found<'_, K, Buckets>) -> bool {
+    O::RESETS && found.may_have_kept()
+}
+
 /// What has to happen, once the shard is unlocked, before an attempt can succeed.
 pub(crate) enum Retry {
     Now,
@@ -113,9 +119,6 @@ impl<K: Key> Keys<K> {
         plan: Option<&Quota>,
         operation: O,
     ) -> O::Output {
-        if O::RESETS {
-            return self.run_unknown(key, plan, operation);
-        }
         let guard = epoch::pin();
         match self.table.find_at_once(key, &guard) {
             Ok(found) => self.run_found(key, plan, found, operation),
@@ -132,10 +135,12 @@ impl<K: Key> Keys<K> {
         &self,
         key: &Q,
         plan: Option<&Quota>,
-        (shard, sighting): (&Shard<K, Buckets>, Sighting<'_, K, Buckets>),
+        (shard, sighting): Present<'_, K, Buckets>,
         mut operation: O,
     ) -> O::Output {
-        let tried = match rule_to_try(sighting, plan, &operation) {
+        let entry = sighting.entry;
+        let rule = rule_to_try(sighting, plan, &operation);
+        let tried = match rule.filter(|_| !needs_lock::<K, O>(Found { shard, entry })) {
             Some(rule) => driver::first_try(sighting, rule, self.time(), &mut operation),
             None => Err(Miss::NotTried),
         };
@@ -215,7 +220,10 @@ impl<K: Key> Keys<K> {
     ) -> Option<Timed<O>> {
         let mut wakeups = Wakeups::default();
         loop {
-            let rule = Some(found.fix(key)?.entry.rule()).filter(|rule| suits::<O>(rule, plan))?;
+            let rule = found.fix(key)?.entry.rule();
+            if !suits::<O>(rule, plan) || needs_lock::<K, O>(found) {
+                return None;
+            }
             // Only under the lock can it be seen whether the key started from the floor.
             let may_be_spared = O::DECIDES && rule.can_block && found.has_floor();
             let spared = sparing(rule, may_be_spared);
