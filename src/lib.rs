@@ -109,7 +109,7 @@ pub use local::wait::acquire_all;
 #[cfg(feature = "std")]
 pub use local::wait::acquire_all_blocking;
 #[cfg(penstock_loom)]
-pub use local::{polled, stock::Stock};
+pub use local::{polled, pool::TokenPool};
 pub use model::decision::{Denied, Granted, Reason};
 pub use model::error::{Error, ErrorKind};
 pub use model::quota::*;

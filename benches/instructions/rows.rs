@@ -56,6 +56,9 @@ pub const ROWS: &[Row] = &[
     Row { name: "plan", run: plan },
     Row { name: "keyed-acquire", run: acquire },
     Row { name: "keyed-charge", run: charge },
+    Row { name: "keyed-background", run: background },
+    Row { name: "keyed-claims", run: claims },
+    Row { name: "long-log", run: long_log },
 ];
 
 impl Row {
@@ -244,6 +247,30 @@ fn plan() {
         let plan = &plans[*key as usize % plans.len()];
         ours.try_acquire_with(key, 1, plan).is_ok()
     });
+}
+
+/// A count above 10 keeps the log on the heap.
+fn long_log() {
+    let race = Race::new(ADMIT, KNOWN_KEYS, number);
+    let ours = race.penstock("50/27ms log".parse().unwrap());
+    race.against_check(|key| ours.try_acquire(key, 1).is_ok());
+}
+
+fn background() {
+    let race = Race::new(ADMIT, KNOWN_KEYS, number);
+    let ours = race.penstock(ADMIT.quota());
+    race.against_check(|key| ours.background(10).try_acquire(key, 1).is_ok());
+}
+
+/// A claim on each of two limiters, against two checks.
+fn claims() {
+    let race = Race::new(ADMIT, KNOWN_KEYS, number);
+    let (first, second) = (race.penstock(ADMIT.quota()), race.penstock(ADMIT.quota()));
+    let (one, another) = (race.governor(), race.governor());
+    race.run(
+        |key| penstock::try_acquire_all(&[&first.claim(key, 1), &second.claim(key, 1)]).is_ok(),
+        |key| one.check_key(key).is_ok() && another.check_key(key).is_ok(),
+    );
 }
 
 /// The tokens are there, so the first poll has them.

@@ -55,7 +55,7 @@ pub(crate) trait Claimed {
     fn give_back(&self, date: Now);
 
     /// Keeps the standing after a grant that was waited for, if this claim wants it.
-    #[inline(always)]
+    #[inline]
     fn keep(&self, _standing: &mut dyn FnMut() -> Standing) {}
 }
 
@@ -99,23 +99,23 @@ impl Operation for Step<'_> {
         (decision, account.now.before(account.backdated))
     }
 
-    #[inline(always)]
+    #[inline]
     fn writes(&self) -> bool {
         !self.only_looks && self.attempt.writes()
     }
 
-    #[inline(always)]
+    #[inline]
     fn time(&mut self, time: &Timeline) -> u64 {
         time.now_sharing(self.reading)
     }
 
-    #[inline(always)]
+    #[inline]
     fn denial((decision, _): &Self::Output) -> Option<&Denied> {
         Take::denial(decision)
     }
 
     /// The reading may be older than the word.
-    #[inline(always)]
+    #[inline]
     fn doubts(&self, _: &Timeline, _: Option<u64>, _: &Denied) -> bool {
         true
     }
@@ -124,7 +124,7 @@ impl Operation for Step<'_> {
         (Take::for_invalid_quota(), Now::default())
     }
 
-    #[inline(always)]
+    #[inline]
     fn reload((decision, Now { mono, wall }): Self::Output) -> Self::Output {
         (Take::reload(decision), Now { mono, wall })
     }
@@ -139,7 +139,7 @@ pub(crate) struct Cost<B> {
 impl<B: Planned + Send + Sync> Claim for Cost<B> {}
 
 impl<B: Planned + Sync> Claimed for Cost<B> {
-    #[inline(always)]
+    #[inline]
     fn request(&self) -> Request {
         self.request
     }
@@ -331,7 +331,7 @@ struct Rollback<'a> {
 }
 
 impl Drop for Rollback<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         give_back(self.claims, self.dates);
     }
@@ -345,7 +345,7 @@ fn give_back(claims: &[&dyn Claim], dates: &[Now]) {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn by_claim(index: usize, denied: Denied) -> Denied {
     let claim = index as u32;
     Denied { claim, ..denied }

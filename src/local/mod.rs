@@ -18,10 +18,10 @@ mod operations;
 pub(crate) mod pace;
 #[cfg(penstock_loom)]
 pub mod polled;
+pub(crate) mod pool;
 mod single;
 #[cfg(feature = "snapshot")]
 mod snapshot;
-pub(crate) mod stock;
 #[cfg(feature = "std")]
 mod stripes;
 

@@ -3,6 +3,8 @@
 //! Each operation says what it does to bare limits, as they are in a slot, and what it does to an
 //! account on the heap, which may also have waiters and a block.
 
+use alloc::boxed::Box;
+
 use super::account::{Mode, OpenAccount};
 use super::driver::Operation;
 use crate::clock::Timeline;
@@ -36,12 +38,12 @@ impl Operation for Take {
     const ONLY_TAKES: bool = true;
     const DECIDES: bool = true;
 
-    #[inline(always)]
+    #[inline]
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
         account.take(Request::plain(self.0), self.1)
     }
 
-    #[inline(always)]
+    #[inline]
     fn writes(&self) -> bool {
         self.0 > 0
     }
@@ -51,7 +53,7 @@ impl Operation for Take {
         time.now()
     }
 
-    #[inline(always)]
+    #[inline]
     fn denial(decision: &Decision) -> Option<&Denied> {
         decision.as_ref().err()
     }
@@ -69,7 +71,7 @@ impl Operation for Take {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn reload(decision: Decision) -> Decision {
         in_registers(decision)
     }
@@ -87,7 +89,10 @@ impl Attempt {
     #[inline(always)]
     pub(crate) fn check(self, limits: &mut impl Limits) -> Option<Result<(), Denied>> {
         let Self { request, mode } = self;
-        match (request.check_reserve(limits)).and_then(|()| limits.check(0, request.needs())) {
+        if let Err(denied) = request.check_reserve(limits) {
+            return Some(Err(denied));
+        }
+        match limits.check(0, request.needs()) {
             Err(denied)
                 if request.reserve.is_none() && mode.starts_block(limits.rule(), &denied) =>
             {
@@ -170,12 +175,12 @@ impl Operation for Reported<'_> {
         decision
     }
 
-    #[inline(always)]
+    #[inline]
     fn writes(&self) -> bool {
         self.attempt.writes()
     }
 
-    #[inline(always)]
+    #[inline]
     fn denial(decision: &Decision) -> Option<&Denied> {
         Take::denial(decision)
     }
@@ -184,7 +189,7 @@ impl Operation for Reported<'_> {
         Take::for_invalid_quota()
     }
 
-    #[inline(always)]
+    #[inline]
     fn reload(decision: Decision) -> Decision {
         Take::reload(decision)
     }
@@ -220,7 +225,7 @@ macro_rules! operation {
                 $on_heap
             }
 
-            #[inline(always)]
+            #[inline]
             fn writes(&self) -> bool {
                 $writes
             }
@@ -265,10 +270,16 @@ operation! {
 }
 
 operation! {
-    /// Takes tokens, into debt if need be.
-    Charge(tokens: u64) -> Result<(), Error>, writes: true,
+    /// Takes tokens, into debt if need be. The error is boxed, so that the result fits a register.
+    Charge(tokens: u64) -> Result<(), Box<Error>>, writes: true,
     only_takes: true,
-    |limits| limits.check_debt(*tokens).map(|()| _ = limits.debit(*tokens)),
+    |limits| {
+        let verdict = limits.check_debt(*tokens);
+        if verdict.is_ok() {
+            limits.debit(*tokens);
+        }
+        verdict
+    },
     |account| account.charge(*tokens),
 }
 
@@ -302,7 +313,7 @@ impl Settle<'_> {
 }
 
 impl Work for Settle<'_> {
-    type Output = Result<(), Error>;
+    type Output = Result<(), Box<Error>>;
 
     fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output> {
         match self.difference() {

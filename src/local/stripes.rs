@@ -11,8 +11,8 @@ use crossbeam_utils::CachePadded;
 use super::account::{Mode, Wakeups};
 use super::driver::{Miss, Operation};
 use super::operations::{Credit, Take};
+use super::pool::{self, TokenPool};
 use super::single::Single;
-use super::stock::{self, Stock};
 use crate::model::decision::{Decision, Granted, Span};
 use crate::model::error::Error;
 use crate::model::quota::{Limit, Quota};
@@ -35,7 +35,7 @@ pub(crate) struct Stripes {
 
 #[derive(Default)]
 struct Stripe {
-    stock: Stock,
+    pool: TokenPool,
     /// The bucket's tokens and time to fill just after the last draw. They are only reported, and
     /// so are relaxed.
     remaining: AtomicU64,
@@ -45,8 +45,14 @@ struct Stripe {
 struct Draws {
     /// The smallest burst of the quota.
     burst: u64,
-    /// For each stripe, the size and the time of its last draw.
-    last: Box<[(u64, u64)]>,
+    /// One for each stripe.
+    last: Box<[LastDraw]>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct LastDraw {
+    tokens: u64,
+    time: u64,
 }
 
 /// A number for the calling thread. Threads that start one after another get consecutive ones.
@@ -94,7 +100,7 @@ impl Stripes {
             can_block: AtomicBool::new(can_block(quota)),
             draws: Mutex::new(Draws {
                 burst: smallest_burst(quota),
-                last: vec![(0, 0); count].into(),
+                last: vec![LastDraw::default(); count].into(),
             }),
         }
     }
@@ -103,7 +109,7 @@ impl Stripes {
     pub(crate) fn try_acquire(&self, single: &Single, cost: u64) -> Decision {
         let index = thread_number() & (self.stripes.len() - 1);
         let stripe = &self.stripes[index];
-        match stripe.stock.take(cost, 0).filter(|_| cost > 0) {
+        match stripe.pool.take(cost, 0).filter(|_| cost > 0) {
             Some(left) => Ok(Granted {
                 remaining: left + stripe.remaining.load(Relaxed),
                 reset: Span::from_nanos(stripe.reset.load(Relaxed)),
@@ -118,7 +124,7 @@ impl Stripes {
         let version = self.version.load(Acquire);
         match single.run(Take(cost, Mode::Quiet)) {
             Ok(granted) => {
-                self.draw(single, index, (cost, granted.remaining));
+                self.draw(single, index, cost, granted.remaining);
                 Ok(granted)
             }
             // Every token was in the bucket all along, and there is no block to start.
@@ -134,8 +140,8 @@ impl Stripes {
     }
 
     /// Refills a stripe after a call of `cost` left `balance`, unless another thread is at the lock.
-    fn draw(&self, single: &Single, index: usize, (cost, balance): (u64, u64)) {
-        let is_worth_it = |tokens| cost > 0 && stock::affordable(tokens, balance) > cost;
+    fn draw(&self, single: &Single, index: usize, cost: u64, balance: u64) {
+        let is_worth_it = |tokens| cost > 0 && pool::affordable(tokens, balance) > cost;
         let mut wakeups = Wakeups::default();
         let Some(mut draws) = is_worth_it(u64::MAX)
             .then(|| self.draws.try_lock())
@@ -143,20 +149,23 @@ impl Stripes {
         else {
             return;
         };
-        let (now, (size, then)) = (single.time.now_uncached(), draws.last[index]);
-        let wanted = stock::wanted(
-            size + cost,
-            now.saturating_sub(then),
+        let (now, last) = (single.time.now_uncached(), draws.last[index]);
+        let wanted = pool::wanted(
+            last.tokens + cost,
+            now.saturating_sub(last.time),
             DRAW_LASTS,
             draws.burst,
         );
-        draws.last[index] = (0, now);
+        draws.last[index] = LastDraw {
+            tokens: 0,
+            time: now,
+        };
         if !is_worth_it(wanted) {
             return;
         }
         let stripe = &self.stripes[index];
-        let left_over = stripe.stock.drain();
-        let tokens = stock::affordable(wanted, balance).saturating_sub(left_over);
+        let left_over = stripe.pool.drain();
+        let tokens = pool::affordable(wanted, balance).saturating_sub(left_over);
         // Whoever sees the bucket without these tokens sees this too.
         self.version.fetch_or(1, AcqRel);
         let drawn =
@@ -165,9 +174,9 @@ impl Stripes {
         if let Ok(granted) = drawn {
             stripe.remaining.store(granted.remaining, Relaxed);
             stripe.reset.store(granted.reset.nanos(), Relaxed);
-            (held, draws.last[index].0) = (held + tokens, tokens);
+            (held, draws.last[index].tokens) = (held + tokens, tokens);
         }
-        let _none = stripe.stock.replace(held, u64::MAX);
+        let _none = stripe.pool.replace(held, u64::MAX);
     }
 
     /// Puts every stripe back into the bucket, and then runs `work` before any can be drawn again.
@@ -176,7 +185,7 @@ impl Stripes {
         let mut draws = self.draws.lock();
         // The lock orders it.
         if !self.version.load(Relaxed).is_multiple_of(2) {
-            let tokens = self.stripes.iter().map(|stripe| stripe.stock.drain()).sum();
+            let tokens = self.stripes.iter().map(|stripe| stripe.pool.drain()).sum();
             single.run_deferring(&mut Credit(tokens), Miss::NotTried, &mut wakeups);
             self.version.fetch_add(1, Release);
         }

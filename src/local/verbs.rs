@@ -59,16 +59,12 @@ impl<B: Planned> Verbs<B> {
 
     #[cfg(any(feature = "tokio", feature = "async"))]
     #[inline]
-    pub(crate) fn acquire(
-        self,
-        cost: u64,
-        max_wait: Option<Duration>,
-    ) -> impl Future<Output = Decision> + Send
+    pub(crate) fn acquire<'a>(self, cost: u64, max_wait: Option<Duration>) -> wait::Acquiring<'a, B>
     where
-        B: Send,
+        B: Send + Sync + 'a,
     {
         let request = self.request(cost);
-        wait::acquire(self.bucket, request, max_wait)
+        wait::Acquiring::new(self.bucket, request, max_wait)
     }
 
     #[cfg(feature = "std")]
@@ -111,15 +107,17 @@ impl<B: Planned> Verbs<B> {
         self.checked().map(|bucket| bucket.run(refund))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn charge(self, tokens: u64) -> Result<(), Error> {
-        self.checked()?.run(Charge(tokens))
+        self.checked()?.run(Charge(tokens)).map_err(|error| *error)
     }
 
     pub(crate) fn settle(self, receipt: &Receipt, real_cost: u64) -> Result<(), Error> {
         // The limiter's quota, or a key's own, may have changed since. The present one counts.
         let plan = receipt.standing.has_plan.then(|| receipt.standing.quota());
-        (self.checked()?).run_under(plan.as_ref(), Settle { receipt, real_cost })
+        (self.checked()?)
+            .run_under(plan.as_ref(), Settle { receipt, real_cost })
+            .map_err(|error| *error)
     }
 
     pub(crate) fn set_remaining(self, limit_index: usize, tokens: u64) -> Result<(), Error> {

@@ -29,12 +29,12 @@ pub(crate) struct Unpacked<'a> {
 }
 
 impl Limits for Unpacked<'_> {
-    #[inline(always)]
+    #[inline]
     fn rule(&self) -> &Rule {
         self.rule
     }
 
-    #[inline(always)]
+    #[inline]
     fn now(&self) -> Now {
         self.now
     }
@@ -89,14 +89,14 @@ impl Bucket {
                 .all(|((meter, words), state)| meter.pack(state, now, words))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn limits<'a>(&'a mut self, rule: &'a Rule, now: Now) -> Unpacked<'a> {
         let states = &mut self.states;
         Unpacked { rule, states, now }
     }
 
     /// The nanoseconds left of its block.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn blocked_for(&self, now: Now) -> u64 {
         self.blocked_until.saturating_sub(now.mono)
     }
@@ -111,8 +111,8 @@ impl Bucket {
 
     /// Takes `tokens`, into debt if need be, and says how it stands then. Its limits count them from
     /// `date`.
-    #[inline(always)]
-    pub(crate) fn debit(&mut self, rule: &Rule, (now, date): (Now, Now), tokens: u64) -> Granted {
+    #[inline]
+    pub(crate) fn debit(&mut self, rule: &Rule, now: Now, date: Now, tokens: u64) -> Granted {
         let mut granted = self.limits(rule, date).debit(tokens);
         if self.blocked_for(now) > 0 {
             granted.remaining = 0;
@@ -139,7 +139,7 @@ impl Bucket {
     }
 
     /// As [`Limits::check`], and a block denies too.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check(
         &mut self,
         rule: &Rule,

@@ -75,7 +75,7 @@ impl Span {
     }
 
     /// Whether it is under 4 µs, which is more than a CPU can read its counter early.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_brief(self) -> bool {
         self.numerator() >> 12 < u128::from(self.denominator)
     }
@@ -162,7 +162,7 @@ pub struct Denied {
 
 impl Denied {
     /// A denial by a quota's first limit. `None` is a cost that never fits.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(wait: Option<Span>, remaining: u64) -> Self {
         Self {
             wait: wait.unwrap_or(Span::ZERO),
@@ -184,7 +184,7 @@ impl Denied {
     }
 
     /// Whether no wait would help.
-    #[inline(always)]
+    #[inline]
     fn is_permanent(&self) -> bool {
         matches!(self.reason, Reason::NeverFits | Reason::InvalidQuota)
     }
@@ -225,7 +225,7 @@ impl Denied {
     }
 
     /// Whether the same call would pass after a wait in line.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_early(&self) -> bool {
         matches!(self.reason, Reason::Exhausted | Reason::Blocked)
     }

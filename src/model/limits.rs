@@ -1,10 +1,12 @@
 //! Operations on all the limits of a bucket together. "All limits or none" is written here, once.
 
+use alloc::boxed::Box;
 use alloc::format;
 
 use super::algorithm::{Balance, Grant};
 use super::decision::{Decision, Denied, Granted};
 use super::error::Error;
+use super::hint::less_likely;
 use super::meter::Meter;
 use super::quota::Limit;
 use super::rule::{Rule, Scope};
@@ -100,21 +102,27 @@ pub(crate) trait Limits {
 
     /// Refuses a charge that would take some limit's debt past its bound.
     #[inline(always)]
-    fn check_debt(&mut self, tokens: u64) -> Result<(), Error> {
+    fn check_debt(&mut self, tokens: u64) -> Result<(), Box<Error>> {
         if tokens <= self.available() {
             return Ok(());
         }
-        let mut tightest = (tokens, None);
-        self.each(false, |_, meter, balance| {
-            let room = (meter.limit.max_debt()).saturating_add_signed(balance.tokens());
-            if room < tightest.0 {
-                tightest = (room, Some(meter.limit));
-            }
-        });
-        match tightest {
-            (room, Some(limit)) => Err(Error::debt_limit(limit, limit.max_debt(), tokens, room)),
-            (_, None) => Ok(()),
-        }
+        less_likely();
+        let (mut least, mut tightest) = (tokens, None);
+        self.each(
+            false,
+            #[inline(always)]
+            |index, meter, balance| {
+                let room = (meter.limit.max_debt()).saturating_add_signed(balance.tokens());
+                if room < least {
+                    (least, tightest) = (room, Some(index));
+                }
+            },
+        );
+        let Some(index) = tightest else {
+            return Ok(());
+        };
+        let limit = self.rule().meters()[index].limit;
+        Err(Error::debt_limit(limit, limit.max_debt(), tokens, least).into())
     }
 
     /// Gives `tokens` to every limit, never above its burst.

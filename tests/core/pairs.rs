@@ -287,9 +287,10 @@ fn run(seed: u64) {
     assert!(world.grants > 50);
 }
 
+/// `PENSTOCK_SEEDS` makes it run for longer.
 #[test]
 fn the_bill_matches_the_ledger_and_every_wait_ends() {
-    let seeds = std::env::var("SEEDS").map_or(40, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("PENSTOCK_SEEDS").map_or(40, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
         let outcome = std::panic::catch_unwind(|| run(seed));
         assert!(outcome.is_ok(), "seed {seed}");

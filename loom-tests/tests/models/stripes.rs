@@ -21,7 +21,7 @@ fn take_twice(limiter: &Limiter) -> u64 {
     take(limiter) + take(limiter)
 }
 
-/// Guard: a token leaves a stripe once, by `Stock::take` or by `Stock::drain`.
+/// Guard: a token leaves a stripe once, by `TokenPool::take` or by `TokenPool::drain`.
 #[test]
 fn a_token_is_granted_from_a_stripe_or_gathered_but_never_both() {
     check_within(3, || {

@@ -4,6 +4,7 @@
 //! bucket. Otherwise it is a lower bound, and is refined by serving the line on a copy. The queue
 //! keeps that copy, and it grows with the line, until a cancellation or an adjustment spoils it.
 
+use super::queue::InLine;
 use crate::model::bucket::{Bucket, States, Unpacked};
 use crate::model::decision::{Denied, Span};
 use crate::model::limits::Limits;
@@ -16,10 +17,19 @@ pub(super) const WAITERS_A_CALL: usize = 64;
 /// Copying this many log entries takes about as long as replaying one waiter.
 const ENTRIES_A_WAITER: usize = 64;
 
+/// A call that was denied behind a line, with a wait that may be too short.
+#[derive(Clone, Copy)]
+pub(super) struct Refusal<'a> {
+    pub(super) rule: &'a Rule,
+    pub(super) now: Now,
+    pub(super) cost: u64,
+    pub(super) denied: Denied,
+}
+
 /// A bucket as it will be once some waiters have been served.
 #[derive(Debug)]
 pub(super) struct Forecast {
-    /// The last of those waiters.
+    /// The number of the last of those waiters.
     pub(super) through: u64,
     states: States,
     time: u64,
@@ -30,10 +40,14 @@ pub(super) struct Forecast {
 impl Forecast {
     /// The start of a forecast over `waiters`, if one is of use and within `budget`.
     pub(super) fn new(
-        (bucket, rule, now): (&Bucket, &Rule, Now),
-        (waiters, budget): (usize, usize),
-        denied: Denied,
+        bucket: &Bucket,
+        refusal: Refusal<'_>,
+        waiters: usize,
+        budget: usize,
     ) -> Option<Self> {
+        let Refusal {
+            rule, now, denied, ..
+        } = refusal;
         let entries: usize = bucket.states.iter().map(State::size).sum();
         let is_exact = waiters == 0
             || rule.only().is_some_and(Meter::is_smooth) && bucket.blocked_for(now) == 0;
@@ -59,16 +73,21 @@ impl Forecast {
         }
     }
 
-    /// Serves `waiters`, and then refines the denial of `cost` behind them.
+    /// Serves `waiters`, and then refines the denial of a call behind them.
     pub(super) fn refine(
         &mut self,
-        (rule, now): (&Rule, Now),
-        waiters: impl Iterator<Item = (u64, u64)>,
-        (cost, denied): (u64, Denied),
+        waiters: impl Iterator<Item = InLine>,
+        refusal: Refusal<'_>,
     ) -> Denied {
+        let Refusal {
+            rule,
+            now,
+            cost,
+            denied,
+        } = refusal;
         let max_cost = rule.max_cost();
-        for (id, cost) in waiters {
-            self.through = id;
+        for InLine { number, cost } in waiters {
+            self.through = number;
             // One that no longer fits is about to leave.
             if cost <= max_cost {
                 (self.time, self.limit) = self.due(rule, now, cost);

@@ -102,7 +102,7 @@ impl Account {
     }
 
     /// Writes a slot's further words and gives its first, if they can hold all of the account.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pack(&self, rule: &Rule, now: Now, rest: &[AtomicU64]) -> Option<Word<Self>> {
         store(rule, rest, |words| {
             self.queue.is_none() && self.bucket.pack(rule, now, words)
@@ -137,13 +137,13 @@ impl Account {
     }
 
     /// The moment `mono`, or the latest one seen.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn advance(&mut self, time: &Timeline, mono: u64, with_wall: bool) -> Now {
         self.seen = self.seen.max(mono);
         time.moment(self.seen, with_wall)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn open<'a>(
         &'a mut self,
         rule: &'a Rule,
@@ -190,7 +190,7 @@ impl Account {
 }
 
 /// Writes a slot's further words and gives its first, if it has room for what `write` makes.
-#[inline(always)]
+#[inline]
 fn store(
     rule: &Rule,
     rest: &[AtomicU64],
@@ -222,7 +222,7 @@ impl OpenAccount<'_> {
     }
 
     /// Whether `request` fits now, once `ahead` tokens have gone to others.
-    #[inline(always)]
+    #[inline]
     pub(super) fn fits(&mut self, ahead: u64, request: Request) -> Result<(), Denied> {
         request.check_reserve(&mut self.bucket.limits(self.rule, self.now))?;
         self.bucket
@@ -230,7 +230,7 @@ impl OpenAccount<'_> {
     }
 
     /// Whether `request` fits now without delaying a waiter ahead of it. Takes nothing for the caller.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check(&mut self, request: Request, mode: Mode) -> Result<(), Denied> {
         if self.queue.is_some() {
             self.pay_for_adapters(None);
@@ -254,7 +254,7 @@ impl OpenAccount<'_> {
         self.behind_queue(denied, request)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self, request: Request, mode: Mode) -> Decision {
         self.check(request, mode)?;
         match self.queue.is_some() {
@@ -263,7 +263,7 @@ impl OpenAccount<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn debit(&mut self, cost: u64) -> Granted {
         if let Some(queue) = self.queue {
             queue.forecast = None;
@@ -273,10 +273,10 @@ impl OpenAccount<'_> {
         granted
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn debit_at(&mut self, date: Now, cost: u64) -> Granted {
         self.changed |= cost > 0;
-        self.bucket.debit(self.rule, (self.now, date), cost)
+        self.bucket.debit(self.rule, self.now, date, cost)
     }
 
     pub(crate) fn take_up_to(&mut self, request: Request) -> u64 {
@@ -285,7 +285,7 @@ impl OpenAccount<'_> {
         taken
     }
 
-    pub(crate) fn charge(&mut self, tokens: u64) -> Result<(), Error> {
+    pub(crate) fn charge(&mut self, tokens: u64) -> Result<(), Box<Error>> {
         self.bucket.limits(self.rule, self.now).check_debt(tokens)?;
         self.debit(tokens);
         Ok(())

@@ -54,6 +54,12 @@ pub(super) struct Queue {
     pub(super) calls_since_forecast: usize,
 }
 
+/// A waiter, as a forecast sees it.
+pub(super) struct InLine {
+    pub(super) number: u64,
+    pub(super) cost: u64,
+}
+
 #[derive(Debug, Default)]
 struct Waiter {
     /// The sum of its claims on this bucket.
@@ -112,11 +118,14 @@ impl Queue {
         class.is_none() && self.plain_tokens > 0 && self.holders.is_empty()
     }
 
-    /// The number and cost of each plain waiter who came after the one with this number.
-    pub(super) fn plain_after(&self, number: u64) -> impl Iterator<Item = (u64, u64)> {
+    /// Each plain waiter who came after the one with this number.
+    pub(super) fn plain_after(&self, number: u64) -> impl Iterator<Item = InLine> {
         let (class, number) = (None, number + 1);
         let later = (self.waiters).range(Position { class, number }..Position::FIRST_BACKGROUND);
-        later.map(|(position, waiter)| (position.number, waiter.request().cost))
+        later.map(|(position, waiter)| InLine {
+            number: position.number,
+            cost: waiter.request().cost,
+        })
     }
 
     fn get_mut(&mut self, position: Position) -> Option<&mut Waiter> {

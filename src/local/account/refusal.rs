@@ -1,7 +1,8 @@
 //! The denials that a caller behind a queue gets, with the wait that each one reports.
 
-use super::forecast::{Forecast, WAITERS_A_CALL};
+use super::forecast::{Forecast, Refusal, WAITERS_A_CALL};
 use super::open::OpenAccount;
+use super::queue::InLine;
 use crate::model::decision::{Denied, Reason, Span};
 use crate::model::request::Request;
 
@@ -17,7 +18,7 @@ impl OpenAccount<'_> {
         };
         let excess = queue.tokens(None) - (size - cost);
         let (mut served, mut ahead, mut last) = (0, 0, 0);
-        for (_, cost) in queue.plain_after(0) {
+        for InLine { cost, .. } in queue.plain_after(0) {
             if ahead + last >= excess {
                 break;
             }
@@ -25,15 +26,17 @@ impl OpenAccount<'_> {
         }
         let room = self.bucket.check(rule, now, ahead, last);
         let wait = room.err().map_or(Span::ZERO, |denied| {
-            let forecast = Forecast::new(
-                (self.bucket, rule, now),
-                (served - 1, WAITERS_A_CALL),
+            let refusal = Refusal {
+                rule,
+                now,
+                cost: last,
                 denied,
-            );
+            };
+            let forecast = Forecast::new(self.bucket, refusal, served - 1, WAITERS_A_CALL);
             let ahead = queue.plain_after(0).take(served - 1);
-            let refine =
-                |mut forecast: Forecast| forecast.refine((rule, now), ahead, (last, denied));
-            forecast.map_or(denied, refine).wait
+            forecast
+                .map_or(denied, |mut forecast| forecast.refine(ahead, refusal))
+                .wait
         });
         Denied {
             wait,
@@ -52,18 +55,20 @@ impl OpenAccount<'_> {
         queue.calls_since_forecast += 1;
         let budget = queue.calls_since_forecast.saturating_mul(WAITERS_A_CALL);
         let (kept, waiters) = (queue.forecast.take(), queue.len());
-        let new = || Forecast::new((self.bucket, rule, now), (waiters, budget), denied);
+        let refusal = Refusal {
+            rule,
+            now,
+            cost,
+            denied,
+        };
+        let new = || Forecast::new(self.bucket, refusal, waiters, budget);
         let Some(mut forecast) = kept.or_else(new) else {
             return denied;
         };
         if forecast.through == 0 {
             queue.calls_since_forecast = 0;
         }
-        let denied = forecast.refine(
-            (rule, now),
-            queue.plain_after(forecast.through),
-            (cost, denied),
-        );
+        let denied = forecast.refine(queue.plain_after(forecast.through), refusal);
         queue.forecast = Some(forecast);
         denied
     }

@@ -311,6 +311,7 @@ impl<K: Key> KeyedLimiter<K> {
     }
 
     /// Takes tokens after the fact, into debt if need be. See [`Limiter::charge`](crate::Limiter::charge).
+    #[inline(always)]
     pub fn charge<Q: Lookup<K> + ?Sized>(&self, key: &Q, tokens: u64) -> Result<(), Error> {
         self.view().charge(key, tokens)
     }

@@ -1,6 +1,6 @@
 //! The limiter with a bucket for each key.
 //!
-//! `limiter` is its public face. `route` takes an operation to a key's slot, or makes one for a new
+//! `limiter` and `view` have its public methods. `route` takes an operation to a key's slot, or makes one for a new
 //! key. `contents`, `floor` and `plans` tell the table what its slots hold.
 
 mod batch;

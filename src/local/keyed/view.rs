@@ -165,7 +165,7 @@ impl<'a, K: Key> KeyedView<'a, K> {
     }
 
     /// See [`KeyedLimiter::charge`].
-    #[inline]
+    #[inline(always)]
     pub fn charge<Q: Lookup<K> + ?Sized>(self, key: &Q, tokens: u64) -> Result<(), Error> {
         self.verbs(key).charge(tokens)
     }

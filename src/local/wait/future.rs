@@ -9,30 +9,63 @@ use super::joint::JointWait;
 use super::waiting::{Progress, Wait, Waiting, at_once};
 use crate::local::access::Planned;
 use crate::local::claim::Claim;
-use crate::model::decision::{Decision, Denied, Granted};
+use crate::model::decision::{Decision, Denied, Granted, in_registers};
 use crate::model::request::Request;
 
-#[inline(always)]
-pub(crate) async fn acquire(
-    bucket: impl Planned + Send,
+/// The future of `acquire`. It is written by hand so that its first poll can be inlined: with the
+/// tokens there, it then costs little more than `try_acquire`.
+pub(crate) struct Acquiring<'a, B> {
+    /// Until the first poll.
+    bucket: Option<B>,
     request: Request,
     max_wait: Option<Duration>,
-) -> Decision {
-    let mut bucket = Some(bucket);
-    let mut wait = None;
-    poll_fn(move |context| {
-        within_budget(context, |context| {
-            if let Some(decision) = bucket.as_ref().and_then(|bucket| at_once(bucket, request)) {
-                return Poll::Ready(decision);
-            }
-            if let Some(bucket) = bucket.take() {
-                wait = Some(Acquire::new(Waiting::new(bucket, request, max_wait)));
-            }
-            wait.as_mut()
-                .map_or(Poll::Pending, |wait| wait.poll(context))
-        })
-    })
-    .await
+    wait: Option<BoxedWait<'a>>,
+}
+
+/// Behind a `dyn`, so that dropping a future which never waited is one test.
+type BoxedWait<'a> = Pin<Box<dyn Future<Output = Decision> + Send + Sync + 'a>>;
+
+impl<B> Unpin for Acquiring<'_, B> {}
+
+impl<'a, B: Planned + Send + Sync + 'a> Acquiring<'a, B> {
+    #[inline]
+    pub(crate) fn new(bucket: B, request: Request, max_wait: Option<Duration>) -> Self {
+        Self {
+            bucket: Some(bucket),
+            request,
+            max_wait,
+            wait: None,
+        }
+    }
+
+    #[cold]
+    fn start(bucket: B, request: Request, max_wait: Option<Duration>) -> BoxedWait<'a> {
+        let mut acquire = Acquire::new(Waiting::new(bucket, request, max_wait));
+        Box::pin(poll_fn(move |context| acquire.poll(context)))
+    }
+}
+
+impl<'a, B: Planned + Send + Sync + 'a> Future for Acquiring<'a, B> {
+    type Output = Decision;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Decision> {
+        let this = self.get_mut();
+        within_budget(
+            context,
+            #[inline(always)]
+            |context| {
+                if let Some(bucket) = this.bucket.take() {
+                    if let Some(decision) = at_once(&bucket, this.request) {
+                        return Poll::Ready(decision);
+                    }
+                    this.wait = Some(Self::start(bucket, this.request, this.max_wait));
+                }
+                let wait = this.wait.as_mut().expect("it is not polled after its end");
+                wait.as_mut().poll(context).map(in_registers)
+            },
+        )
+    }
 }
 
 /// Waits until every claim can be granted, and takes them all at one instant.

@@ -12,7 +12,7 @@ pub(crate) use blocking::acquire_blocking;
 #[cfg(any(feature = "tokio", feature = "async"))]
 pub use future::acquire_all;
 #[cfg(any(feature = "tokio", feature = "async"))]
-pub(crate) use future::{Acquire, acquire, within_budget};
+pub(crate) use future::{Acquire, Acquiring, within_budget};
 #[cfg(penstock_loom)]
 pub(crate) use joint::JointWait;
 #[cfg(any(feature = "tokio", feature = "async", penstock_loom))]

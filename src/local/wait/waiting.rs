@@ -8,7 +8,7 @@ use crate::local::access::{Line, Planned};
 use crate::local::account::{Joining, Mode, OpenAccount, Ticket, Turn};
 use crate::local::operations::Take;
 use crate::local::verbs::attempt;
-use crate::model::decision::Decision;
+use crate::model::decision::{Decision, in_registers};
 use crate::model::request::Request;
 use crate::model::standing::Standing;
 use crate::model::time::nanos;
@@ -18,12 +18,12 @@ use crate::model::time::nanos;
 pub(crate) fn at_once(bucket: &impl Planned, request: Request) -> Option<Decision> {
     let decision = match request.reserve {
         None => bucket.run(Take(request.cost, Mode::InTurn)),
-        Some(_) => attempt(bucket, request, Mode::InTurn),
+        Some(_) => in_registers(attempt(bucket, request, Mode::InTurn)),
     };
-    Some(decision).filter(is_final)
+    is_final(&decision).then_some(decision)
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn is_final(decision: &Decision) -> bool {
     !decision.as_ref().is_err_and(|denied| denied.is_early())
 }

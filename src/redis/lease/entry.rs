@@ -1,7 +1,7 @@
-//! One key's lease: the stock that grants take from without a lock, and the policy behind one.
+//! One key's lease: the pool that grants take from without a lock, and the policy behind one.
 
 use super::policy::Policy;
-use crate::local::stock::Stock;
+use crate::local::pool::TokenPool;
 use crate::model::decision::{Granted, Span};
 use crate::redis::client::Client;
 use crate::redis::plan::Plan;
@@ -14,9 +14,9 @@ pub(super) struct Lease {
     pub(super) key: Box<[u8]>,
     pub(super) plan: Arc<Plan>,
     pub(super) burst: u64,
-    pub(super) stock: Stock,
+    pub(super) pool: TokenPool,
     /// Copies of [`Policy::outlook`], so that a grant takes no lock. They may be a step behind.
-    beside_stock: AtomicU64,
+    beside_pool: AtomicU64,
     to_fill: AtomicU64,
     pub(super) policy: Mutex<Policy>,
 }
@@ -28,17 +28,17 @@ impl Lease {
             key: key.into(),
             plan,
             burst,
-            stock: Stock::default(),
-            beside_stock: AtomicU64::new(0),
+            pool: TokenPool::default(),
+            beside_pool: AtomicU64::new(0),
             to_fill: AtomicU64::new(0),
             policy: Mutex::new(policy),
         }
     }
 
-    /// What a grant reports that `left` so many tokens in the stock.
+    /// What a grant reports that `left` so many tokens in the pool.
     #[inline]
     pub(super) fn granted(&self, cost: u64, left: u64) -> Granted {
-        let remaining = self.beside_stock.load(Relaxed).saturating_add(left);
+        let remaining = self.beside_pool.load(Relaxed).saturating_add(left);
         Granted {
             remaining: remaining.min(self.burst.saturating_sub(cost)),
             reset: Span::from_nanos(self.to_fill.load(Relaxed)),
@@ -49,12 +49,12 @@ impl Lease {
     pub(super) fn step<T>(
         &self,
         client: &Client,
-        step: impl FnOnce(&mut Policy, &Stock) -> T,
+        step: impl FnOnce(&mut Policy, &TokenPool) -> T,
     ) -> (T, Vec<Request>) {
         let mut policy = self.policy.lock();
-        let result = step(&mut policy, &self.stock);
+        let result = step(&mut policy, &self.pool);
         let outlook = policy.outlook();
-        self.beside_stock.store(outlook.remaining, Relaxed);
+        self.beside_pool.store(outlook.remaining, Relaxed);
         self.to_fill.store(outlook.reset.nanos(), Relaxed);
         let unused = policy.unused.drain(..).filter(|drawn| drawn.tokens > 0);
         let returns = unused.map(|drawn| {

@@ -1,14 +1,14 @@
 //! What one key's lease does at each step. It does no I/O and reads no clock.
 //!
-//! A lease has at most two draws: the one in its [`Stock`], which calls take from, and a spare. When
-//! the stock runs out the spare replaces it, and the next draw starts. A call that finds neither
+//! A lease has at most two draws: the one in its [`TokenPool`], which calls take from, and a spare. When
+//! the pool runs out the spare replaces it, and the next draw starts. A call that finds neither
 //! goes to Redis by itself. The exception is a bucket that has run *low*: it holds only what it
 //! gained in the last moments, so demand is above the quota. Calls are then denied here, and draws
 //! at short intervals collect this server's share.
 //!
 //! Times are nanoseconds on the limiter's clock.
 
-use crate::local::stock::{self, Stock};
+use crate::local::pool::{self, TokenPool};
 use crate::model::decision::{Denied, Granted, Span};
 use crate::model::quota::{Kind, Limit};
 use crate::model::standing::Standing;
@@ -35,7 +35,7 @@ const IDLE: u64 = 2_000 * MILLISECOND;
 /// and a bucket whose draws would be tiny, such as a leaky one, gains nothing.
 pub(super) fn leasable_burst(plan: &Plan) -> Option<u64> {
     let burst = plan.quota.limits().iter().map(Limit::burst).min()?;
-    (!plan.has_log() && stock::largest_draw(burst) > LEAST_DRAW_CALLS).then_some(burst)
+    (!plan.has_log() && pool::largest_draw(burst) > LEAST_DRAW_CALLS).then_some(burst)
 }
 
 /// Tokens from one draw.
@@ -75,7 +75,7 @@ pub(super) struct Policy {
     burst: u64,
     /// Whether calls may be denied here. Under a quota that blocks, only Redis can deny.
     may_deny: bool,
-    /// The draw in the stock, with the tokens that were there at the last look.
+    /// The draw in the pool, with the tokens that were there at the last look.
     current: Option<Drawn>,
     spare: Option<Drawn>,
     /// Tokens to give back, which the caller collects after each step.
@@ -108,17 +108,17 @@ impl Policy {
         }
     }
 
-    /// Takes `cost` from the stock and the spare, and says whether they had it.
-    pub(super) fn take(&mut self, stock: &Stock, cost: u64, now: u64) -> bool {
-        if stock.take(cost, now).is_some() {
+    /// Takes `cost` from the pool and the spare, and says whether they had it.
+    pub(super) fn take(&mut self, pool: &TokenPool, cost: u64, now: u64) -> bool {
+        if pool.take(cost, now).is_some() {
             return true;
         }
         (self.demand.tokens, self.cost) = (self.demand.tokens.saturating_add(cost), cost);
-        self.expire(stock, now);
+        self.expire(pool, now);
         let Some(mut spare) = self.spare.take() else {
             return false;
         };
-        let old = self.unload(stock);
+        let old = self.unload(pool);
         let from_old = old.as_ref().map_or(0, |old| old.tokens.min(cost));
         let Some(left) = spare.tokens.checked_sub(cost - from_old) else {
             self.unused.extend(old.into_iter().chain([spare]));
@@ -129,20 +129,20 @@ impl Policy {
             ..old
         }));
         spare.tokens = left;
-        // The stock is empty, and only the holder of this policy fills it.
-        let _ = stock.replace(left, spare.expires);
+        // The pool is empty, and only the holder of this policy fills it.
+        let _ = pool.replace(left, spare.expires);
         self.current = Some(spare);
         true
     }
 
     /// The denial for a call that [`take`](Self::take) could not serve, if the bucket is low.
     /// Otherwise that call goes to Redis, and the few tokens here go back ahead of it.
-    pub(super) fn deny(&mut self, stock: &Stock, cost: u64, now: u64) -> Option<Denied> {
+    pub(super) fn deny(&mut self, pool: &TokenPool, cost: u64, now: u64) -> Option<Denied> {
         let low = self
             .low
             .filter(|low| now < low.until && cost <= self.delivered.max(1));
         let Some(Low { limit, until }) = low else {
-            let left = self.unload(stock);
+            let left = self.unload(pool);
             self.unused.extend(left);
             return None;
         };
@@ -152,13 +152,13 @@ impl Policy {
     }
 
     /// The tokens to ask Redis for, if a draw is due. It must be answered within `timeout`.
-    pub(super) fn start_draw(&mut self, stock: &Stock, now: u64, timeout: u64) -> Option<u64> {
+    pub(super) fn start_draw(&mut self, pool: &TokenPool, now: u64, timeout: u64) -> Option<u64> {
         if self.spare.is_some() || now < self.next_draw || self.ended {
             return None;
         }
-        self.count_demand(stock.held());
+        self.count_demand(pool.held());
         let (mut demand, mut elapsed) = (self.demand.tokens, now.saturating_sub(self.demand.since));
-        let wanted = stock::wanted(demand, elapsed, SPAN, self.burst);
+        let wanted = pool::wanted(demand, elapsed, SPAN, self.burst);
         while elapsed > SPAN {
             (demand, elapsed) = (demand.div_ceil(2), elapsed / 2);
         }
@@ -177,7 +177,7 @@ impl Policy {
     }
 
     /// Takes in the answer to a draw, or `None` if it failed.
-    pub(super) fn finish_draw(&mut self, stock: &Stock, delivery: Option<Delivery>, now: u64) {
+    pub(super) fn finish_draw(&mut self, pool: &TokenPool, delivery: Option<Delivery>, now: u64) {
         (self.low, self.next_draw) = (None, now + RETRY_PAUSE);
         let Some(Delivery {
             sent,
@@ -202,7 +202,7 @@ impl Policy {
             self.next_draw = now;
         }
         if self.ended || self.seen.blocked_for().is_some() {
-            return self.give_up(stock);
+            return self.give_up(pool);
         }
         if let Some(limit) = self.low_limit() {
             let until = now + 2 * self.pause + 4 * self.round_trip + 10 * MILLISECOND;
@@ -244,26 +244,26 @@ impl Policy {
     }
 
     /// Gives back what has expired, and says whether the lease is still in use.
-    pub(super) fn sweep(&mut self, stock: &Stock, now: u64) -> bool {
-        self.expire(stock, now);
+    pub(super) fn sweep(&mut self, pool: &TokenPool, now: u64) -> bool {
+        self.expire(pool, now);
         now < self.last_draw + IDLE
     }
 
     /// Gives everything back, also what a draw under way will bring.
-    pub(super) fn end(&mut self, stock: &Stock) {
+    pub(super) fn end(&mut self, pool: &TokenPool) {
         (self.ended, self.low) = (true, None);
-        self.give_up(stock);
+        self.give_up(pool);
     }
 
     /// The tokens here that can still be granted.
-    pub(super) fn held(&self, stock: &Stock, now: u64) -> u64 {
+    pub(super) fn held(&self, pool: &TokenPool, now: u64) -> u64 {
         let live = |drawn: &&Drawn| now < drawn.expires;
-        let in_stock = self
+        let in_pool = self
             .current
             .as_ref()
             .filter(live)
-            .map_or(0, |_| stock.held());
-        in_stock
+            .map_or(0, |_| pool.held());
+        in_pool
             + self
                 .spare
                 .as_ref()
@@ -271,7 +271,7 @@ impl Policy {
                 .map_or(0, |spare| spare.tokens)
     }
 
-    /// The tokens beside the stock, here and in Redis, and the time to fill: as of the last draw.
+    /// The tokens beside the pool, here and in Redis, and the time to fill: as of the last draw.
     pub(super) fn outlook(&self) -> Granted {
         let spare = self.spare.as_ref().map_or(0, |spare| spare.tokens);
         let to_fill = self.seen.iter().map(|limit| limit.full.nanos()).max();
@@ -284,13 +284,13 @@ impl Policy {
     /// How the bucket stood at the last draw, with what is held here, after a call of `cost`.
     pub(super) fn standing(
         &self,
-        stock: &Stock,
+        pool: &TokenPool,
         cost: u64,
         denied: Option<Denied>,
         now: u64,
     ) -> Standing {
         let mut standing = aged(&self.seen, now.saturating_sub(self.received));
-        let held = self.held(stock, now);
+        let held = self.held(pool, now);
         for (index, level) in standing.limits.iter_mut().enumerate() {
             let most = level.limit.burst().saturating_sub(cost);
             level.remaining = (level.remaining + held).min(most);
@@ -305,33 +305,33 @@ impl Policy {
         standing
     }
 
-    fn give_up(&mut self, stock: &Stock) {
-        let current = self.unload(stock);
+    fn give_up(&mut self, pool: &TokenPool) {
+        let current = self.unload(pool);
         self.unused
             .extend(current.into_iter().chain(self.spare.take()));
     }
 
-    fn expire(&mut self, stock: &Stock, now: u64) {
+    fn expire(&mut self, pool: &TokenPool, now: u64) {
         if self
             .current
             .as_ref()
             .is_some_and(|current| now >= current.expires)
         {
-            let current = self.unload(stock);
+            let current = self.unload(pool);
             self.unused.extend(current);
         }
         self.unused
             .extend(self.spare.take_if(|spare| now >= spare.expires));
     }
 
-    /// Empties the stock, and gives its draw with the tokens that were left.
-    fn unload(&mut self, stock: &Stock) -> Option<Drawn> {
+    /// Empties the pool, and gives its draw with the tokens that were left.
+    fn unload(&mut self, pool: &TokenPool) -> Option<Drawn> {
         self.current.as_ref()?;
-        self.count_demand(stock.drain());
+        self.count_demand(pool.drain());
         self.current.take()
     }
 
-    /// Counts what calls have taken from the stock, which has `left` now.
+    /// Counts what calls have taken from the pool, which has `left` now.
     fn count_demand(&mut self, left: u64) {
         if let Some(current) = &mut self.current {
             self.demand.tokens = self.demand.tokens.saturating_add(current.tokens - left);

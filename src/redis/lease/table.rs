@@ -12,7 +12,7 @@ use super::demand::Demand;
 use super::entry::Lease;
 use super::policy::{Delivery, MILLISECOND, Policy, leasable_burst};
 use crate::clock::{Clock, Timeline};
-use crate::local::stock::{BALANCE_SHARE, Stock};
+use crate::local::pool::{BALANCE_SHARE, TokenPool};
 use crate::model::decision::{Denied, Granted};
 use crate::model::error::Error;
 use crate::model::standing::Standing;
@@ -88,7 +88,7 @@ impl Leases {
             .cloned()
     }
 
-    /// Grants from the key's stock, if that has the tokens and the query needs no levels.
+    /// Grants from the key's pool, if that has the tokens and the query needs no levels.
     #[inline]
     pub(crate) fn take(&self, query: &Query<'_>) -> Option<Granted> {
         let (Query { key, cost, .. }, now) = (*query, self.time.now());
@@ -97,7 +97,7 @@ impl Leases {
             let is_ours =
                 lease.table == self.number && query.goes_by(&lease.plan) && *lease.key == *key;
             let left = (is_ours && !query.levels && query.may_use_lease())
-                .then(|| lease.stock.take(cost, now))??;
+                .then(|| lease.pool.take(cost, now))??;
             Some(lease.granted(cost, left))
         };
         let taken = RECENT.try_with(|recent| {
@@ -124,21 +124,21 @@ impl Leases {
             .may_use_lease()
             .then(|| self.lease_for(query, now))??;
         let timeout = self.client.batcher.exchange.timeout.as_nanos() as u64;
-        let (decided, wanted) = self.step(&lease, |policy, stock| {
-            let is_granted = policy.take(stock, cost, now);
+        let (decided, wanted) = self.step(&lease, |policy, pool| {
+            let is_granted = policy.take(pool, cost, now);
             let wanted = may_draw
-                .then(|| policy.start_draw(stock, now, timeout))
+                .then(|| policy.start_draw(pool, now, timeout))
                 .flatten();
             let denied = if is_granted {
                 None
             } else {
-                policy.deny(stock, cost, now)
+                policy.deny(pool, cost, now)
             };
             // A caller that will wait joins the line on Redis.
             let denied = denied.filter(|_| query.max_wait.is_none());
             let is_decided = is_granted || denied.is_some();
             if is_decided && query.levels {
-                *standing = policy.standing(stock, cost, denied, now);
+                *standing = policy.standing(pool, cost, denied, now);
             }
             (is_decided.then_some(denied), wanted)
         });
@@ -148,7 +148,7 @@ impl Leases {
             self.keep_sweeping(&runtime, now);
             runtime.spawn(self.clone().draw(lease.clone(), wanted));
         }
-        Some(decided?.map_or_else(|| Ok(lease.granted(cost, lease.stock.held())), Err))
+        Some(decided?.map_or_else(|| Ok(lease.granted(cost, lease.pool.held())), Err))
     }
 
     /// The key's lease under the query's quota. A key gets one once it is busy.
@@ -196,13 +196,13 @@ impl Leases {
             standing: reply.answer.take_standing(),
         });
         let now = self.time.now();
-        self.step(&lease, |policy, stock| {
-            policy.finish_draw(stock, delivery, now)
+        self.step(&lease, |policy, pool| {
+            policy.finish_draw(pool, delivery, now)
         });
     }
 
     /// Runs a step of a lease's policy, and has what it no longer needs sent back.
-    fn step<T>(&self, lease: &Lease, step: impl FnOnce(&mut Policy, &Stock) -> T) -> T {
+    fn step<T>(&self, lease: &Lease, step: impl FnOnce(&mut Policy, &TokenPool) -> T) -> T {
         let (result, returns) = lease.step(&self.client, step);
         for request in returns {
             self.client.batcher.deliver(request);
@@ -213,7 +213,7 @@ impl Leases {
 
     /// The tokens that are held here for a key.
     pub(crate) fn held(&self, key: &[u8]) -> u64 {
-        let held = |lease: Arc<Lease>| lease.policy.lock().held(&lease.stock, self.time.now());
+        let held = |lease: Arc<Lease>| lease.policy.lock().held(&lease.pool, self.time.now());
         self.find(key).map_or(0, held)
     }
 
@@ -267,7 +267,7 @@ impl Leases {
         for shard in &self.shards {
             let leases: Vec<_> = shard.read().values().cloned().collect();
             for lease in leases {
-                if !self.step(&lease, |policy, stock| policy.sweep(stock, now)) {
+                if !self.step(&lease, |policy, pool| policy.sweep(pool, now)) {
                     self.end(&lease.key);
                 }
             }

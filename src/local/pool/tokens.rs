@@ -1,19 +1,19 @@
 //! Drawn tokens, which any thread can take until they expire.
 //!
-//! Each token leaves once, by a compare-and-swap in [`Stock::take`] or by the swap in
-//! [`Stock::drain`]. [`Stock::replace`] removes the old tokens before it moves the expiry, and adds
+//! Each token leaves once, by a compare-and-swap in [`TokenPool::take`] or by the swap in
+//! [`TokenPool::drain`]. [`TokenPool::replace`] removes the old tokens before it moves the expiry, and adds
 //! the new ones after, so a token is only ever taken under its own expiry.
 
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 
 /// Tokens that have been paid for and not yet granted. Times are on any one clock.
 #[derive(Debug)]
-pub struct Stock {
+pub struct TokenPool {
     tokens: AtomicU64,
     expires: AtomicU64,
 }
 
-impl Default for Stock {
+impl Default for TokenPool {
     fn default() -> Self {
         Self {
             tokens: AtomicU64::new(0),
@@ -22,7 +22,7 @@ impl Default for Stock {
     }
 }
 
-impl Stock {
+impl TokenPool {
     /// Takes `cost` tokens and says how many are left, unless there are too few or they have
     /// expired. A holder whose tokens never expire can pass a `now` of 0, and read no clock.
     #[inline]
