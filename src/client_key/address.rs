@@ -1,6 +1,5 @@
 //! IP addresses, and which of them count as one client.
 
-use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::Error;
@@ -23,7 +22,7 @@ impl Ipv6Prefix {
 
 /// An address as 128 bits, IPv4 in its mapped form. So the two spellings of one are equal, and it
 /// travels in registers, which an `IpAddr` does not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Address {
     // In halves, because a `u128` would pad every key to its alignment.
     high: u64,
@@ -101,17 +100,6 @@ impl Address {
 
     pub(crate) fn to_ip(self) -> IpAddr {
         Ipv6Addr::from_bits(self.bits()).to_canonical()
-    }
-}
-
-impl Hash for Address {
-    #[inline]
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        // All of an IPv4 address is in the low half.
-        if self.high != 0 {
-            hasher.write_u64(self.high);
-        }
-        hasher.write_u64(self.low);
     }
 }
 

@@ -60,7 +60,7 @@ pub(crate) enum Identity<Name> {
 }
 
 impl<Name: AsRef<[u8]>> Identity<Name> {
-    #[inline(always)]
+    #[inline]
     fn with_name<'a, Other: From<&'a [u8]>>(&'a self) -> Identity<Other> {
         match self {
             Self::Address(address) => Identity::Address(*address),
@@ -82,7 +82,13 @@ impl ClientKey {
 
     #[inline]
     pub(crate) fn of_address(address: Address, prefix: Ipv6Prefix) -> Self {
-        Self(Stored::Plain(Identity::Address(address.client(prefix))))
+        Self::of_plain_address(address.client(prefix))
+    }
+
+    /// The key whose [`plain_address`](KeyRef::plain_address) this is.
+    #[inline]
+    pub(crate) fn of_plain_address(address: Address) -> Self {
+        Self(Stored::Plain(Identity::Address(address)))
     }
 
     /// The key of a separate bucket that the same client has for `scope`, such as a route, in place
@@ -114,7 +120,7 @@ impl ClientKey {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn borrowed(&self) -> KeyRef<'_> {
         match &self.0 {
             Stored::Plain(client) => client.with_name().into(),
@@ -126,8 +132,19 @@ impl ClientKey {
     }
 }
 
+impl KeyRef<'_> {
+    /// The address, if the key is one and has no scope. The table stores such a key as words.
+    #[inline]
+    pub(crate) fn plain_address(self) -> Option<Address> {
+        match (self.scope, self.client) {
+            (None, Identity::Address(address)) => Some(address),
+            _ => None,
+        }
+    }
+}
+
 impl<'a> From<Identity<&'a [u8]>> for KeyRef<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(client: Identity<&'a [u8]>) -> Self {
         let scope = None;
         Self { scope, client }
@@ -135,7 +152,7 @@ impl<'a> From<Identity<&'a [u8]>> for KeyRef<'a> {
 }
 
 impl Hash for KeyRef<'_> {
-    #[inline(always)]
+    #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         if let Some(scope) = self.scope {
             scope.hash(hasher);
@@ -149,19 +166,16 @@ impl Hash for KeyRef<'_> {
 }
 
 impl Hash for ClientKey {
-    #[inline(always)]
+    #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.borrowed().hash(hasher);
     }
 }
 
 impl Lookup<ClientKey> for KeyRef<'_> {
-    #[inline(always)]
+    #[inline]
     fn is(&self, key: &ClientKey) -> bool {
-        match (self.scope, self.client, &key.0) {
-            (None, Identity::Address(a), Stored::Plain(Identity::Address(b))) => a == *b,
-            _ => is_same(self, key),
-        }
+        *self == key.borrowed()
     }
 
     fn to_key(&self) -> ClientKey {
@@ -173,11 +187,6 @@ impl Lookup<ClientKey> for KeyRef<'_> {
             })),
         })
     }
-}
-
-#[inline(never)]
-fn is_same(a: &KeyRef<'_>, b: &ClientKey) -> bool {
-    *a == b.borrowed()
 }
 
 impl From<IpAddr> for ClientKey {

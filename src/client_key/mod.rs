@@ -4,8 +4,10 @@ mod address;
 mod bytes;
 mod key;
 
+pub(crate) use address::Address;
 #[cfg(feature = "http")]
-pub(crate) use address::{Address, Ipv6Prefix};
+pub(crate) use address::Ipv6Prefix;
 pub use key::ClientKey;
 #[cfg(any(feature = "http", feature = "redis"))]
-pub(crate) use key::{Identity, KeyRef};
+pub(crate) use key::Identity;
+pub(crate) use key::KeyRef;

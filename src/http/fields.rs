@@ -63,12 +63,12 @@ pub(super) trait HeaderSink {
 }
 
 impl HeaderSink for HeaderMap {
-    #[inline(always)]
+    #[inline]
     fn append(&mut self, field: Field, value: Bytes) {
         self.append(field_name!(field, HeaderName), printable(value));
     }
 
-    #[inline(always)]
+    #[inline]
     fn replace(&mut self, field: Field, value: Bytes) -> Option<u64> {
         let before = self.insert(field_name!(field, HeaderName), printable(value))?;
         before.to_str().ok()?.parse().ok()
@@ -124,7 +124,7 @@ pub(super) struct Retry {
 
 impl Fields {
     /// Adds one charge's limits. In place, since moving values just written stalls the processor.
-    #[inline(always)]
+    #[inline]
     pub(super) fn add(
         &mut self,
         style: Headers,
@@ -177,7 +177,7 @@ impl Fields {
     }
 
     /// An inner gate may have written its own. Lists are added to; of single values the tighter stay.
-    #[inline(always)]
+    #[inline]
     pub(super) fn write(&mut self, headers: &mut impl HeaderSink) {
         if !matches!(self, Self::None) {
             self.write_some(headers);

@@ -67,7 +67,7 @@ struct Stopped<E> {
 }
 
 impl<F, E> Flow<F, E> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn called(future: F, admission: Admission) -> Self {
         let stage = Stage::Called { future };
         Self { stage, admission }

@@ -16,14 +16,14 @@ pub(super) trait Head {
     fn peer(&self) -> Option<Address>;
 
     /// Visits the lines of a header, last first, until `visit` says no.
-    #[inline(always)]
+    #[inline]
     fn each_line<'a>(&'a self, name: &HeaderName, visit: &mut dyn FnMut(&'a [u8]) -> bool) {
         let mut lines = self.headers().get_all(name).into_iter().rev();
         lines.all(|line| visit(line.as_bytes()));
     }
 
     /// The name of a header that passes `test`.
-    #[inline(always)]
+    #[inline]
     fn find_header(&self, test: fn(&str) -> bool) -> Option<&str> {
         self.headers()
             .keys()
@@ -48,7 +48,7 @@ pub(super) trait Head {
 }
 
 impl<B> Head for Request<B> {
-    #[inline(always)]
+    #[inline]
     fn peer(&self) -> Option<Address> {
         peer::of(self.extensions()).map(Address::from)
     }
@@ -61,7 +61,7 @@ impl<B> Head for Request<B> {
         self.uri()
     }
 
-    #[inline(always)]
+    #[inline]
     fn headers(&self) -> &HeaderMap {
         self.headers()
     }

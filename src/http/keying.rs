@@ -42,7 +42,7 @@ impl Default for Keying {
 
 impl Keying {
     /// The client's whole address, through any trusted proxies.
-    #[inline(always)]
+    #[inline]
     pub(super) fn address(&self, head: &(impl Head + ?Sized)) -> Option<Address> {
         let peer = head.peer();
         if let Some(proxies) = &self.proxies {
@@ -72,7 +72,7 @@ impl Keying {
     }
 
     /// The gate's usual key for a request.
-    #[inline(always)]
+    #[inline]
     pub(super) fn usual<'a>(&self, head: &'a (impl Head + ?Sized)) -> Result<KeyRef<'a>, Fault> {
         match &self.source {
             KeySource::Address => {}
@@ -87,13 +87,13 @@ impl Keying {
         Ok(self.of_address(address))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn of_address(&self, address: Address) -> KeyRef<'static> {
         Identity::Address(address.client(self.ipv6_prefix)).into()
     }
 
     /// The key, unless its name or its scope is too long to store.
-    #[inline(always)]
+    #[inline]
     pub(super) fn checked<'a>(&self, key: KeyRef<'a>) -> Result<KeyRef<'a>, Fault> {
         let name = match key.client {
             Identity::Name(name) => name.len(),
@@ -107,7 +107,7 @@ impl Keying {
 }
 
 /// Whether proxies commonly name the client in this header.
-#[inline(always)]
+#[inline]
 fn is_forwarding(name: &str) -> bool {
     matches!(
         name,

@@ -20,7 +20,7 @@ pub(super) const MISSING: [&str; 3] = [
     },
 ];
 
-#[inline(always)]
+#[inline]
 pub(super) fn of(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum")]
     if let Some(axum::extract::ConnectInfo(peer)) = extensions.get() {

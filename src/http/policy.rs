@@ -78,7 +78,7 @@ impl Policy {
 }
 
 /// Any spread will do: policies that meet in one set are only worded again more often.
-#[inline(always)]
+#[inline]
 fn set_of(name: Option<&str>, standing: &Standing) -> usize {
     let mix = |hash: u64, value: u64| (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let name = name

@@ -17,7 +17,7 @@ static DIGITS: [u8; 3_000] = {
     digits
 };
 
-#[inline(always)]
+#[inline]
 pub(super) fn number(value: u64) -> Bytes {
     if value >= 1_000 {
         return Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes());
@@ -28,7 +28,7 @@ pub(super) fn number(value: u64) -> Bytes {
 }
 
 /// The same for a number that seldom changes, such as a limit's burst.
-#[inline(always)]
+#[inline]
 pub(super) fn steady_number(value: u64) -> Bytes {
     thread_local! {
         static LAST: RefCell<(u64, Bytes)> = const { RefCell::new((0, Bytes::from_static(b"0"))) };
@@ -44,7 +44,7 @@ pub(super) fn steady_number(value: u64) -> Bytes {
     })
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn printable(text: Bytes) -> HeaderValue {
     HeaderValue::from_maybe_shared(text).expect(PRINTABLE)
 }
@@ -52,13 +52,13 @@ pub(super) fn printable(text: Bytes) -> HeaderValue {
 pub(super) struct Text(pub(super) Vec<u8>);
 
 impl Text {
-    #[inline(always)]
+    #[inline]
     pub(super) fn push(&mut self, text: &str) -> &mut Self {
         self.0.extend_from_slice(text.as_bytes());
         self
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn push_number(&mut self, value: u64) -> &mut Self {
         // Most are one digit, and a copy of unknown length is a call.
         if value < 10 {

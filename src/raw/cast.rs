@@ -3,6 +3,7 @@
 use std::any::TypeId;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use crate::client_key::{ClientKey, KeyRef};
 use crate::sync::Arc;
 
 /// A type with no lifetime in it.
@@ -29,7 +30,8 @@ plain!(
     Box<str>,
     Arc<str>,
     [u8],
-    Vec<u8>
+    Vec<u8>,
+    ClientKey
 );
 
 /// `value`, if it is a `T`. Unlike `Any`, this works on unsized and borrowing types.
@@ -37,4 +39,15 @@ plain!(
 pub(crate) fn cast<T: Plain + ?Sized, Q: ?Sized>(value: &Q) -> Option<&T> {
     // SAFETY: the types are the same but for lifetimes, and `T` has none.
     (typeid::of::<Q>() == TypeId::of::<T>()).then(|| unsafe { std::mem::transmute_copy(&value) })
+}
+
+/// `value`, if it is a [`ClientKey`] or the borrowed form of one.
+#[inline(always)]
+pub(crate) fn cast_client<'a, Q: ?Sized>(value: &'a Q) -> Option<KeyRef<'a>> {
+    if typeid::of::<Q>() != typeid::of::<KeyRef<'a>>() {
+        return cast::<ClientKey, Q>(value).map(ClientKey::borrowed);
+    }
+    // SAFETY: `Q` is a `KeyRef` of some lifetime. That outlives `'a`, for which `value` is borrowed,
+    // and a `KeyRef` holds only shared references, so it is valid for any shorter one.
+    Some(*unsafe { std::mem::transmute_copy::<&Q, &KeyRef<'a>>(&value) })
 }

@@ -13,13 +13,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ahash::RandomState;
 use arrayvec::ArrayVec;
 
-use crate::raw::cast::{Plain, cast};
+use crate::client_key::{Address, ClientKey};
+use crate::raw::cast::{Plain, cast, cast_client};
 use crate::raw::slot::Rest;
 use crate::sync::{Arc, AtomicU64, Relaxed};
 
 /// A type that a [`KeyedLimiter`](crate::KeyedLimiter) can be keyed by. Implemented for all such.
 ///
-/// An integer, an IP address, and a `String`, `Vec<u8>`, `Box<str>` or `Arc<str>` of up to 71 bytes, is copied
+/// An integer, an IP address, a [`ClientKey`] that is an address, and a `String`, `Vec<u8>`, `Box<str>` or `Arc<str>` of up to 71 bytes, is copied
 /// into the table itself. Any other key is stored as it is, and cloned when its shard is rebuilt.
 ///
 /// A key's `Hash`, `Eq` and `Clone` may run under its shard's lock, so they must not call the same
@@ -146,6 +147,18 @@ pub(super) fn with_words<K: Key, Q: Lookup<K> + ?Sized, R>(
             IpAddr::V4(address) => with_number(address, then),
             IpAddr::V6(address) => with_number(address, then),
         };
+    } else if is::<K, ClientKey>() {
+        let address = match cast_client(key) {
+            Some(client) => client.plain_address(),
+            None => convert::<ClientKey>(key.to_key())
+                .borrowed()
+                .plain_address(),
+        };
+        return match address {
+            Some(address) if address.is_ipv4() => then(&[address.bits() as u64]),
+            Some(address) => with_number(address.bits(), then),
+            None => then(&[]),
+        };
     } else if !is_text::<K>() {
         return then(&[]);
     }
@@ -239,6 +252,9 @@ pub(super) fn from_words<K: Key>(words: &[u64]) -> K {
             1 => IpAddr::V4(Number::from_low_bits(bits)),
             _ => IpAddr::V6(Number::from_low_bits(bits)),
         });
+    }
+    if is::<K, ClientKey>() {
+        return convert(ClientKey::of_plain_address(Address::from_bits(bits)));
     }
     let last = words[words.len() - 1].to_le_bytes();
     let len = usize::from(last[7]);
@@ -339,6 +355,20 @@ mod tests {
             ("2001:db8::1", 2),
         ] {
             assert_eq!(round_trip(address.parse::<IpAddr>().unwrap()), words);
+        }
+        let client = |address: &str| ClientKey::from(address.parse::<IpAddr>().unwrap());
+        for (key, words) in [
+            (client("192.0.2.1"), 1),
+            (client("2001:db8::1"), 2),
+            (client("::1"), 2),
+            (client("192.0.2.1").scoped("a"), 0),
+            ("192.0.2.1".into(), 0),
+        ] {
+            assert_eq!(
+                with_words::<ClientKey, _, _>(&key.borrowed(), <[_]>::len),
+                words
+            );
+            assert_eq!(round_trip(key), words);
         }
     }
 }

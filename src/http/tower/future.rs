@@ -56,7 +56,7 @@ where
         reply.map(ResponseBody::own)
     }
 
-    #[inline(always)]
+    #[inline]
     fn finish(
         mut result: Result<Self::Inner, S::Error>,
         admission: &mut Admission,
