@@ -92,6 +92,9 @@ unsafe impl<P: Parts<Key: Send + Sync>> Send for Array<P> {}
 // atomics change. Keys and rules are `Sync`, and a cell hands its heap to one thread at a time.
 unsafe impl<P: Parts<Key: Send + Sync>> Sync for Array<P> {}
 
+/// Half a chunk of the narrowest entries is one line.
+const CACHE_LINE: usize = 64;
+
 impl<P: Parts> Array<P> {
     const KEY_OFFSET: usize = size_of::<AtomicU64>().next_multiple_of(align_of::<P::Key>());
 
@@ -142,7 +145,8 @@ impl<P: Parts> Array<P> {
 
     fn layout(chunks: usize, stride: usize) -> Layout {
         let size = chunks.saturating_mul(SLOTS).saturating_mul(stride);
-        Layout::from_size_align(size, align_of::<P::Key>().max(16)).expect("a shard fits in memory")
+        Layout::from_size_align(size, align_of::<P::Key>().max(CACHE_LINE))
+            .expect("a shard fits in memory")
     }
 
     #[inline(always)]
@@ -251,17 +255,20 @@ impl<P: Parts> Array<P> {
         words: &[u64],
         is_key: impl Fn(&P::Key) -> bool,
     ) -> Result<Sighting<'_, P>, Vacancy<'_, P>> {
-        let (mut chunk, mut home) = (self.home(hash), None);
+        let mut chunk = self.home(hash);
+        // SAFETY: `home` gives a chunk that exists.
+        let home = unsafe { self.headers.get_unchecked(chunk) }.stamp();
         // This ends, because some chunk was never full, and so has no overflow.
         loop {
             // SAFETY: `home` and `after` give chunks that exist.
-            let (stamp, mut candidates) = unsafe { self.candidates(chunk, hash) };
-            let home = *home.get_or_insert(stamp);
-            if let Some(found) =
-                candidates.find_map(|entry| Sighting::of(entry, stamp, words, &is_key))
-            {
-                return Ok(found);
-            } else if !stamp.has_overflow(hash) {
+            let (stamp, candidates) = unsafe { self.candidates(chunk, hash) };
+
+            for entry in candidates {
+                if let Some(found) = Sighting::of(entry, stamp, words, &is_key) {
+                    return Ok(found);
+                }
+            }
+            if !stamp.has_overflow(hash) {
                 return Err(Vacancy::new(self, hash, home));
             }
             less_likely();

@@ -1,9 +1,9 @@
 //! What an array knows about a chunk of eight entries, and the chunk's lock.
 //!
 //! ```text
-//!           31          11  10     8  7              0
-//! begun:   |   version    |    0    | fixed entries   |
-//! ended:   |   version    | cursor  | overflow bits   |
+//!           31           8  7              0
+//! begun:   |   version    | fixed entries   |
+//! ended:   |   version    | overflow bits   |
 //! ```
 //!
 //! A change of the chunk begins by adding one to the first version, and ends by copying that to the
@@ -14,7 +14,7 @@
 use super::tags::Tags;
 use crate::sync::{AcqRel, Acquire, AtomicU32, AtomicU64, Backoff, Relaxed, Release};
 
-const VERSION: u32 = 1 << 11;
+const VERSION: u32 = 1 << 8;
 const LAST_VERSION: u32 = VERSION.wrapping_neg();
 
 #[derive(Default)]
@@ -104,12 +104,6 @@ impl Stamp<'_> {
         self.ended & overflow_bit(hash) != 0
     }
 
-    /// The slot after the one that was reused last, which has most likely been there longest.
-    #[inline(always)]
-    pub(super) fn cursor(self) -> usize {
-        (self.ended >> 8 & 7) as usize
-    }
-
     /// The chunk's first word, whose low bits are its fixed entries, if no change has begun since.
     #[inline(always)]
     pub(super) fn current(self) -> Option<u32> {
@@ -131,10 +125,9 @@ impl Stamp<'_> {
                 .is_some_and(|next| swap(next).is_ok())
     }
 
-    /// Ends the change that [`Stamp::try_lock`] began, which reused the entry at `slot`.
+    /// Ends the change that [`Stamp::try_lock`] began.
     #[inline(always)]
-    pub(super) fn unlock(self, slot: usize) {
-        let cursor = (slot as u32 + 1) % 8;
-        (self.header.ended).store((self.ended & !0x700 | cursor << 8) + VERSION, Release);
+    pub(super) fn unlock(self) {
+        self.header.ended.store(self.ended + VERSION, Release);
     }
 }

@@ -40,7 +40,7 @@ impl<P: Parts> Copy for Sighting<'_, P> {}
 pub(crate) struct Vacancy<'a, P: Parts> {
     pub(crate) array: &'a Array<P>,
     hash: u64,
-    chunk: usize,
+    favourite: usize,
     home: Stamp<'a>,
 }
 
@@ -142,12 +142,12 @@ pub(crate) struct Reused<'a, P: Parts> {
     _unlock: Unlock<'a>,
 }
 
-struct Unlock<'a>(Stamp<'a>, usize);
+struct Unlock<'a>(Stamp<'a>);
 
 impl Drop for Unlock<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.unlock(self.1);
+        self.0.unlock();
     }
 }
 
@@ -157,7 +157,7 @@ impl<'a, P: Parts> Vacancy<'a, P> {
         Self {
             array,
             hash,
-            chunk: array.home(hash),
+            favourite: array.favourite(hash),
             home,
         }
     }
@@ -165,8 +165,7 @@ impl<'a, P: Parts> Vacancy<'a, P> {
     /// Starts to fetch what [`Vacancy::reuse`] most likely writes, so that the misses overlap.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
-        let index = self.chunk * SLOTS + self.home.cursor();
-        let start = (self.array.entries.as_ptr()).wrapping_add(index * self.array.stride);
+        let start = (self.array.entries.as_ptr()).wrapping_add(self.favourite * self.array.stride);
         prefetch_to_write(start);
         prefetch_to_write(start.wrapping_add(self.array.stride - 1));
         prefetch_to_write(std::ptr::from_ref(self.home.header).cast());
@@ -186,13 +185,16 @@ impl<'a, P: Parts> Vacancy<'a, P> {
             self.home.current().filter(|_| array.shape.reuses)?,
             header.tags(),
         );
-        for slot in tags.live_from(self.home.cursor()) {
-            // SAFETY: its tag says that it is written.
-            let entry = unsafe { array.entry(self.chunk * SLOTS + slot) };
-            if begun >> slot & 1 == 0
+        // In this order, narrow entries in the cache line that lookups fetch early come first.
+        for index in (0..SLOTS).map(|turn| self.favourite ^ turn) {
+            let slot = index % SLOTS;
+            if tags.is_live(slot)
+                && begun >> slot & 1 == 0
+                // SAFETY: its tag says that it is written.
+                && let entry = unsafe { array.entry(index) }
                 && let Some(held) = hold_if_idle(entry)
             {
-                let _unlock = self.home.try_lock(begun).then(|| Unlock(self.home, slot))?;
+                let _unlock = self.home.try_lock(begun).then(|| Unlock(self.home))?;
                 write_key(entry.key_words());
                 header.set_tags(tags.with_key(slot, self.hash));
                 return Some(Reused {

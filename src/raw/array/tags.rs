@@ -48,13 +48,6 @@ impl Tags {
         self.0 >> (8 * slot) & 0x80 != 0
     }
 
-    /// The slots that hold a key, from the slot `first` on and then round.
-    #[inline(always)]
-    pub(super) fn live_from(self, first: usize) -> impl Iterator<Item = usize> {
-        let turned = Slots((self.0 & TOPS).rotate_right(8 * first as u32));
-        turned.map(move |slot| (slot + first) % 8)
-    }
-
     /// The slots that were ever written.
     #[inline(always)]
     pub(super) fn written(self) -> Slots {
@@ -77,17 +70,16 @@ impl Tags {
         })
     }
 
-    /// The unwritten slot that is `favourite` or next after it, if there is any.
+    /// The unwritten slot that is `favourite`, or else one in the same half of the chunk, or else any.
     #[inline(always)]
-    pub(super) fn free_from(self, favourite: usize) -> Option<usize> {
+    pub(super) fn free_near(self, favourite: usize) -> Option<usize> {
         let free = !self.written().0 & TOPS;
-        let from_favourite = free & (u64::MAX << (8 * favourite));
-        Slots(if from_favourite == 0 {
-            free
-        } else {
-            from_favourite
-        })
-        .next()
+        let (own, half) = (
+            free & 0xFF << (8 * favourite),
+            free & 0xFFFF_FFFF << (8 * (favourite & 4)),
+        );
+        let near = if half == 0 { free } else { half };
+        Slots(if own == 0 { near } else { own }).next()
     }
 
     #[inline(always)]

@@ -149,7 +149,7 @@ impl<'a, P: Parts> Writer<'a, P> {
         let favourite = array.favourite(hash) % SLOTS;
         let index = loop {
             // Only the holder of the array's lock changes which slots are written.
-            match array.headers[chunk].tags().free_from(favourite) {
+            match array.headers[chunk].tags().free_near(favourite) {
                 Some(slot) => break chunk * SLOTS + slot,
                 None => self.change(chunk, |header| header.set_overflow(hash)),
             }
