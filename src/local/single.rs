@@ -109,7 +109,7 @@ impl Single {
         match driver::first_try(
             self.first.slot(),
             &self.first.rule,
-            &self.time,
+            (&self.time, None),
             &mut operation,
         ) {
             Ok((output, _)) => output,

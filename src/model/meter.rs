@@ -239,8 +239,8 @@ impl Meter {
         }
     }
 
-    /// Whether the state in `words` is full at `now`, and none written from then on can have the same
-    /// words, or those of a state that takes have led to this one from.
+    /// Whether the state in `words` is full at `now`, and no state of one word that is written from
+    /// then on can equal it, or any that takes have led to it from.
     #[inline]
     pub(crate) fn is_past(&self, words: &[u64], now: Now) -> bool {
         let now = self.time(now);
@@ -248,9 +248,7 @@ impl Meter {
             Algorithm::Smooth(bucket) => bucket.is_past(words[0], now),
             Algorithm::Stepped(bucket) => bucket.is_past(words[0], now),
             Algorithm::Sliding(sliding) => sliding.is_past(words[0], now),
-            Algorithm::Log(_) => words
-                .last()
-                .is_some_and(|&newest| (1..=now).contains(&newest)),
+            Algorithm::Log(_) => words.last().is_some_and(|&newest| newest <= now),
         }
     }
 

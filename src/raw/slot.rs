@@ -201,6 +201,14 @@ pub(crate) struct Held<'a, T> {
     pub(crate) word: Word<T>,
 }
 
+impl<T> Held<'_, T> {
+    /// Puts the word back, and gives it.
+    #[inline(always)]
+    pub(crate) fn release(self) -> Seen {
+        self.word.seen()
+    }
+}
+
 impl<T> Drop for Held<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {

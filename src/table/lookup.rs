@@ -72,7 +72,7 @@ pub(crate) type Present<'a, K, C> = (&'a Shard<K, C>, Sighting<'a, Types<K, C>>)
 /// What a lookup came to.
 pub(crate) enum Search<'a, K: Key, C: Contents> {
     Present(&'a Shard<K, C>, Sighting<'a, Types<K, C>>),
-    Absent(Vacancy<'a, K, C>),
+    Absent(&'a Shard<K, C>, Vacancy<'a, K, C>),
     /// The table has no shard for keys of this size yet.
     Empty,
 }
@@ -90,7 +90,7 @@ impl<'a, K: Key, C: Contents> Search<'a, K, C> {
         };
         match shard.find(hash, words, is_key) {
             Ok(sighting) => Self::Present(shard, sighting),
-            Err(vacancy) => Self::Absent(vacancy),
+            Err(vacancy) => Self::Absent(shard, vacancy),
         }
     }
 
@@ -99,7 +99,7 @@ impl<'a, K: Key, C: Contents> Search<'a, K, C> {
     pub(crate) fn found(self) -> Option<Found<'a, K, C>> {
         match self {
             Self::Present(shard, Sighting { entry, .. }) => Some(Found { shard, entry }),
-            Self::Absent(_) | Self::Empty => None,
+            Self::Absent(..) | Self::Empty => None,
         }
     }
 }

@@ -4,13 +4,13 @@
 //! under their limit. Past [`LARGE`] keys it stops growing for their sake. Once a shard has filled up
 //! with them, a new key reuses an entry, which touches nothing but its own chunk: no shard's lock, no shared count, no clean-up.
 
-use super::contents::{Contents, Entry, Vacancy};
+use super::contents::{Contents, Entry, Sighting, Vacancy};
 use super::key::{self, Key, Lookup};
 use super::locked::Locked;
 use super::lookup::Table;
 use crate::raw::directory::Range;
 use crate::raw::epoch::Guard;
-use crate::raw::slot::{Held, Rest, Word};
+use crate::raw::slot::{Held, Rest};
 use crate::sync::{LOOM, Relaxed};
 
 /// A table is large when it has this many keys of one size.
@@ -22,21 +22,21 @@ pub(super) fn share_of_large(range: Range) -> usize {
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
-    /// Gives `key`, which was absent, the place of an idle one at the time `now`, and has `fill` make
-    /// that key's state its own. The clock has to be read after the lookup.
+    /// Gives `key`, which was absent, the place of an idle one that `renew` holds at the time `now`.
+    /// The clock has to be read after the lookup.
     #[inline(always)]
-    pub(crate) fn reuse<'a, Q: Lookup<K> + ?Sized, R>(
+    pub(crate) fn reuse<'a, Q: Lookup<K> + ?Sized>(
         &self,
         key: &Q,
-        (vacancy, now, guard): (Vacancy<'a, K, C>, u64, &Guard),
-        hold_if_idle: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
-        fill: impl FnOnce(Entry<'a, K, C>, &mut Word<C::Heap>) -> R,
-    ) -> Option<R> {
+        vacancy: Vacancy<'a, K, C>,
+        (now, guard): (u64, &Guard),
+        renew: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
+    ) -> Option<Sighting<'a, K, C>> {
         if now < vacancy.array.shared.reuses_from.load(Relaxed) {
             return None;
         }
-        let mut reused = vacancy.reuse(
-            hold_if_idle,
+        let sighting = vacancy.reuse(
+            renew,
             #[inline(always)]
             |stored| {
                 key::with_words(
@@ -47,7 +47,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             },
         )?;
         self.counts.count_reuse(guard);
-        Some(fill(reused.entry, &mut reused.held.word))
+        Some(sighting)
     }
 }
 

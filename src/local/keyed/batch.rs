@@ -92,7 +92,7 @@ impl<K: Key> Keys<K> {
         for (&hash, (key, _)) in hashes.iter().zip(group) {
             entries.push(match self.table.find_hashed(*key, hash, &guard) {
                 Search::Present(shard, sighting) => Some((shard, sighting)),
-                Search::Absent(_) | Search::Empty => None,
+                Search::Absent(..) | Search::Empty => None,
             });
         }
         // Read after every word above, so none of them is newer than this.
@@ -105,7 +105,7 @@ impl<K: Key> Keys<K> {
             };
             let (entry, seen) = (sighting.entry, sighting.seen.packed());
             let take_at = &mut TakeAt { take, now, seen };
-            match driver::first_try(sighting.again(), entry.rule(), self.time(), take_at) {
+            match driver::first_try(sighting.again(), entry.rule(), (self.time(), None), take_at) {
                 Ok((decision, _)) => decision,
                 Err(_) => Take::reload(self.run_known(
                     key,

@@ -18,12 +18,12 @@ use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 
 use crate::model::hint::less_likely;
-use crate::raw::epoch::{self, Guard};
+use crate::raw::epoch;
 use crate::raw::slot::{Rest, Seen, Slot, Word};
 use crate::sync::{Arc, AtomicU64};
 use crate::table::{
-    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Present, Probe, Reservation, Search,
-    Shard, Sighting, Table,
+    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Shard, Sighting,
+    Table,
 };
 
 /// The buckets of one limiter.
@@ -117,35 +117,33 @@ impl<K: Key> Keys<K> {
         &self,
         key: &Q,
         plan: Option<&Quota>,
-        operation: O,
-    ) -> O::Output {
-        let guard = epoch::pin();
-        match self.table.find_at_once(key, &guard) {
-            Ok(found) => self.run_found(key, plan, found, operation),
-            Err(hash) => {
-                less_likely();
-                O::reload(self.run_further(key, plan, hash, operation, guard))
-            }
-        }
-    }
-
-    /// For a key that a lookup has found.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn run_found<Q: Lookup<K> + ?Sized, O: Operation>(
-        &self,
-        key: &Q,
-        plan: Option<&Quota>,
-        (shard, sighting): Present<'_, K, Buckets>,
         mut operation: O,
     ) -> O::Output {
-        let entry = sighting.entry;
-        let rule = rule_to_try(sighting, plan, &operation);
+        let guard = epoch::pin();
+        let (shard, sighting, added_at) = match self.table.find_at_once(key, &guard) {
+            Ok((shard, sighting)) => (shard, sighting, None),
+            Err(hash) => {
+                less_likely();
+                let adds = O::ONLY_TAKES && operation.writes();
+                match &self.find_further(key, hash, plan, adds, &guard) {
+                    Some(((shard, sighting), added_at)) => (*shard, sighting.reload(), *added_at),
+                    None => {
+                        drop(guard);
+                        return O::reload(self.run_unknown(key, plan, operation));
+                    }
+                }
+            }
+        };
+        let (entry, rule) = (sighting.entry, rule_to_try(sighting, plan, &operation));
         let tried = match rule.filter(|_| !needs_lock::<K, O>(Found { shard, entry })) {
-            Some(rule) => driver::first_try(sighting, rule, self.time(), &mut operation),
+            Some(rule) => {
+                driver::first_try(sighting, rule, (self.time(), added_at), &mut operation)
+            }
             None => Err(Miss::NotTried),
         };
         match tried {
             Ok((output, now)) => {
+                drop(guard);
                 self.table.sweep_if_due(now);
                 output
             }
@@ -153,39 +151,11 @@ impl<K: Key> Keys<K> {
                 key,
                 plan,
                 shard,
-                sighting.entry.index_by_address(),
+                entry.index_by_address(),
                 operation,
                 miss,
             )),
         }
-    }
-
-    /// For a key that is not where nearly every key is.
-    #[inline(never)]
-    fn run_further<Q: Lookup<K> + ?Sized, O: Operation>(
-        &self,
-        key: &Q,
-        plan: Option<&Quota>,
-        hash: u64,
-        mut operation: O,
-        guard: Guard,
-    ) -> O::Output {
-        match self.table.find_hashed(key, hash, &guard) {
-            Search::Present(shard, sighting) => {
-                return self.run_found(key, plan, (shard, sighting), operation);
-            }
-            Search::Absent(vacancy) if O::ONLY_TAKES => {
-                if let Some((output, now)) =
-                    self.reuse((key, plan), vacancy, &guard, &mut operation)
-                {
-                    self.table.sweep_if_due(now);
-                    return output;
-                }
-            }
-            Search::Absent(_) | Search::Empty => {}
-        }
-        drop(guard);
-        self.run_unknown(key, plan, operation)
     }
 
     /// Goes on after a first try on a key that was found. The caller's guard is still held.

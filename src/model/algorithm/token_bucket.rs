@@ -103,6 +103,19 @@ impl<R: Refill> TokenBucket<R> {
         gained < END_OF_TIME && self.decode(word) + gained as i64 > self.capacity
     }
 
+    /// The word of a bucket that is full at `now`, unless that is too late for one.
+    #[inline(always)]
+    pub(crate) fn full_word(&self, now: u64) -> Option<u64> {
+        let (gained, progress) = self.refill.gained(now);
+        let level = Level {
+            bucket: self,
+            level: self.capacity,
+            gained,
+            progress,
+        };
+        level.word()
+    }
+
     pub(crate) fn unpack(&self, word: u64) -> Base {
         Base(i128::from(self.decode(word)).to_ne_bytes())
     }

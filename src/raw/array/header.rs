@@ -125,9 +125,10 @@ impl Stamp<'_> {
                 .is_some_and(|next| swap(next).is_ok())
     }
 
-    /// Ends the change that [`Stamp::try_lock`] began.
+    /// Ends the change that [`Stamp::try_lock`] began, and gives what a stamp would then have.
     #[inline(always)]
-    pub(super) fn unlock(self) {
+    pub(super) fn unlock(self) -> u32 {
         self.header.ended.store(self.ended + VERSION, Release);
+        self.ended + VERSION
     }
 }

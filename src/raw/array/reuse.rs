@@ -1,15 +1,17 @@
 //! A new key takes the place of an idle one in its home chunk, with no lock but that chunk's.
 //!
 //! 1. Its lookup found no such key, and left a stamp of the home chunk.
-//! 2. It holds the slot of an idle entry, so that no decision lands on the old key any more.
+//! 2. It holds the slot of an idle entry, so that no decision lands on the old key any more, and
+//!    gives it a fresh state.
 //! 3. It locks the chunk, unless that has changed since the stamp. So the key is still absent.
-//! 4. It writes its key, its tag and its state, and unlocks.
+//! 4. It writes its key and its tag, and lets go. It is now a known key, and decides as any other.
 //!
 //! A call that found the old key must not take the new key's state for it. Calls are of two sorts:
 //!
 //! - One that only reads or takes tokens loads the slot's first word *before* the key, and swaps
 //!   only that word. Taking never repeats a word, and an entry is idle only once every word that it
-//!   has had is older than any to come. So the swap fails if the key has changed.
+//!   has had is older than any to come. So the swap fails if the key has changed. A state
+//!   of several words is held to be stored, and the chunk's version is compared meanwhile.
 //! - Any other first [fixes](Entry::fix) the entry, which is then never reused. A rebuild frees it.
 
 use super::header::Stamp;
@@ -101,6 +103,16 @@ impl<'a, P: Parts> Sighting<'a, P> {
         self.check(|is_fixed| is_fixed)
     }
 
+    /// The same, copied field by field, so that one which came through memory goes on in registers.
+    #[inline(always)]
+    pub(crate) fn reload(&self) -> Self {
+        Self {
+            entry: self.entry.reload(),
+            seen: self.seen,
+            ended: self.ended,
+        }
+    }
+
     /// The same, with the first word as it is now.
     #[inline(always)]
     pub(crate) fn again(self) -> Self {
@@ -135,22 +147,6 @@ impl<P: Parts> Entry<'_, P> {
     }
 }
 
-/// An entry that has passed to a new key, whose state is yet to be written. It is let go on drop.
-pub(crate) struct Reused<'a, P: Parts> {
-    pub(crate) entry: Entry<'a, P>,
-    pub(crate) held: Held<'a, P::Heap>,
-    _unlock: Unlock<'a>,
-}
-
-struct Unlock<'a>(Stamp<'a>);
-
-impl Drop for Unlock<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.unlock();
-    }
-}
-
 impl<'a, P: Parts> Vacancy<'a, P> {
     #[inline(always)]
     pub(super) fn new(array: &'a Array<P>, hash: u64, home: Stamp<'a>) -> Self {
@@ -171,15 +167,14 @@ impl<'a, P: Parts> Vacancy<'a, P> {
         prefetch_to_write(std::ptr::from_ref(self.home.header).cast());
     }
 
-    /// Gives the key the first entry that `hold_if_idle` holds, and has `write_key` put it there.
-    /// `None` if there is
-    /// none, or the chunk has changed.
+    /// Gives the key the first entry that `renew` holds, and has `write_key` put it there. `None` if
+    /// there is none, or the chunk has changed.
     #[inline(always)]
     pub(crate) fn reuse(
         self,
-        mut hold_if_idle: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
+        mut renew: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
         write_key: impl FnOnce(&[AtomicU64]),
-    ) -> Option<Reused<'a, P>> {
+    ) -> Option<Sighting<'a, P>> {
         let (array, header) = (self.array, self.home.header);
         let (begun, tags) = (
             self.home.current().filter(|_| array.shape.reuses)?,
@@ -192,15 +187,16 @@ impl<'a, P: Parts> Vacancy<'a, P> {
                 && begun >> slot & 1 == 0
                 // SAFETY: its tag says that it is written.
                 && let entry = unsafe { array.entry(index) }
-                && let Some(held) = hold_if_idle(entry)
+                && let Some(held) = renew(entry)
             {
-                let _unlock = self.home.try_lock(begun).then(|| Unlock(self.home))?;
+                self.home.try_lock(begun).then_some(())?;
                 write_key(entry.key_words());
                 header.set_tags(tags.with_key(slot, self.hash));
-                return Some(Reused {
+                let seen = held.release();
+                return Some(Sighting {
                     entry,
-                    held,
-                    _unlock,
+                    seen,
+                    ended: self.home.unlock(),
                 });
             }
         }
