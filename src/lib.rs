@@ -126,13 +126,11 @@ mod pages {
     struct Readme;
     #[doc = include_str!("../docs/quotas.md")]
     struct Quotas;
+    #[cfg(feature = "snapshot")]
     #[doc = include_str!("../docs/keys.md")]
     struct Keys;
     #[doc = include_str!("../docs/targets.md")]
     struct Targets;
-    #[cfg(feature = "snapshot")]
-    #[doc = include_str!("../docs/snapshots.md")]
-    struct Snapshots;
     #[cfg(feature = "provider")]
     #[doc = include_str!("../docs/waiting.md")]
     struct Waiting;

@@ -67,13 +67,24 @@ impl Limiter {
 impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
     /// Takes over the keys that [`save`](Self::save) wrote, as if that limiter had never stopped.
     ///
-    /// The time between is counted by the wall clock; if that has stepped back, none has passed. If
-    /// this limiter has another quota, balances carry over as in [`set_quota`](Self::set_quota).
     /// Call it before serving: a key that has spent something here already keeps the lower of its
-    /// two balances, not their sum.
+    /// two balances, not their sum. So does a `Limiter` that was built with `initial_tokens`.
     ///
-    /// Input that is cut short, corrupt, foreign or of a newer format gets an error of the kind
-    /// [`Snapshot`](crate::ErrorKind::Snapshot), and changes nothing.
+    /// - The time between is counted by the wall clock. If that has stepped back, none has passed,
+    ///   and aligned limits wait for it to catch up. What a token bucket has spent is rounded up, by
+    ///   under a nanosecond's refill.
+    /// - If this limiter has another quota, balances carry over as in
+    ///   [`set_quota`](Self::set_quota), at the moment of the restore.
+    /// - A key that already has a quota of its own here keeps it.
+    /// - If the saved table was at its cap, new keys start from the lowest floor of any of its
+    ///   shards, since keys hash otherwise in each process.
+    ///
+    /// All the input is held and checked before any is applied. Memory grows only with the bytes
+    /// that arrive, whatever a length in them claims. Input that is refused changes nothing, and the
+    /// error, of the kind [`Snapshot`](crate::ErrorKind::Snapshot), says why: it is cut short,
+    /// corrupt, no snapshot, or of a newer format; it is of a `Limiter`, or of another type of key;
+    /// or a quota in it needs a feature that this build lacks. Two types of key with one encoding,
+    /// such as `u32` and `u64`, cannot be told apart.
     ///
     /// ```
     /// # use penstock::KeyedLimiter;

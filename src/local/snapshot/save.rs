@@ -161,7 +161,8 @@ impl Limiter {
     }
 
     /// [Saves](Self::save) to a file that only its owner can read. The file is replaced in one step,
-    /// so a kill at any moment leaves the old one or the new.
+    /// so a kill at any moment leaves the old one or the new, and perhaps a temporary file beside it
+    /// whose name starts with `.penstock`.
     pub fn save_to_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         replace_file(path.as_ref(), |output| self.save(output))
     }
@@ -170,8 +171,11 @@ impl Limiter {
 impl<K: Key + Serialize + DeserializeOwned> KeyedLimiter<K> {
     /// Writes every key and its state, for [`restore`](Self::restore), while decisions go on.
     ///
-    /// Each key is saved as it is at some moment during the call. The keys are written as they are,
-    /// so if they are secrets, so is the snapshot.
+    /// Each key is saved as it is at some moment during the call, without its waiters. The keys are
+    /// written as they are, so if they are secrets, so is the snapshot.
+    ///
+    /// It copies one shard at a time, and encodes and writes with no lock held. A call that needs
+    /// that shard's lock, as one for a new key may, waits for the copy.
     ///
     /// It fails if a key would not come back as itself. The encoding does not describe its fields,
     /// so serde's `untagged`, `tag`, `flatten` and `skip_serializing_if` cannot be used on a key.
@@ -201,7 +205,8 @@ impl<K: Key + Serialize + DeserializeOwned> KeyedLimiter<K> {
     }
 
     /// [Saves](Self::save) to a file that only its owner can read. The file is replaced in one step,
-    /// so a kill at any moment leaves the old one or the new.
+    /// so a kill at any moment leaves the old one or the new, and perhaps a temporary file beside it
+    /// whose name starts with `.penstock`.
     pub fn save_to_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         replace_file(path.as_ref(), |output| self.save(output))
     }
