@@ -11,9 +11,9 @@ use crate::sync::{Arc, RwLock};
 /// Past this many, the quotas that came with calls are forgotten and compiled again.
 const MAX_REMEMBERED: usize = 1_024;
 
-pub(super) struct Plans(RwLock<State>);
+pub(super) struct Plans(RwLock<KnownPlans>);
 
-struct State {
+struct KnownPlans {
     common: Arc<Plan>,
     own: AHashMap<Box<[u8]>, Arc<Plan>>,
     from_calls: AHashMap<Quota, Arc<Plan>>,
@@ -21,7 +21,7 @@ struct State {
 
 impl Plans {
     pub(super) fn new(common: Plan) -> Self {
-        Self(RwLock::new(State {
+        Self(RwLock::new(KnownPlans {
             common: Arc::new(common),
             own: AHashMap::new(),
             from_calls: AHashMap::new(),

@@ -33,11 +33,11 @@ pub(crate) struct Holder {
     expiry: Duration,
     /// Random, to keep this holder's permits apart from all others.
     id: u64,
-    state: Mutex<State>,
+    state: Mutex<Holdings>,
 }
 
 #[derive(Default)]
-struct State {
+struct Holdings {
     next_number: u64,
     held: AHashMap<Name, AHashSet<u64>>,
     /// Permits that were dropped, and that Redis may not have back yet.
@@ -268,7 +268,7 @@ impl Holder {
     }
 }
 
-impl State {
+impl Holdings {
     /// A new permit's number, and the dropped permits to give back ahead of it. One of those is
     /// left out for later callers, so that each frees another place.
     fn start_taking(&mut self, name: &Name) -> (u64, Vec<u64>) {

@@ -45,11 +45,11 @@ struct Shared {
     /// The server of the URL, whose settings every node gets.
     server: ConnectionInfo,
     members: Arc<Members>,
-    state: Mutex<State>,
+    state: Mutex<SlotMap>,
 }
 
 #[derive(Default)]
-struct State {
+struct SlotMap {
     /// The primary of each range, by its last slot.
     primaries: BTreeMap<u16, Address>,
     /// Under TLS, the names that nodes announce. Their certificates are for those.
@@ -152,7 +152,7 @@ impl Connection for Cluster {
     }
 }
 
-impl State {
+impl SlotMap {
     /// Where to reach a node that the one at `source` has named.
     fn resolve(&self, node: Address, source: &Address) -> Address {
         let host = match self.hostnames.get(&node) {

@@ -107,11 +107,11 @@ pub(super) type Dial = Arc<dyn Fn() -> RedisFuture<'static, Dialled> + Send + Sy
 
 pub(crate) struct Link {
     dial: Dial,
-    state: watch::Sender<State>,
+    state: watch::Sender<LinkStatus>,
 }
 
 #[derive(Default)]
-struct State {
+struct LinkStatus {
     current: Option<Arc<Dialled>>,
     dialling: bool,
     /// When the last attempt ended, and its error if it failed.
@@ -120,7 +120,7 @@ struct State {
 }
 
 /// Marks the end of an attempt, even if its task panics or its runtime shuts down.
-struct Attempt(watch::Sender<State>);
+struct Attempt(watch::Sender<LinkStatus>);
 
 impl Drop for Attempt {
     fn drop(&mut self) {
