@@ -80,7 +80,13 @@ impl Answer {
 
     #[inline]
     pub(crate) fn open() -> Self {
-        Self::new(State::Open, Standing::default())
+        // Not through `new`, which would copy the empty standing into place.
+        Self {
+            state: State::Open,
+            standing: Standing::default(),
+            waited: Duration::ZERO,
+            is_fallback: false,
+        }
     }
 
     #[inline]

@@ -40,9 +40,10 @@ pub(super) fn decide(
         Ok(debit) => [debit],
         Err(fault) => return refuse(settings, head, settings.name.as_deref(), fault),
     };
-    let mut answers = [Answer::open()];
-    let attempt = attempt::tokens(settings, &debits, &mut answers);
-    conclude(settings, head, attempt, &debits, &answers, admission)
+    let mut answer = Answer::open();
+    let answers = std::slice::from_mut(&mut answer);
+    let attempt = attempt::tokens(settings, &debits, answers);
+    conclude(settings, head, attempt, &debits, answers, admission)
 }
 
 /// Collects a request's charges, and sorts them into those enforced and those in shadow mode.

@@ -59,21 +59,34 @@ where
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
         let mut admission = Admission::default();
         let step = decide(&self.settings, &request, &mut admission);
-        if let Step::Pass = step {
-            admission.attach(&self.settings, || request.extensions_mut());
-            let flow = Flow::called(self.inner.call(request), admission);
-            return ResponseFuture { flow };
+        let Step::Pass = step else {
+            return self.stop(step, request, admission);
+        };
+        admission.attach(&self.settings, || request.extensions_mut());
+        ResponseFuture {
+            flow: Flow::called(self.inner.call(request), admission),
         }
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    /// The future of a request that is refused, or has to wait.
+    #[inline(never)]
+    fn stop<B>(
+        &mut self,
+        step: Step,
+        request: Request<B>,
+        admission: Admission,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
         // The service is not called now, so what `poll_ready` reserved for this request, such as a
         // slot of a concurrency limit, is let go. A clone has no reservation.
         self.inner = self.inner.clone();
         let inner = self.inner.clone();
-        let flow = Flow::stopped(
-            &self.settings,
-            step,
-            TowerExchange { inner, request },
-            admission,
-        );
+        let exchange = TowerExchange { inner, request };
+        let flow = Flow::stopped(&self.settings, step, exchange, admission);
         ResponseFuture { flow }
     }
 }
