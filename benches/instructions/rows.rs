@@ -24,7 +24,6 @@ use crate::callgrind::counted;
 
 /// The calls that a row counts. As many come before them, to warm up.
 pub const CALLS: usize = 1 << 15;
-const WARM_UP: usize = CALLS;
 /// Known keys take turns, so each calls every 6 ms.
 const KNOWN_KEYS: usize = 6_000;
 const TIME_A_CALL: Duration = Duration::from_micros(1);
@@ -48,6 +47,7 @@ pub const ROWS: &[Row] = &[
     Row { name: "known-address-deny", run: || known(address, DENY) },
     Row { name: "known-text-admit", run: || known(text, ADMIT) },
     Row { name: "known-text-deny", run: || known(text, DENY) },
+    Row { name: "growth", run: growth },
     Row { name: "new-u64", run: || new(number) },
     Row { name: "new-address", run: || new(address) },
     Row { name: "new-text", run: || new(text) },
@@ -75,6 +75,8 @@ struct Case {
     period: Duration,
     burst: u32,
     admits: bool,
+    /// The calls that come first, and are not counted.
+    warm_up: usize,
 }
 
 /// These two refill so slowly that no key can be forgotten.
@@ -82,17 +84,21 @@ const ADMIT: Case = Case {
     period: Duration::from_secs(200),
     burst: 1_000_000,
     admits: true,
+    warm_up: CALLS,
 };
 const DENY: Case = Case {
     period: Duration::from_secs(3_600),
     burst: 1,
     admits: false,
+    warm_up: CALLS,
 };
 /// A key is full again after 4,000 calls of others.
 const COME_AND_GO: Case = Case {
     period: Duration::from_millis(4),
     burst: 100,
     admits: true,
+    // Enough for the table to stop growing.
+    warm_up: 8 * CALLS,
 };
 
 type Governor<K> = RateLimiter<
@@ -127,7 +133,7 @@ impl<K: Key> Race<K> {
         Self {
             ours: MockClock::new(),
             theirs: FakeRelativeClock::default(),
-            calls: (0..WARM_UP + CALLS).map(key).collect(),
+            calls: (0..case.warm_up + CALLS).map(key).collect(),
             case,
         }
     }
@@ -162,8 +168,8 @@ impl<K: Key> Race<K> {
             calls.chunks(CALLS_A_TICK).map(tick).sum()
         };
         let play: &mut dyn FnMut(&[K]) -> usize = black_box(&mut play);
-        play(&self.calls[..WARM_UP]);
-        let admitted = counted(&mut || play(&self.calls[WARM_UP..]));
+        play(&self.calls[..self.case.warm_up]);
+        let admitted = counted(&mut || play(&self.calls[self.case.warm_up..]));
         assert_eq!(admitted, if self.case.admits { CALLS } else { 0 });
     }
 }
@@ -218,6 +224,17 @@ fn new<K: Key>(key: fn(u64) -> K) {
             theirs.check_key(key).is_ok()
         },
     );
+}
+
+/// Every key is new, and none is forgotten.
+fn growth() {
+    let case = Case {
+        period: Duration::from_secs(3_600),
+        ..ADMIT
+    };
+    let race = Race::new(case, usize::MAX, number);
+    let ours = race.penstock(case.quota());
+    race.against_check(|key| ours.try_acquire(key, 1).is_ok());
 }
 
 /// governor needs a limiter for each.
