@@ -33,6 +33,19 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}
 
 /// A form in which a key `K` can be looked up: `K` itself, or what it borrows as, such as `str`
 /// for `String`. Implemented for all such.
+///
+/// A limiter that is keyed by `&'static str` takes `&"name"`, since a `&str` may not last.
+///
+/// ```
+/// let routes = penstock::KeyedLimiter::<&'static str>::new("5/s".parse()?)?;
+/// assert!(routes.try_acquire(&"login", 1).is_ok());
+/// # Ok::<(), penstock::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "this limiter's keys are `{K}`, which cannot be made from a `{Self}`",
+    label = "pass a `&{K}`, or a reference to what that borrows as",
+    note = "a `KeyedLimiter<&'static str>` takes `&\"name\"`; a `KeyedLimiter<String>` takes any `&str`"
+)]
 pub trait Lookup<K>: Hash + Eq {
     /// Whether this is `key`.
     fn is(&self, key: &K) -> bool;
@@ -41,6 +54,7 @@ pub trait Lookup<K>: Hash + Eq {
     fn to_key(&self) -> K;
 }
 
+#[diagnostic::do_not_recommend]
 impl<K, Q> Lookup<K> for Q
 where
     K: Borrow<Q>,
