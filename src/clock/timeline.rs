@@ -125,6 +125,12 @@ impl Timeline {
         }
     }
 
+    /// Whether a later reading can be an earlier time. Only a mock clock's can.
+    #[inline]
+    pub(crate) fn can_step_back(&self) -> bool {
+        matches!(self.source, Source::Mock(_))
+    }
+
     /// The moment `mono`, with the wall clock's reading if `with_wall` is set.
     #[inline(always)]
     pub(crate) fn moment(&self, mono: u64, with_wall: bool) -> Now {

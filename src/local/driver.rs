@@ -232,11 +232,14 @@ fn try_words<'a, O: Operation>(
     let effect = match run_on_words(rule, (&old, &mut new), now, operation) {
         // A take and its refund may have come between the readings. Storing the words again shows
         // that they were all there at once.
-        Effect::Read(output) if O::REPORTS => {
+        Effect::Read(output)
+            if O::REPORTS && !is_doubted((operation, last), &output, None, time) =>
+        {
             new = old;
             Effect::Wrote(output)
         }
-        Effect::Read(_) if O::DECIDES && !is_unchanged(&old[1..]) => return Err(last),
+        Effect::Read(_) if O::REPORTS => return Err(Miss::Doubted),
+        Effect::Read(_) if !is_unchanged(&old[1..]) => return Err(last),
         effect => effect,
     };
     conclude(
@@ -253,6 +256,21 @@ fn try_words<'a, O: Operation>(
             _ => false,
         },
     )
+}
+
+/// Whether `output` is a denial that may come of a stale time.
+#[inline(always)]
+fn is_doubted<O: Operation>(
+    (operation, last): (&O, Miss),
+    output: &O::Output,
+    word: Option<u64>,
+    time: &Timeline,
+) -> bool {
+    match (O::denial(output), last) {
+        (Some(denied), Miss::NotTried) => operation.doubts(time, word, denied),
+        (Some(_), Miss::Added(_) | Miss::Lost(_)) => true,
+        _ => false,
+    }
 }
 
 /// Ends a try that had this effect, on the state `word` if that is one word. `commit` stores it.
@@ -272,12 +290,7 @@ fn conclude<O: Operation>(
             }
         },
         Effect::Read(output) => {
-            let is_doubted = match (O::denial(&output), last) {
-                (Some(denied), Miss::NotTried) => operation.doubts(time, word, denied),
-                (Some(_), Miss::Added(_) | Miss::Lost(_)) => true,
-                _ => false,
-            };
-            if is_doubted {
+            if is_doubted((operation, last), &output, word, time) {
                 less_likely();
                 Err(Miss::Doubted)
             } else {

@@ -37,6 +37,11 @@ pub(crate) trait Contents: 'static {
 
     fn now(&self) -> u64;
 
+    /// Whether [`Contents::now`] can give an earlier time than it has given.
+    fn can_step_back(&self) -> bool {
+        false
+    }
+
     /// Whether forgetting the slot would have changed nothing at any time from `since` on.
     fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool;
 
@@ -153,6 +158,9 @@ pub(crate) struct ShardStatus {
     pub(super) has_kept: AtomicBool,
     /// The time from which a new key may take an idle one's place.
     pub(super) reuses_from: AtomicU64,
+    /// On a clock that can step back, the latest time at which a key may have done so. Any thread
+    /// raises it, before it locks its chunk.
+    pub(super) reused_at: AtomicU64,
 }
 
 impl Default for ShardStatus {
@@ -161,6 +169,7 @@ impl Default for ShardStatus {
             has_floor: AtomicBool::new(false),
             has_kept: AtomicBool::new(false),
             reuses_from: AtomicU64::new(u64::MAX),
+            reused_at: AtomicU64::new(0),
         }
     }
 }

@@ -284,7 +284,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// otherwise revive a dropped key with a backdated full bucket.
     #[inline]
     pub(crate) fn evicted_at(&mut self) -> u64 {
-        self.writer.state().evicted_at
+        (self.writer.state().evicted_at).max(self.shard.shared.reused_at.load(Relaxed))
     }
 
     /// Whether one more entry fits, with this rule of its own. If not, see [`Locked::grow`].

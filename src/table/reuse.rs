@@ -32,7 +32,10 @@ impl<K: Key, C: Contents> Table<K, C> {
         (now, guard): (u64, &Guard),
         renew: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
     ) -> Option<Sighting<'a, K, C>> {
-        if now < vacancy.array.shared.reuses_from.load(Relaxed) {
+        let status = &vacancy.array.shared;
+        if now < status.reuses_from.load(Relaxed)
+            || self.contents.can_step_back() && now < status.reused_at.fetch_max(now, Relaxed)
+        {
             return None;
         }
         let sighting = vacancy.reuse(

@@ -112,3 +112,24 @@ fn threads_that_take_each_others_places_get_one_burst_a_key() {
         clock.advance(ms(1_100));
     }
 }
+
+#[test]
+fn a_clock_that_steps_back_does_not_refill_a_key_that_has_lost_its_place() {
+    let (limiter, clock) = keyed::<u64>("1/10ms");
+    flood(&limiter, &clock, 0..2 * MANY);
+    let (drained, watched) = (clock.elapsed(), u64::MAX - 1_000..u64::MAX);
+    watched
+        .clone()
+        .for_each(|key| _ = limiter.try_acquire(&key, 1).unwrap());
+    flood(&limiter, &clock, 2 * MANY..3 * MANY);
+    // Each gets one token in all at the two times: the second is when its first call is dated.
+    let (mut granted, later) = (0, clock.elapsed());
+    for time in [drained + ms(5), later] {
+        clock.set(time);
+        granted += watched
+            .clone()
+            .filter(|key| limiter.try_acquire(key, 1).is_ok())
+            .count();
+    }
+    assert_eq!(granted, 1_000);
+}

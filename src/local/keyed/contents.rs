@@ -60,6 +60,11 @@ impl Contents for Buckets {
         rule.scope == Scope::Key
     }
 
+    #[inline]
+    fn can_step_back(&self) -> bool {
+        self.time.can_step_back()
+    }
+
     fn now(&self) -> u64 {
         self.time.now_exact()
     }
