@@ -3,7 +3,11 @@
 //!
 //! Times are nanoseconds on the clock of the limiter that was saved.
 
-use serde::{Deserialize, Serialize};
+use std::fmt;
+
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smallvec::SmallVec;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame {
@@ -87,10 +91,40 @@ pub(super) enum Owner {
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct StateRecord {
-    /// One for each limit of the quota.
-    pub(super) limits: Vec<UsageRecord>,
+    pub(super) limits: UsageRecords,
     pub(super) blocked_for: u64,
     pub(super) earlier: Vec<EarlierRecord>,
+}
+
+/// One for each limit of the quota. It is encoded as a `Vec` is, but one limit needs no allocation.
+#[derive(Default)]
+pub(super) struct UsageRecords(pub(super) SmallVec<[UsageRecord; 1]>);
+
+impl Serialize for UsageRecords {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0[..].serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for UsageRecords {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for UsageRecords {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a record for each limit")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut records: A) -> Result<Self, A::Error> {
+        while let Some(record) = records.next_element()? {
+            self.0.push(record);
+        }
+        Ok(self)
+    }
 }
 
 #[derive(Serialize, Deserialize)]

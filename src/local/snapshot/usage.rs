@@ -141,7 +141,7 @@ impl StateRecord {
             ..Self::default()
         };
         limits.each(false, |_, _, balance| {
-            record.limits.push(UsageRecord::of(balance.usage()))
+            record.limits.0.push(UsageRecord::of(balance.usage()))
         });
         record
     }
@@ -161,14 +161,14 @@ impl StateRecord {
 
     /// What it stands for at `now`. `None` if no bucket under `rule` could have left it.
     pub(super) fn held(&self, rule: &Rule, keepers: &mut Keepers, now: Now) -> Option<Held> {
-        if self.limits.len() != rule.meters().len() || self.earlier.len() > MAX_EARLIER {
+        if self.limits.0.len() != rule.meters().len() || self.earlier.len() > MAX_EARLIER {
             return None;
         }
         let mut held = Held {
             bucket: Bucket::new(States::new()),
             kept: KeptCounts::new(),
         };
-        for (usage, meter) in self.limits.iter().zip(rule.meters()) {
+        for (usage, meter) in self.limits.0.iter().zip(rule.meters()) {
             held.bucket.states.push(usage.state(meter, now)?);
         }
         if self.blocked_for > 0 {
