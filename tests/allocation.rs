@@ -20,6 +20,7 @@ const QUOTAS: [&str; 7] = [
 thread_local! {
     static CALLS: Cell<usize> = const { Cell::new(0) };
     static BYTES: Cell<isize> = const { Cell::new(0) };
+    static PEAK: Cell<isize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -29,6 +30,7 @@ unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         CALLS.set(CALLS.get() + 1);
         BYTES.set(BYTES.get() + layout.size() as isize);
+        PEAK.set(PEAK.get().max(BYTES.get()));
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
@@ -155,6 +157,75 @@ fn a_flood_of_keys_is_given_back() {
         }
         assert!(held() < 150_000, "{text}: {}", held());
     }
+}
+
+#[test]
+fn a_change_of_quota_at_most_triples_a_table_until_its_counts_expire() {
+    let _turn = alone();
+    for text in ["1000/day fixed aligned", "2/day"] {
+        let (held, (limiter, clock)) = (gauge(), keyed::<u64>("1000/day"));
+        (0..30_000).for_each(|key| limiter.charge(&key, 5).unwrap());
+        let before = held();
+        limiter.set_quota(text.parse().unwrap()).unwrap();
+        let (after, reported) = (held(), limiter.stats().table_bytes as isize);
+        assert!(after <= 3 * before, "{text}: {before} to {after}");
+        assert!(
+            after - reported < after / 5,
+            "{text}: {reported} of {after}"
+        );
+        clock.advance(Duration::from_secs(86_400));
+        for _ in 0..200 {
+            clock.advance(Duration::from_secs(1));
+            _ = limiter.try_acquire(&0, 1);
+        }
+        assert!(held() < 150_000, "{text}: {}", held());
+    }
+}
+
+#[test]
+fn a_key_that_takes_turns_among_plans_holds_about_a_kilobyte() {
+    let _turn = alone();
+    for (count, most) in [(4, 1_000), (40, 1_250)] {
+        let kind = |at: usize| ["", "fixed", "sliding", "log", "stepped"][at % 5];
+        let plan = |at| format!("1000/{}min {}", at + 1, kind(at)).parse().unwrap();
+        let plans: Vec<Quota> = (0..count).map(plan).collect();
+        let (held, (limiter, _)) = (gauge(), keyed::<u64>("1/s"));
+        for plan in plans.iter().cycle().take(50) {
+            (0..500).for_each(|key| _ = limiter.try_acquire_with(&key, 1, plan).unwrap());
+        }
+        assert!(held() < 500 * most, "{count} plans: {}", held() / 500);
+    }
+}
+
+#[test]
+fn plans_are_freed_with_their_last_key() {
+    let _turn = alone();
+    let (held, (limiter, clock)) = (gauge(), keyed::<u64>("1/s"));
+    for key in 2..10_000 {
+        let plan = Quota::per_second(key);
+        limiter.try_acquire_with(&key, 1, &plan).unwrap();
+    }
+    assert!(held() > 1_000_000);
+    clock.advance(Duration::from_secs(1));
+    limiter.sweep();
+    assert!(held() < 150_000, "{}", held());
+}
+
+#[cfg(feature = "snapshot")]
+#[test]
+fn a_restore_holds_the_file_and_twice_the_table_and_allocates_for_no_key() {
+    let _turn = alone();
+    let [before, after] = [(); 2].map(|()| keyed::<u64>("1000/day").0);
+    (0..30_000).for_each(|key| before.charge(&key, 5).unwrap());
+    let mut file = Vec::new();
+    before.save(&mut file).unwrap();
+    PEAK.set(BYTES.get());
+    let start = PEAK.get();
+    let calls = allocations(|| after.restore(&file[..]).unwrap());
+    let peak = (PEAK.get() - start) as usize;
+    assert_eq!(after.len(), 30_000);
+    assert!(calls < 3_000, "{calls}");
+    assert!(peak <= file.len() + 2 * after.stats().table_bytes, "{peak}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::time::Duration;
 
 use fastrand::Rng;
-use penstock::{ErrorKind, KeyedLimiter, Limiter};
+use penstock::{ErrorKind, KeyedLimiter, Limiter, Reason};
 
 use crate::{UNIX_TIME, boot, keyed, one_of_each, quota, saved};
 
@@ -38,6 +38,40 @@ fn version_1_opens_whole() {
     assert_eq!(limiter.key_quota("own"), quota("3/h log"));
     let back = limiter.try_acquire_with("cut", 0, &quota("1000/day fixed"));
     assert_eq!((back.unwrap().remaining(), limiter.len()), (100, 5));
+}
+
+/// Release 0.2 wrote it at its cap, six minutes after `UNIX_TIME`, with keys in the middle of runs
+/// of changes. It has set-aside limits, ceilings, `Carried` and its sources, floors with a block, and
+/// a remainder. The balances of the keys that it holds are those that 0.2 gave.
+#[test]
+fn version_1_opens_in_the_middle_of_changes_and_of_a_flood() {
+    let clock = boot(UNIX_TIME + Duration::from_secs(360));
+    let limiter = keyed::<String>("5/15min block 1h", &clock);
+    let snapshot = include_bytes!("version-1-changes.snapshot");
+    limiter.restore(&snapshot[..]).unwrap();
+    let reason = |key: &str, cost| limiter.try_acquire(key, cost).unwrap_err().reason();
+    // A key that was dropped is still short, and the floor blocks no stranger.
+    assert_eq!(limiter.available("45"), 3);
+    assert_eq!(reason("nobody", 4), Reason::Exhausted);
+    assert_eq!(limiter.try_acquire("nobody", 1).unwrap().remaining(), 2);
+
+    let keys = ["cut", "to a log", "to a bucket", "to a window", "many"];
+    for (seconds, balances, raised) in [(0, [0, 1, 3, 40, 30], 104), (900, [0, 1, 5, 40, 30], 114)]
+    {
+        clock.advance(Duration::from_secs(seconds));
+        assert_eq!(keys.map(|key| limiter.available(key)), balances);
+        let back = limiter.standing_with("cut", &quota("1000/day")).unwrap();
+        assert_eq!(back.remaining(), raised);
+    }
+    for (seconds, balances) in [(0, [0, 0]), (2_340, [2, 11])] {
+        clock.advance(Duration::from_secs(seconds));
+        assert_eq!(
+            ["log", "in debt"].map(|key| limiter.available(key)),
+            balances
+        );
+    }
+    assert_eq!(limiter.available("other"), 5);
+    assert_eq!(reason("banned", 1), Reason::Blocked);
 }
 
 #[track_caller]
