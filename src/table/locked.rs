@@ -221,13 +221,13 @@ impl<K: Key, C: Contents> Table<K, C> {
         )
     }
 
-    /// Moves a key's state through a `change` to a slot that nobody can reach yet, and leaves the mark
-    /// `moved`. What the key has `kept` becomes `new_kept`.
+    /// Moves a key's state through a `change` to a slot of `target` that nobody can reach yet, and
+    /// leaves the mark `moved`. What the key has `kept` becomes `new_kept`.
     #[inline(never)]
     pub(super) fn convert(
         &self,
         [from, to]: [Entry<'_, K, C>; 2],
-        moved: u64,
+        (target, moved): (&Shard<K, C>, u64),
         (change, kept, new_kept): (&mut C::Change<'_>, &[C::Kept], &mut KeptList<C>),
         deferred: &mut C::Deferred,
     ) {
@@ -243,7 +243,12 @@ impl<K: Key, C: Contents> Table<K, C> {
                 rest: slot.rest,
                 kept: new_kept,
             };
-            self.contents.convert(change, from, to, deferred)
+            let word = self.contents.convert(change, from, to, deferred);
+            if !new_kept.is_empty() {
+                // The mark publishes it, so that a reset which follows the mark takes the lock.
+                target.shared.has_kept.store(true, Relaxed);
+            }
+            word
         };
         from.slot()
             .move_to((slot, moved), C::width(rule) == 1, convert);
@@ -257,16 +262,15 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         &self,
         probe: &Probe<'_, K, Q>,
     ) -> Option<Entry<'a, K, C>> {
-        let is_key = |stored: &K| probe.key.is(stored);
-        let (shard, entry) = (
-            self.shard,
-            self.shard
-                .find(probe.hash, &probe.words, is_key)
-                .ok()?
-                .entry,
-        );
-        // One that is outside its home chunk can be reused meanwhile.
-        Some(Found { shard, entry }.fix(probe.key)?.entry)
+        let (shard, is_key) = (self.shard, |stored: &K| probe.key.is(stored));
+        loop {
+            let entry = shard.find(probe.hash, &probe.words, is_key).ok()?.entry;
+            // Outside the home chunk an entry can be reused meanwhile, or look like the key's half
+            // way through that. The key may then lie further on.
+            if (Found { shard, entry }).fix(probe.key).is_some() {
+                return Some(entry);
+            }
+        }
     }
 
     /// The rule of its keys that have none of their own.
@@ -396,7 +400,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let (moved, mut kept) = (forwarding(SAME_SHARD, index), KeptList::<C>::new());
         table.convert(
             [old, new],
-            moved,
+            (self.shard, moved),
             (&mut change, self.kept(from), &mut kept),
             deferred,
         );

@@ -227,6 +227,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
                 .filter(|_| from.own_rule().is_none())
             {
                 Some(change) => {
+                    let moved = (new[half], moved);
                     table.convert([from, to], moved, (change, kept, changed), deferred);
                     kept = changed;
                 }

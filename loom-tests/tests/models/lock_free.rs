@@ -107,24 +107,19 @@ fn during_a_split() {
 #[test]
 fn while_a_new_key_takes_anothers_place() {
     let (old, new) = crate::reuse::pair();
-    for key in (0..3).filter(|&key| key != old) {
-        let set_up = move || {
-            let table = crate::reuse::idle("2/s");
-            take_key(key)(&table);
-            table
-        };
-        let decide = move |table: &Table| {
-            table.refund(&key, 1);
-            assert_eq!(take_key(key)(table), 1);
-        };
-        let verify = move |table: &Table| assert_eq!(table.available(&key), 1);
-        at_each_step(
-            set_up,
-            move |table| _ = take_key(new)(table),
-            decide,
-            verify,
-        );
-    }
+    let neighbour = crate::reuse::successors(old).nth(1).unwrap();
+    let set_up = move || {
+        let (table, clock) = crate::reuse::large("2/s", [0, 1, 2, neighbour], 1);
+        clock.advance(ms(10_000));
+        take_key(neighbour)(&table);
+        table
+    };
+    let decide = move |table: &Table| {
+        table.refund(&neighbour, 1);
+        assert_eq!(take_key(neighbour)(table), 1);
+    };
+    let verify = move |table: &Table| assert_eq!(table.available(&neighbour), 1);
+    at_each_step(set_up, move |it| _ = take_key(new)(it), decide, verify);
 }
 
 /// Guard: what a change keeps lies beside the slot, so the bucket stays one word.

@@ -180,3 +180,21 @@ fn a_visit_racing_a_split_meets_each_key_once() {
         assert_eq!(race(&table, visit, take_key(4)), (vec![0, 1, 2, 3], 1));
     });
 }
+
+/// Guard: `Table::convert` says that a key keeps a count before it leaves the moved mark.
+#[test]
+fn a_reset_racing_a_cut_leaves_no_count_behind() {
+    for is_own in [false, true] {
+        check_within(1, move || {
+            let set = move |table: &Table, quota: &str| match is_own {
+                true => table.set_key_quota(&0, quota.parse().unwrap()).unwrap(),
+                false => table.set_quota(quota.parse().unwrap()).unwrap(),
+            };
+            let (table, _) = keyed("100/h");
+            table.try_acquire(&0, 70).unwrap();
+            race(&table, |it| it.reset(&0), move |it| set(it, "60/h"));
+            set(&table, "100/h");
+            assert_eq!(table.available(&0), 100);
+        });
+    }
+}
