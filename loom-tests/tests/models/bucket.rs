@@ -90,6 +90,20 @@ fn a_pre_empted_thread_is_not_denied_what_is_due() {
     }
 }
 
+/// Guard: `try_words` doubts a denial before it stores the words again to report them.
+#[test]
+fn a_pre_empted_call_for_a_receipt_is_not_denied_what_is_due() {
+    check_within(2, || {
+        let (limiter, clock) = lone("9/s and 1/s burst 3");
+        let first = |limiter: &Limiter| limiter.try_acquire_refundable(1).is_ok();
+        let later = move |limiter: &Limiter| {
+            clock.advance(ms(10_000));
+            take(limiter)
+        };
+        assert_eq!(race(&limiter, first, later), (true, 1));
+    });
+}
+
 /// Guards: `try_words` reads the further words again after the first, and with an acquire.
 #[test]
 fn a_look_never_mixes_the_words_of_two_states() {
@@ -162,14 +176,15 @@ fn a_call_under_a_plan_racing_a_plain_one_is_decided_under_its_own_quota() {
 /// Guard: `try_words` stores the words again before it reports them.
 #[test]
 fn a_standing_of_joined_limits_is_of_one_moment() {
-    crate::check_within(3, || {
-        let (limiter, _) = crate::lone("9/s fixed and 7/h fixed");
-        let look = |limiter: &penstock_loom::Limiter| {
-            Vec::from_iter(limiter.standing().iter().map(|it| it.remaining()))
-        };
-        let (seen, ()) = crate::race(&limiter, look, |limiter| {
-            crate::take(limiter);
+    check_within(3, || {
+        let (limiter, _) = lone("9/s fixed and 7/h fixed");
+        let look =
+            |limiter: &Limiter| Vec::from_iter(limiter.standing().iter().map(|l| l.remaining()));
+        // Each word comes back to what it was, the first by the refund and the second by the take.
+        let (seen, _) = race(&limiter, look, |limiter| {
+            take(limiter);
             limiter.refund(1);
+            take(limiter)
         });
         assert!(seen == [9, 7] || seen == [8, 6], "{seen:?}");
     });

@@ -2,7 +2,7 @@
 
 use crate::{Table, capped, check_within, ms, race, take_key};
 
-/// Guard: `Table::seat` claims a place only below the cap.
+/// Guard: `Counts::reserve` claims a place only below the cap.
 #[test]
 fn racing_newcomers_keep_the_cap() {
     check_within(2, || {
