@@ -306,3 +306,20 @@ async fn a_grant_is_settled_and_a_cancelled_wait_takes_nothing() {
     grant.settle(100).unwrap();
     assert_eq!((times(&provider, [500]).await, left()), ([0], 400));
 }
+
+#[tokio::test(start_paused = true)]
+async fn background_calls_leave_their_reserve_and_obey_the_host() {
+    let provider = provider("5/s");
+    let background = provider.background(3);
+    assert_eq!(times(&background, [1, 1, 1]).await, [0, 0, 200]);
+    assert_eq!(times(&provider, [3]).await, [0]);
+    assert!(background.acquire(HOST, 3).await.is_err());
+
+    // After the pause, the plain calls go first although they came later.
+    reply(&provider, 429, "retry-after: 2");
+    let ([late], plain) = tokio::join!(times(&background, [1]), times(&provider, [1, 1]));
+    assert!(
+        plain == [2_000, 2_200] && (2_400..2_500).contains(&late),
+        "{plain:?}, {late}"
+    );
+}

@@ -1,9 +1,10 @@
 //! The line of calls for each host.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::host::Host;
 use crate::backend::ClientKey;
@@ -11,11 +12,15 @@ use crate::sync::{Arc, Mutex};
 
 /// Fewer hosts than this are not worth a sweep.
 const FIRST_SWEEP: usize = 64;
+/// The time between the looks of the background call that is next.
+const BACKGROUND_LOOKS: Duration = Duration::from_millis(20);
 
 pub(super) struct Line {
     pub(super) key: ClientKey,
     /// Held by the call that is next. tokio's mutex is first come, first served.
     pub(super) turn: tokio::sync::Mutex<()>,
+    /// Held by the background call that is next. That takes `turn` only while nobody wants it.
+    pub(super) background_turn: tokio::sync::Mutex<()>,
     pub(super) host: Mutex<Host>,
     /// Wakes the call that is next, after a reply.
     pub(super) news: Notify,
@@ -30,6 +35,14 @@ impl Line {
                 Some(ready_at) => _ = timeout_at(ready_at, self.news.notified()).await,
                 None => return,
             }
+        }
+    }
+
+    /// The same for a background call, which also waits until no plain call does.
+    pub(super) async fn idle(&self, cost: u64) {
+        let is_ready = || self.host.lock().ready_at(cost) <= Some(Instant::now());
+        while !(self.turn.try_lock().is_ok() && is_ready()) {
+            sleep(BACKGROUND_LOOKS).await;
         }
     }
 }
@@ -56,6 +69,7 @@ impl Lines {
         let line = Arc::new(Line {
             key: host.into(),
             turn: tokio::sync::Mutex::default(),
+            background_turn: tokio::sync::Mutex::default(),
             host: Mutex::new(Host::new(now)),
             news: Notify::new(),
         });
@@ -67,8 +81,6 @@ impl Lines {
 #[cfg(test)]
 #[tokio::test(start_paused = true)]
 async fn a_crawl_keeps_only_the_hosts_that_are_busy_or_paused() {
-    use std::time::Duration;
-
     let (mut lines, day) = (Lines::default(), Duration::from_secs(86_400));
     let advice = super::advice::Advice {
         retry_after: Some(day),

@@ -46,6 +46,8 @@ pub struct Provider<L = Arc<KeyedLimiter<ClientKey>>> {
     max_pause: Duration,
     /// The unit of a count that names none.
     unit: Unit,
+    /// What its calls have to leave, if they are background calls.
+    reserve: Option<u64>,
 }
 
 impl Provider {
@@ -68,12 +70,14 @@ impl Provider {
             lines: Arc::default(),
             max_pause: DEFAULT_MAX_PAUSE,
             unit: Unit::Cost,
+            reserve: None,
         }
     }
 }
 
 impl<L> Provider<L> {
     /// The limiter with your own quota. A host's key in it is `ClientKey::from(host)`.
+    /// Calls that are made on it directly take no notice of a host's pauses and counts.
     pub fn limiter(&self) -> &L {
         &self.limiter
     }
@@ -97,6 +101,20 @@ impl<L> Provider<L> {
         self
     }
 
+    /// The same provider, for calls that matter less. Each leaves `reserve` tokens of your own quota,
+    /// and goes only while no plain call to its host is waiting. They keep their order among
+    /// themselves, whatever their reserves.
+    pub fn background(&self, reserve: u64) -> Self
+    where
+        L: Clone,
+    {
+        let reserve = Some(reserve);
+        Self {
+            reserve,
+            ..self.clone()
+        }
+    }
+
     /// Waits until a call of this cost may go to `host`, first come, first served. If the cost is
     /// an estimate, [`settle`](Grant::settle) the grant when the reply has the real one.
     ///
@@ -110,26 +128,38 @@ impl<L> Provider<L> {
     /// its way. So a `timeout` can bound the wait.
     pub async fn acquire(&self, host: &str, cost: u64) -> Result<Grant, Error> {
         let line = self.lines.lock().of(host);
-        let _turn = line.turn.lock().await;
+        let is_plain = self.reserve.is_none();
+        let turn = if is_plain {
+            &line.turn
+        } else {
+            &line.background_turn
+        };
+        let _turn = turn.lock().await;
         let debit = Debit {
             store: &self.store,
             ask: Ask {
                 max_wait: Duration::MAX,
                 always_waits: true,
+                reserve: self.reserve.unwrap_or(0),
                 ..Ask::new(&line.key, cost)
             },
             name: None,
             plan: None,
         };
         loop {
-            line.ready(cost).await;
+            match is_plain {
+                true => line.ready(cost).await,
+                false => line.idle(cost).await,
+            }
             let answer = pay(&debit).await?;
             let pace = pace(answer.standing(), cost);
             let grant = Grant::new(&debit, Some(answer));
-            if line.host.lock().try_send(cost, pace, Instant::now()) {
+            let has_turn = is_plain || line.turn.try_lock().is_ok();
+            if has_turn && line.host.lock().try_send(cost, pace, Instant::now()) {
                 return Ok(grant);
             }
-            // A reply has come during the wait for the quota. Only a higher cost can fail to settle.
+            // A reply or a plain call has come during the wait for the quota. Only a higher cost can
+            // fail to settle.
             let _ = grant.settle(0);
         }
     }
@@ -187,7 +217,8 @@ async fn pay(Debit { store, ask, .. }: &Debit<'_>) -> Result<Answer, Error> {
                 Some(wait) => sleep(wait.max(Duration::from_millis(1))).await,
                 None => {
                     let bursts = answer.standing().iter().map(|it| it.limit().burst());
-                    let valid = format!("0 to the quota's burst, {}", bursts.min().unwrap_or(0));
+                    let most = bursts.min().unwrap_or(0).saturating_sub(ask.reserve);
+                    let valid = format!("0 to the quota's burst less any reserve, {most}");
                     return Err(Error::out_of_range("the cost", ask.cost, valid));
                 }
             },
