@@ -9,7 +9,7 @@ use crate::{Denied, Error, ErrorKind, LimitStanding, Reason, Standing};
 /// A back end's decision, and how the bucket stands just after it.
 #[derive(Clone, Debug)]
 pub struct Answer {
-    pub(crate) state: State,
+    pub(crate) state: Status,
     pub(crate) standing: Standing,
     pub(crate) waited: Duration,
     /// Whether the fallback decided, because the back end could not.
@@ -18,7 +18,7 @@ pub struct Answer {
 
 /// A back end's own answers are grants and denials. The rest are the gate's.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum State {
+pub(crate) enum Status {
     /// Not decided yet, or granted and then given back.
     Open,
     Granted,
@@ -35,7 +35,7 @@ impl Answer {
     /// The tokens were taken.
     #[inline]
     pub fn granted(standing: Standing) -> Self {
-        Self::new(State::Granted, standing)
+        Self::new(Status::Granted, standing)
     }
 
     /// Nothing was taken. `retry_after` is ignored if the reason is
@@ -46,7 +46,7 @@ impl Answer {
         let wait = Span::from_nanos(retry_after.as_nanos());
         let mut denied = Denied::new(Some(wait), standing.remaining());
         (denied.reason, denied.limit) = (reason, tightest.map_or(0, |(index, _)| index as u8));
-        Self::new(State::Denied(denied), standing)
+        Self::new(Status::Denied(denied), standing)
     }
 
     /// Records how long the request waited in a queue for its tokens.
@@ -59,7 +59,7 @@ impl Answer {
     #[inline]
     pub fn denial(&self) -> Option<Denied> {
         match self.state {
-            State::Denied(denied) => Some(denied),
+            Status::Denied(denied) => Some(denied),
             _ => None,
         }
     }
@@ -73,7 +73,7 @@ impl Answer {
     #[inline]
     pub(crate) fn of<T>(decision: Result<T, Denied>, standing: Standing) -> Self {
         Self::new(
-            decision.map_or_else(State::Denied, |_| State::Granted),
+            decision.map_or_else(Status::Denied, |_| Status::Granted),
             standing,
         )
     }
@@ -82,7 +82,7 @@ impl Answer {
     pub(crate) fn open() -> Self {
         // Not through `new`, which would copy the empty standing into place.
         Self {
-            state: State::Open,
+            state: Status::Open,
             standing: Standing::default(),
             waited: Duration::ZERO,
             is_fallback: false,
@@ -90,7 +90,7 @@ impl Answer {
     }
 
     #[inline]
-    pub(crate) fn new(state: State, standing: Standing) -> Self {
+    pub(crate) fn new(state: Status, standing: Standing) -> Self {
         Self {
             state,
             standing,
@@ -101,7 +101,7 @@ impl Answer {
 
     #[inline]
     pub(crate) fn is_refusal(&self) -> bool {
-        !matches!(self.state, State::Open | State::Granted | State::Waived)
+        !matches!(self.state, Status::Open | Status::Granted | Status::Waived)
     }
 
     /// Whether the tokens would have been granted to a request that could wait longer.

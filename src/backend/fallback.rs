@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::answer::{Answer, Failure, FailureKind, State};
+use super::answer::{Answer, Failure, FailureKind, Status};
 use super::ask::Ask;
 use super::contract::{Backend, Pending};
 use super::health::{Advice, Health};
@@ -162,8 +162,8 @@ impl Fallback {
             return answer;
         }
         let mut answer = match when_down {
-            WhenDown::Allow => Answer::new(State::Waived, Standing::default()),
-            WhenDown::Deny => Answer::new(State::Unavailable, Standing::default()),
+            WhenDown::Allow => Answer::new(Status::Waived, Standing::default()),
+            WhenDown::Deny => Answer::new(Status::Unavailable, Standing::default()),
             WhenDown::Local => match self.decide_locally(ask).await {
                 Ok(answer) => answer,
                 Err(failure) => invalid(&failure),
@@ -194,5 +194,5 @@ impl Fallback {
 pub(super) fn invalid(failure: &Failure) -> Answer {
     let cause = failure.to_string();
     tracing::error!(target: "penstock::http", cause, "a request's charge cannot be decided");
-    Answer::new(State::Invalid, Standing::default())
+    Answer::new(Status::Invalid, Standing::default())
 }

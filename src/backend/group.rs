@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::answer::{Answer, Failure, State};
+use super::answer::{Answer, Failure, Status};
 use super::ask::Ask;
 use super::fallback::WhenDown;
 use super::health::Advice;
@@ -107,7 +107,7 @@ pub(crate) fn decide_now(debits: &[Debit<'_>], answers: &mut [Answer]) -> Progre
         debit.store.decide_now(&debit.ask, answer);
         if answer.is_refusal() {
             progress = Progress::Refused;
-        } else if matches!(answer.state, State::Open) && progress == Progress::Granted {
+        } else if matches!(answer.state, Status::Open) && progress == Progress::Granted {
             progress = Progress::Open;
         }
     }
@@ -129,11 +129,11 @@ fn is_short(debit: &Debit<'_>) -> bool {
     };
     debit.store.decide_now(&plain, &mut look);
     let needed = debit.ask.cost.saturating_add(debit.ask.reserve);
-    look.state != State::Open && look.standing.remaining() < needed
+    look.state != Status::Open && look.standing.remaining() < needed
 }
 
 fn give_back(debit: &Debit<'_>, answer: &mut Answer) {
-    if answer.state == State::Granted {
+    if answer.state == Status::Granted {
         let grant = std::mem::replace(answer, Answer::open());
         // Only a cost above the grant's can fail.
         let _ = debit.store.settle(debit.ask, grant, 0);
@@ -172,7 +172,7 @@ impl Group {
 
     pub(crate) async fn decide(mut self) -> Decided {
         if let [debit] = &self.debits[..]
-            && self.answers[0].state == State::Open
+            && self.answers[0].state == Status::Open
         {
             let Debit { store, ask, .. } = debit.borrowed();
             self.answers[0] = store.decide(ask, self.when_down).await;
@@ -306,7 +306,7 @@ fn open<'a>(
         debit
     };
     let all = debits.iter().map(without_wait).zip(answers);
-    all.filter(|(_, answer)| answer.state == State::Open)
+    all.filter(|(_, answer)| answer.state == Status::Open)
         .collect()
 }
 

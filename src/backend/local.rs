@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::answer::{Answer, Failure, State};
+use super::answer::{Answer, Failure, Status};
 use super::ask::Ask;
 use super::contract::{Backend, Pending};
 use super::key::ClientKey;
@@ -28,8 +28,8 @@ pub(super) fn decide_now(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>, answe
     }
     let (view, standing) = (view(limiter, ask), &mut answer.standing);
     answer.state = match view.decide_reporting(&ask.key, ask.cost, standing, ask.needs_standing) {
-        Ok(_) => State::Granted,
-        Err(denied) if denied.reason() == Reason::InvalidQuota => State::Open,
+        Ok(_) => Status::Granted,
+        Err(denied) if denied.reason() == Reason::InvalidQuota => Status::Open,
         Err(denied) => {
             let has_queue = || standing.iter().any(|limit| limit.limit().queue().is_some());
             let waits = match ask.always_waits {
@@ -37,8 +37,8 @@ pub(super) fn decide_now(limiter: &KeyedLimiter<ClientKey>, ask: &Ask<'_>, answe
                 false => denied.reason() == Reason::Exhausted && has_queue(),
             };
             match waits {
-                true => State::Open,
-                false => State::Denied(denied),
+                true => Status::Open,
+                false => Status::Denied(denied),
             }
         }
     };
@@ -68,7 +68,7 @@ impl Backend for KeyedLimiter<ClientKey> {
     fn decide_now(&self, ask: Ask<'_>) -> Option<Answer> {
         let mut answer = Answer::open();
         decide_now(self, &ask, &mut answer);
-        (answer.state != State::Open).then_some(answer)
+        (answer.state != Status::Open).then_some(answer)
     }
 
     fn decide<'a>(&'a self, ask: Ask<'a>) -> Pending<'a> {

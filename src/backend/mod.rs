@@ -62,7 +62,7 @@ mod local;
 mod permit;
 mod store;
 
-pub(crate) use answer::State;
+pub(crate) use answer::Status;
 pub use answer::{Answer, Failure};
 pub use ask::Ask;
 pub use contract::{Backend, Pending};

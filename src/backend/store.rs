@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::answer::{Answer, Failure, State};
+use super::answer::{Answer, Failure, Status};
 use super::ask::Ask;
 use super::contract::Backend;
 use super::fallback::{Fallback, Standby, WhenDown, invalid};
@@ -105,7 +105,7 @@ impl Store {
 
     /// Makes the grant that `answer` gave to `ask` cost `cost` after all.
     pub(crate) fn settle(&self, ask: Ask<'_>, answer: Answer, cost: u64) -> Result<(), Failure> {
-        if answer.state != State::Granted || cost == ask.cost {
+        if answer.state != Status::Granted || cost == ask.cost {
             return Ok(());
         }
         let source: &dyn Backend = match &self.0 {

@@ -8,7 +8,7 @@ use http::StatusCode;
 
 use super::request::RequestHead;
 use crate::Standing;
-use crate::backend::{Answer, ClientKey, Debit, State};
+use crate::backend::{Answer, ClientKey, Debit, Status};
 
 /// What became of a charge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -94,7 +94,7 @@ impl<'a> Event<'a> {
     /// It is zero if there is no such time.
     pub fn wait(&self) -> Duration {
         match self.answer().map(|answer| (answer.state, answer.waited)) {
-            Some((State::Denied(denied), _)) => denied.retry_after().unwrap_or_default(),
+            Some((Status::Denied(denied), _)) => denied.retry_after().unwrap_or_default(),
             Some((_, waited)) => waited,
             None => Duration::ZERO,
         }

@@ -9,7 +9,7 @@ use super::head::Head;
 use super::request::RequestHead;
 use super::settings::Settings;
 use crate::Denied;
-use crate::backend::{Answer, Debit, State};
+use crate::backend::{Answer, Debit, Status};
 
 /// The policy under which a refused permit is reported.
 pub(super) const IN_FLIGHT: Option<&str> = Some("in-flight");
@@ -82,10 +82,10 @@ impl<'a> Report<'a> {
         let (mut longest, mut fault) = (None::<Denial<'a>>, None);
         for (debit, answer) in debits.iter().zip(answers) {
             let status = match answer.state {
-                State::Open | State::Granted | State::Waived => continue,
-                State::Unavailable => fault.insert(Fault::BackendDown).status(),
-                State::Invalid => fault.insert(Fault::InvalidCharge).status(),
-                State::Denied(denied) => {
+                Status::Open | Status::Granted | Status::Waived => continue,
+                Status::Unavailable => fault.insert(Fault::BackendDown).status(),
+                Status::Invalid => fault.insert(Fault::InvalidCharge).status(),
+                Status::Denied(denied) => {
                     let length =
                         |it: Denied| it.retry_after().map_or(u128::MAX, |wait| wait.as_nanos());
                     if longest

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::advice::{Advice, Unit};
 use super::lines::Lines;
-use crate::backend::{Answer, Ask, ClientKey, Debit, IntoStore, State, Store};
+use crate::backend::{Answer, Ask, ClientKey, Debit, IntoStore, Status, Store};
 use crate::http::grant::Grant;
 use crate::sync::{Arc, Mutex};
 use crate::{Error, ErrorKind, KeyedLimiter, Quota, Standing};
@@ -208,21 +208,24 @@ async fn pay(Debit { store, ask, .. }: &Debit<'_>) -> Result<Answer, Error> {
     loop {
         let mut answer = Answer::open();
         store.decide_now(ask, &mut answer);
-        if answer.state == State::Open {
+        if answer.state == Status::Open {
             answer = store.decide(*ask, store.usual_when_down()).await;
         }
         match answer.state {
-            State::Granted | State::Waived => return Ok(answer),
-            State::Denied(denied) => match denied.retry_after() {
+            Status::Granted | Status::Waived => return Ok(answer),
+            Status::Denied(denied) => match denied.retry_after() {
                 Some(wait) => sleep(wait.max(Duration::from_millis(1))).await,
                 None => {
                     let bursts = answer.standing().iter().map(|it| it.limit().burst());
-                    let most = bursts.min().unwrap_or(0).saturating_sub(ask.reserve);
-                    let valid = format!("0 to the quota's burst less any reserve, {most}");
+                    let mut valid =
+                        format!("0 to the quota's burst, {}", bursts.min().unwrap_or(0));
+                    if ask.reserve > 0 {
+                        valid += &format!(", less the reserve, {}", ask.reserve);
+                    }
                     return Err(Error::out_of_range("the cost", ask.cost, valid));
                 }
             },
-            State::Open | State::Unavailable | State::Invalid => {
+            Status::Open | Status::Unavailable | Status::Invalid => {
                 let message = "the provider's limiter gave no decision; the log says why";
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }
