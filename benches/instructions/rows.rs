@@ -228,12 +228,8 @@ fn new<K: Key>(key: fn(u64) -> K) {
 
 /// Every key is new, and none is forgotten.
 fn growth() {
-    let case = Case {
-        period: Duration::from_secs(3_600),
-        ..ADMIT
-    };
-    let race = Race::new(case, usize::MAX, number);
-    let ours = race.penstock(case.quota());
+    let race = Race::new(ADMIT, usize::MAX, number);
+    let ours = race.penstock(ADMIT.quota());
     race.against_check(|key| ours.try_acquire(key, 1).is_ok());
 }
 
