@@ -14,7 +14,7 @@ use crate::model::error::Error;
 use crate::raw::epoch;
 use crate::raw::slot::Word;
 use crate::sync::{Arc, AtomicU64, LOOM, Relaxed, lost_race};
-use crate::table::{Arrival, Contents, Converted, Key, Lookup, State, StoredKey, Table};
+use crate::table::{Arrival, Contents, Converted, Key, KeyState, Lookup, StoredKey, Table};
 
 const PERMITS: u64 = u32::MAX as u64;
 const SECOND: u64 = 1_000_000_000;
@@ -96,7 +96,7 @@ impl Contents for Counts {
     }
 
     #[inline]
-    fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool {
+    fn is_idle(&self, state: KeyState<'_, Self>, since: u64) -> bool {
         let word = state.word.seen().packed();
         word.is_some_and(|word| word & PERMITS == 0 && word <= stamp(since))
     }
@@ -106,7 +106,7 @@ impl Contents for Counts {
     fn convert(
         &self,
         (): &mut (),
-        from: State<'_, Self>,
+        from: KeyState<'_, Self>,
         _: Converted<'_, Self>,
         (): &mut (),
     ) -> Word<Infallible> {

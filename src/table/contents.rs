@@ -43,7 +43,7 @@ pub(crate) trait Contents: 'static {
     }
 
     /// Whether forgetting the slot would have changed nothing at any time from `since` on.
-    fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool;
+    fn is_idle(&self, state: KeyState<'_, Self>, since: u64) -> bool;
 
     /// When `kept` is forgotten. Its key is not idle before then.
     fn expiry(_kept: &Self::Kept) -> u64 {
@@ -56,12 +56,12 @@ pub(crate) trait Contents: 'static {
     }
 
     /// What would be lost with the key, if the cap dropped it into this floor.
-    fn loss(&self, _state: State<'_, Self>, _floor: &mut Self::Floor, _now: u64) -> Loss {
+    fn loss(&self, _state: KeyState<'_, Self>, _floor: &mut Self::Floor, _now: u64) -> Loss {
         Loss::Waiters
     }
 
     /// Makes the floor no better off than this key.
-    fn lower_floor(&self, _floor: &mut Self::Floor, _state: State<'_, Self>, _now: u64) {}
+    fn lower_floor(&self, _floor: &mut Self::Floor, _state: KeyState<'_, Self>, _now: u64) {}
 
     /// Drops what has refilled of the floor, and says whether it still holds anything.
     fn settle_floor(&self, _floor: &mut Self::Floor, _now: u64) -> bool {
@@ -83,7 +83,7 @@ pub(crate) trait Contents: 'static {
     fn convert(
         &self,
         change: &mut Self::Change<'_>,
-        from: State<'_, Self>,
+        from: KeyState<'_, Self>,
         to: Converted<'_, Self>,
         deferred: &mut Self::Deferred,
     ) -> Word<Self::Heap>;
@@ -93,16 +93,16 @@ pub(crate) trait Contents: 'static {
 }
 
 /// A key's state, which the caller has to itself.
-pub(crate) struct State<'a, C: Contents + ?Sized> {
+pub(crate) struct KeyState<'a, C: Contents + ?Sized> {
     pub(crate) word: &'a mut Word<C::Heap>,
     pub(crate) rest: &'a [AtomicU64],
     pub(crate) rule: &'a Arc<C::Rule>,
     pub(crate) kept: &'a [C::Kept],
 }
 
-impl<C: Contents> State<'_, C> {
-    pub(crate) fn reborrow(&mut self) -> State<'_, C> {
-        State {
+impl<C: Contents> KeyState<'_, C> {
+    pub(crate) fn reborrow(&mut self) -> KeyState<'_, C> {
+        KeyState {
             word: self.word,
             ..*self
         }

@@ -4,7 +4,7 @@
 //! its state, since only the lock's holder drops or moves one.
 
 use super::contents::{
-    Contents, Converted, Entry, KeptList, Loss, Shard, ShardState, State, Types,
+    Contents, Converted, Entry, KeptList, KeyState, Loss, Shard, ShardState, Types,
 };
 use super::counts::Reservation;
 use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup};
@@ -12,7 +12,7 @@ use super::lookup::{Found, SAME_SHARD, Table, forwarding};
 use super::side::Marks;
 use crate::raw::array::{Array, NewKey, Shape, Writer};
 use crate::raw::epoch::{self, Guard};
-use crate::raw::slot::{Slot, Word};
+use crate::raw::slot::Word;
 use crate::sync::{Arc, Relaxed};
 
 /// A key, with its stored form and its hash worked out.
@@ -233,7 +233,7 @@ impl<K: Key, C: Contents> Table<K, C> {
     ) {
         let (rule, rest, slot) = (from.rule(), from.slot().rest, to.slot());
         let convert = |mut word| {
-            let from = State {
+            let from = KeyState {
                 word: &mut word,
                 rest,
                 rule,
@@ -301,15 +301,15 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     }
 
     /// Adds a key that is not there, for which it [has room](Locked::has_room), and gives its entry.
-    /// `fill` writes the slot's other words and gives its first.
+    /// Before any reader can see that, `fill` writes its slot's other words and gives the first.
     #[inline(always)]
     pub(crate) fn insert<Q: Lookup<K> + ?Sized>(
         &mut self,
         probe: &mut Probe<'_, K, Q>,
         arrival: Arrival<'_, C>,
-        fill: impl FnOnce(Slot<'_, C::Heap>) -> Word<C::Heap>,
+        fill: impl FnOnce(Entry<'a, K, C>) -> Word<C::Heap>,
     ) -> Entry<'a, K, C> {
-        let put = |slot: Slot<'_, C::Heap>| slot.cell.put(fill(slot));
+        let put = |entry: Entry<'a, K, C>| entry.cell().put(fill(entry));
         let entry = self
             .writer
             .place(probe.take_key(), arrival.own_rule, true, put);
@@ -353,6 +353,8 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let has_floor = self.table.contents.settle_floor(self.floor(), now);
         if self.shard.shared.has_floor.load(Relaxed) != has_floor {
             self.shard.shared.has_floor.store(has_floor, Relaxed);
+            // A key that read its clock under the floor must not start full at that time.
+            self.writer.state().evicted_at = self.evicted_at().max(now);
         }
         if !has_floor {
             self.writer.state().from_floor = Marks::default();
@@ -457,14 +459,14 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     pub(super) fn drop_if(
         &mut self,
         entry: Entry<'_, K, C>,
-        mut goes: impl FnMut(State<'_, C>, &mut C::Floor) -> bool,
+        mut goes: impl FnMut(KeyState<'_, C>, &mut C::Floor) -> bool,
     ) -> bool {
         let (slot, rule, ShardState { floor, kept, .. }) =
             (entry.slot(), entry.rule(), self.writer.state());
         let (rest, kept) = (slot.rest, kept.get(entry.index()));
         let leaves = |word: &mut Word<C::Heap>| {
             goes(
-                State {
+                KeyState {
                     word,
                     rest,
                     rule,
@@ -482,7 +484,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         &mut self,
         now: u64,
         mut is_candidate: impl FnMut(&mut Self, usize) -> bool,
-        mut goes: impl FnMut(State<'_, C>, &mut C::Floor) -> bool,
+        mut goes: impl FnMut(KeyState<'_, C>, &mut C::Floor) -> bool,
     ) -> usize {
         let (mut dropped, mut weight) = (0, 0);
         for entry in self.writer.entries() {

@@ -27,7 +27,7 @@ mod reuse;
 mod side;
 mod sweep;
 
-pub(crate) use contents::{Contents, Converted, Entry, Loss, Shard, Sighting, Spending, State};
+pub(crate) use contents::{Contents, Converted, Entry, KeyState, Loss, Shard, Sighting, Spending};
 pub(crate) use counts::Reservation;
 #[cfg(feature = "snapshot")]
 pub(crate) use key::is_well_known;

@@ -2,7 +2,8 @@
 //!
 //! A small table keeps its idle keys for a while, since they are most likely regular clients who are
 //! under their limit. Past [`LARGE`] keys it stops growing for their sake. Once a shard has filled up
-//! with them, a new key reuses an entry, which touches nothing but its own chunk: no shard's lock, no shared count, no clean-up.
+//! with them, a new key reuses an entry, which touches nothing but its own chunk: no shard's lock,
+//! no shared count, no clean-up.
 
 use super::contents::{Contents, Entry, Sighting, Vacancy};
 use super::key::{self, Key, Lookup};

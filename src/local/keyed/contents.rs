@@ -10,12 +10,12 @@ use crate::model::algorithm::TOKEN;
 use crate::model::change::Change;
 use crate::model::kept::Kept;
 use crate::model::limits::Limits;
-use crate::model::meter::{self, Meter};
+use crate::model::meter::{Meter, State};
 use crate::model::rule::{Rule, Scope};
 use crate::model::time::Now;
 use crate::raw::slot::Word;
 use crate::sync::Arc;
-use crate::table::{Contents, Converted, Loss, Spending, State};
+use crate::table::{Contents, Converted, KeyState, Loss, Spending};
 
 pub(crate) struct Buckets {
     pub(crate) time: Timeline,
@@ -24,10 +24,10 @@ pub(crate) struct Buckets {
 
 /// Shows `visit` each of a key's counts: its limits', and those that it keeps.
 fn each_count(
-    (rule, states): (&Rule, &mut [meter::State]),
+    (rule, states): (&Rule, &mut [State]),
     kept: &[Kept],
     now: Now,
-    mut visit: impl FnMut(&Meter, &mut meter::State),
+    mut visit: impl FnMut(&Meter, &mut State),
 ) {
     (rule.meters().iter().zip(states)).for_each(|(meter, state)| visit(meter, state));
     let kept = kept.iter().filter(|kept| now.mono < kept.until());
@@ -70,7 +70,7 @@ impl Contents for Buckets {
     }
 
     #[inline(always)]
-    fn is_idle(&self, state: State<'_, Self>, since: u64) -> bool {
+    fn is_idle(&self, state: KeyState<'_, Self>, since: u64) -> bool {
         let (words, at) = ((state.word, state.rest), (&self.time, since));
         // A look wakes nobody.
         driver::run_at(
@@ -91,8 +91,8 @@ impl Contents for Buckets {
         kept.heap_bytes()
     }
 
-    fn loss(&self, state: State<'_, Self>, floor: &mut Floor, now: u64) -> Loss {
-        let State {
+    fn loss(&self, state: KeyState<'_, Self>, floor: &mut Floor, now: u64) -> Loss {
+        let KeyState {
             word,
             rest,
             rule,
@@ -124,8 +124,8 @@ impl Contents for Buckets {
         })
     }
 
-    fn lower_floor(&self, floor: &mut Floor, state: State<'_, Self>, now: u64) {
-        let State {
+    fn lower_floor(&self, floor: &mut Floor, state: KeyState<'_, Self>, now: u64) {
+        let KeyState {
             word,
             rest,
             rule,
@@ -153,7 +153,7 @@ impl Contents for Buckets {
     fn convert(
         &self,
         change: &mut Change<'_>,
-        from: State<'_, Self>,
+        from: KeyState<'_, Self>,
         to: Converted<'_, Self>,
         wakeups: &mut Wakeups,
     ) -> Word<Account> {

@@ -336,8 +336,8 @@ impl<K: Key> Keys<K> {
                 reservation,
                 is_from_floor,
             };
-            shard.insert(probe, arrival, |slot| {
-                slot.rest.copy_from(rest);
+            shard.insert(probe, arrival, |entry| {
+                entry.slot().rest.copy_from(rest);
                 word
             });
         }

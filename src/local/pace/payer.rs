@@ -22,10 +22,10 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// Pays for one direction of an adapter.
 pub(super) struct Payer<L: Pace> {
     limiter: L,
-    state: State<L>,
+    phase: Phase<L>,
 }
 
-enum State<L: Pace> {
+enum Phase<L: Pace> {
     Idle,
     /// In line for this many tokens.
     Waiting(Acquire<Waiting<OwnedLine<L>>>, usize),
@@ -42,8 +42,8 @@ pub(super) struct Payment<'a, L: Pace> {
 
 impl<L: Pace> Payer<L> {
     pub(super) fn new(limiter: L) -> Self {
-        let state = State::Idle;
-        Self { limiter, state }
+        let phase = Phase::Idle;
+        Self { limiter, phase }
     }
 
     pub(super) fn limiter(&self) -> &dyn fmt::Debug {
@@ -58,21 +58,21 @@ impl<L: Pace> Payer<L> {
         wanted: usize,
     ) -> Poll<Payment<'_, L>> {
         loop {
-            self.state = match &mut self.state {
-                State::Idle => {
+            self.phase = match &mut self.phase {
+                Phase::Idle => {
                     let portion = portion(&self.limiter.bucket(), wanted);
                     let mut wait =
                         Waiting::for_adapter(OwnedLine(self.limiter.clone()), portion as u64);
                     wait.standing = Some(Box::default());
-                    State::Waiting(Acquire::new(wait), portion)
+                    Phase::Waiting(Acquire::new(wait), portion)
                 }
-                State::Waiting(acquire, portion) => {
+                Phase::Waiting(acquire, portion) => {
                     let limiter = &self.limiter;
                     if ready!(within_budget(context, |context| acquire.poll(context))).is_ok() {
                         let (unused, standing) = (*portion, acquire.wait.standing.take());
                         let receipt =
                             standing.map(|standing| Receipt::new(unused as u64, *standing));
-                        self.state = State::Idle;
+                        self.phase = Phase::Idle;
                         return Poll::Ready(Payment {
                             limiter,
                             unused,
@@ -85,13 +85,13 @@ impl<L: Pace> Payer<L> {
                         .iter()
                         .any(|limit| limit.count() == 0)
                     {
-                        true => State::Paused(acquire.sleep(PAUSE)),
-                        false => State::Idle,
+                        true => Phase::Paused(acquire.sleep(PAUSE)),
+                        false => Phase::Idle,
                     }
                 }
-                State::Paused(timer) => {
+                Phase::Paused(timer) => {
                     ready!(timer.as_mut().poll(context));
-                    State::Idle
+                    Phase::Idle
                 }
             };
         }
@@ -100,7 +100,7 @@ impl<L: Pace> Payer<L> {
     /// Gives up any place in line, and says whether there was a wait.
     #[cfg(feature = "tokio")]
     pub(super) fn cancel(&mut self) -> bool {
-        !matches!(std::mem::replace(&mut self.state, State::Idle), State::Idle)
+        !matches!(std::mem::replace(&mut self.phase, Phase::Idle), Phase::Idle)
     }
 }
 

@@ -172,14 +172,14 @@ impl<K: Key + DeserializeOwned> Keys<K> {
             reservation,
             is_from_floor,
         };
-        let entry = shard.insert(probe, arrival, |slot| {
-            Account::word_for(bucket, rule, now, slot.rest)
-        });
         let kept = changed.as_ref().unwrap_or(kept);
-        if !kept.is_empty() {
-            entry.fix();
-            shard.set_kept([entry.index(); 2], kept);
-        }
+        let entry = shard.insert(probe, arrival, |entry| {
+            if !kept.is_empty() {
+                entry.fix();
+            }
+            Account::word_for(bucket, rule, now, entry.slot().rest)
+        });
+        shard.set_kept([entry.index(); 2], kept);
         Ok(())
     }
 

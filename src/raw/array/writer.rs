@@ -9,7 +9,6 @@ use super::header::Header;
 use super::tags::{SLOTS, Tags};
 use super::{Array, Entry, Locked, Parts};
 use crate::model::hint::less_likely;
-use crate::raw::slot::Slot;
 use crate::sync::{Arc, MutexGuard};
 
 /// A key to store.
@@ -142,7 +141,7 @@ impl<'a, P: Parts> Writer<'a, P> {
         (hash, key): (u64, NewKey<'_, P::Key>),
         rule: Option<Arc<P::Rule>>,
         is_findable: bool,
-        fill: impl FnOnce(Slot<'_, P::Heap>),
+        fill: impl FnOnce(Entry<'a, P>),
     ) -> Entry<'a, P> {
         assert!(!self.is_full());
         let (array, mut chunk) = (self.array, self.array.home(hash));
@@ -157,7 +156,7 @@ impl<'a, P: Parts> Writer<'a, P> {
         };
         // SAFETY: its tag says that it has never been written, and the lock keeps other writers out.
         let entry = unsafe { array.write_entry(index, key, rule) };
-        fill(entry.slot());
+        fill(entry);
         self.retag(index, |tags, slot| match is_findable {
             true => tags.with_key(slot, hash),
             false => tags.without_key(slot),
