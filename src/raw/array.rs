@@ -92,7 +92,6 @@ unsafe impl<P: Parts<Key: Send + Sync>> Send for Array<P> {}
 // atomics change. Keys and rules are `Sync`, and a cell hands its heap to one thread at a time.
 unsafe impl<P: Parts<Key: Send + Sync>> Sync for Array<P> {}
 
-/// Half a chunk of the narrowest entries is one line.
 const CACHE_LINE: usize = 64;
 
 impl<P: Parts> Array<P> {
@@ -145,7 +144,7 @@ impl<P: Parts> Array<P> {
 
     fn layout(chunks: usize, stride: usize) -> Layout {
         let size = chunks.saturating_mul(SLOTS).saturating_mul(stride);
-        Layout::from_size_align(size, align_of::<P::Key>().max(CACHE_LINE))
+        Layout::from_size_align(size, align_of::<P::Key>().max(2 * CACHE_LINE))
             .expect("a shard fits in memory")
     }
 
@@ -193,24 +192,25 @@ impl<P: Parts> Array<P> {
             .then(|| unsafe { self.entry(index) })
     }
 
-    /// Starts to fetch what a lookup of `hash` most likely reads.
+    /// Starts to fetch the tags that a lookup of `hash` reads.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, hash: u64) {
+    pub(crate) fn prefetch_tags(&self, hash: u64) {
         prefetch(self.headers.as_ptr().wrapping_add(self.home(hash)).cast());
-        self.prefetch_favourite(hash, true);
     }
 
-    /// A wide entry often spans two lines.
+    /// Starts to fetch the two lines in which the key of `hash` most likely is, so that this miss
+    /// overlaps the one for its tags. It is stored as `key_words`.
     #[inline(always)]
-    fn prefetch_favourite(&self, hash: u64, is_wide: bool) {
-        let start = self
-            .entries
-            .as_ptr()
-            .wrapping_add(self.favourite(hash) * self.stride);
+    pub(crate) fn prefetch_entry(&self, hash: u64, key_words: usize) {
+        let start = (self.entries.as_ptr()).wrapping_add(self.favourite(hash) * self.stride);
         prefetch(start);
-        if is_wide {
-            prefetch(start.wrapping_add(self.stride - 1));
-        }
+        prefetch(
+            match key_words > 1 || key_words == 0 && size_of::<P::Key>() > 8 {
+                true => start.wrapping_add(self.stride - 1),
+                // A chunk of the narrowest entries is this line and its twin.
+                false => start.map_addr(|address| address ^ CACHE_LINE),
+            },
+        );
     }
 
     /// A chunk's stamp, and then its entries that have the tag of `hash`.
@@ -230,23 +230,6 @@ impl<P: Parts> Array<P> {
         (stamp, stamp.header.tags().matching(hash).map(entry))
     }
 
-    /// As [`Array::find`], but it looks only where nearly every key is.
-    #[inline(always)]
-    pub(crate) fn find_at_once(
-        &self,
-        hash: u64,
-        words: &[u64],
-        is_key: impl Fn(&P::Key) -> bool,
-    ) -> Option<Sighting<'_, P>> {
-        self.prefetch_favourite(
-            hash,
-            words.len() > 1 || words.is_empty() && size_of::<P::Key>() > 8,
-        );
-        // SAFETY: `home` gives a chunk that exists.
-        let (stamp, mut candidates) = unsafe { self.candidates(self.home(hash), hash) };
-        Sighting::of(candidates.next()?, stamp, words, is_key)
-    }
-
     /// The live entry whose key is `words`, or if there are none, the one that `is_key` accepts.
     #[inline(always)]
     pub(crate) fn find(
@@ -257,12 +240,17 @@ impl<P: Parts> Array<P> {
     ) -> Result<Sighting<'_, P>, Vacancy<'_, P>> {
         let mut chunk = self.home(hash);
         // SAFETY: `home` gives a chunk that exists.
-        let home = unsafe { self.headers.get_unchecked(chunk) }.stamp();
+        let (home, mut candidates) = unsafe { self.candidates(chunk, hash) };
+        // Nearly every key is the first candidate, which is quicker to try outside the loop.
+        if let Some(entry) = candidates.next()
+            && let Some(found) = Sighting::of(entry, home, words, &is_key)
+        {
+            return Ok(found);
+        }
+        less_likely();
+        let mut stamp = home;
         // This ends, because some chunk was never full, and so has no overflow.
         loop {
-            // SAFETY: `home` and `after` give chunks that exist.
-            let (stamp, candidates) = unsafe { self.candidates(chunk, hash) };
-
             for entry in candidates {
                 if let Some(found) = Sighting::of(entry, stamp, words, &is_key) {
                     return Ok(found);
@@ -271,8 +259,9 @@ impl<P: Parts> Array<P> {
             if !stamp.has_overflow(hash) {
                 return Err(Vacancy::new(self, hash, home));
             }
-            less_likely();
             chunk = self.after(chunk);
+            // SAFETY: `after` gives a chunk that exists.
+            (stamp, candidates) = unsafe { self.candidates(chunk, hash) };
         }
     }
 }

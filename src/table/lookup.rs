@@ -66,9 +66,6 @@ impl<K: Key, C: Contents> Clone for Found<'_, K, C> {
 
 impl<K: Key, C: Contents> Copy for Found<'_, K, C> {}
 
-/// A key as a lookup saw it, and its shard.
-pub(crate) type Present<'a, K, C> = (&'a Shard<K, C>, Sighting<'a, Types<K, C>>);
-
 /// What a lookup came to.
 pub(crate) enum Search<'a, K: Key, C: Contents> {
     Present(&'a Shard<K, C>, Sighting<'a, Types<K, C>>),
@@ -169,21 +166,22 @@ impl<K: Key, C: Contents> Table<K, C> {
         }
     }
 
-    /// Finds nearly every key that is there, and otherwise gives its hash for [`Table::find_hashed`].
     #[inline(always)]
-    pub(crate) fn find_at_once<'a, Q: Lookup<K> + ?Sized>(
+    pub(crate) fn find<'a, Q: Lookup<K> + ?Sized>(
         &'a self,
         key: &Q,
         guard: &'a Guard,
-    ) -> Result<Present<'a, K, C>, u64> {
+    ) -> Search<'a, K, C> {
         key::with_words(
             key,
             #[inline(always)]
             |words| {
                 let hash = key::hash(&self.hasher, words, Some(key));
-                let shard = self.shards.get(words.len(), hash, guard).ok_or(hash)?;
-                let sighting = shard.find_at_once(hash, words, |stored| key.is(stored));
-                Ok((shard, sighting.ok_or(hash)?))
+                let Some(shard) = self.shards.get(words.len(), hash, guard) else {
+                    return Search::Empty;
+                };
+                shard.prefetch_entry(hash, words.len());
+                Search::of(Some(shard), hash, words, |stored| key.is(stored))
             },
         )
     }
@@ -197,7 +195,8 @@ impl<K: Key, C: Contents> Table<K, C> {
             |words| (words.len(), key::hash(&self.hasher, words, Some(key))),
         );
         if let Some(shard) = self.shards.get(size, hash, guard) {
-            shard.prefetch(hash);
+            shard.prefetch_tags(hash);
+            shard.prefetch_entry(hash, size);
         }
         hash
     }

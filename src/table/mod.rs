@@ -27,11 +27,13 @@ mod reuse;
 mod side;
 mod sweep;
 
-pub(crate) use contents::{Contents, Converted, Entry, KeyState, Loss, Shard, Sighting, Spending};
+pub(crate) use contents::{
+    Contents, Converted, Entry, KeyState, Loss, Shard, Sighting, Spending, Vacancy,
+};
 pub(crate) use counts::Reservation;
 #[cfg(feature = "snapshot")]
 pub(crate) use key::is_well_known;
 pub use key::{Key, Lookup};
 pub(crate) use locked::{Arrival, Locked, Probe};
 pub use lookup::Stats;
-pub(crate) use lookup::{Found, Present, Search, StoredKey, Table};
+pub(crate) use lookup::{Found, Search, StoredKey, Table};

@@ -1,4 +1,4 @@
-//! Finding a key that is not where nearly every key is, or giving it the place of a full bucket.
+//! Giving a new key the place of a full bucket.
 
 use super::contents::Buckets;
 use super::route::Keys;
@@ -10,29 +10,23 @@ use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 use crate::raw::epoch::Guard;
 use crate::raw::slot::{Held, Rest, Word};
-use crate::table::{Entry, Key, Lookup, Present, Search};
+use crate::table::{Entry, Key, Lookup, Sighting, Vacancy};
 
 /// A bucket has to have been full for this many nanoseconds, which is more than another thread can
 /// read its clock early. No later call then has a time at which the bucket was not full.
 const MARGIN: u64 = 4_096;
 
 impl<K: Key> Keys<K> {
-    /// The key's entry. If it has none and `adds` is set, that may be one that it has just been given,
-    /// with a full bucket under `plan`. The time of that is then given too.
+    /// Gives a key that was absent an entry with a full bucket under `plan`, and the time of that.
     #[inline(never)]
-    pub(super) fn find_further<'a, Q: Lookup<K> + ?Sized>(
-        &'a self,
+    pub(super) fn reuse<'a, Q: Lookup<K> + ?Sized>(
+        &self,
         key: &Q,
-        hash: u64,
+        vacancy: Vacancy<'a, K, Buckets>,
         plan: Option<&Quota>,
-        adds: bool,
-        guard: &'a Guard,
-    ) -> Option<(Present<'a, K, Buckets>, Option<u64>)> {
-        let (shard, vacancy) = match self.table.find_hashed(key, hash, guard) {
-            Search::Present(shard, sighting) => return Some(((shard, sighting), None)),
-            Search::Absent(shard, vacancy) if adds && shard.shape().reuses => (shard, vacancy),
-            Search::Absent(..) | Search::Empty => return None,
-        };
+        guard: &Guard,
+    ) -> Option<(Sighting<'a, K, Buckets>, u64)> {
+        let shard = vacancy.array;
         vacancy.prefetch();
         let (time, now) = (self.time(), self.time().now_uncached());
         let then = now.checked_sub(MARGIN)?;
@@ -59,7 +53,7 @@ impl<K: Key> Keys<K> {
                 Some(held)
             },
         )?;
-        Some(((shard, sighting), Some(now)))
+        Some((sighting, now))
     }
 }
 

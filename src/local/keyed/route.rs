@@ -22,8 +22,8 @@ use crate::raw::epoch;
 use crate::raw::slot::{Rest, Seen, Slot, Word};
 use crate::sync::{Arc, AtomicU64};
 use crate::table::{
-    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Shard, Sighting,
-    Table,
+    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Search, Shard,
+    Sighting, Table,
 };
 
 /// The buckets of one limiter.
@@ -120,17 +120,19 @@ impl<K: Key> Keys<K> {
         mut operation: O,
     ) -> O::Output {
         let guard = epoch::pin();
-        let (shard, sighting, added_at) = match self.table.find_at_once(key, &guard) {
-            Ok((shard, sighting)) => (shard, sighting, None),
-            Err(hash) => {
-                less_likely();
+        let (shard, sighting, added_at) = match self.table.find(key, &guard) {
+            Search::Present(shard, sighting) => (shard, sighting, None),
+            absent => {
                 let adds = O::ONLY_TAKES && operation.writes();
-                match &self.find_further(key, hash, plan, adds, &guard) {
-                    Some(((shard, sighting), added_at)) => (*shard, sighting.reload(), *added_at),
-                    None => {
-                        drop(guard);
-                        return O::reload(self.run_unknown(key, plan, operation));
-                    }
+                if let Search::Absent(shard, vacancy) = absent
+                    && adds
+                    && shard.shape().reuses
+                    && let Some((sighting, now)) = &self.reuse(key, vacancy.reload(), plan, &guard)
+                {
+                    (shard, sighting.reload(), Some(*now))
+                } else {
+                    drop(guard);
+                    return O::reload(self.run_unknown(key, plan, operation));
                 }
             }
         };

@@ -42,8 +42,8 @@ impl<P: Parts> Copy for Sighting<'_, P> {}
 pub(crate) struct Vacancy<'a, P: Parts> {
     pub(crate) array: &'a Array<P>,
     hash: u64,
-    favourite: usize,
-    home: Stamp<'a>,
+    /// Of its home chunk's stamp.
+    ended: u32,
 }
 
 impl<'a, P: Parts> Sighting<'a, P> {
@@ -150,21 +150,35 @@ impl<P: Parts> Entry<'_, P> {
 impl<'a, P: Parts> Vacancy<'a, P> {
     #[inline(always)]
     pub(super) fn new(array: &'a Array<P>, hash: u64, home: Stamp<'a>) -> Self {
-        Self {
-            array,
-            hash,
-            favourite: array.favourite(hash),
-            home,
+        let ended = home.ended;
+        Self { array, hash, ended }
+    }
+
+    /// The same, copied field by field, so that only the branch that passes it on stores it.
+    #[inline(always)]
+    pub(crate) fn reload(&self) -> Self {
+        Self { ..*self }
+    }
+
+    #[inline(always)]
+    fn home(&self) -> Stamp<'a> {
+        Stamp {
+            header: &self.array.headers[self.array.home(self.hash)],
+            ended: self.ended,
         }
     }
 
     /// Starts to fetch what [`Vacancy::reuse`] most likely writes, so that the misses overlap.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
-        let start = (self.array.entries.as_ptr()).wrapping_add(self.favourite * self.array.stride);
+        let (array, favourite) = (self.array, self.array.favourite(self.hash));
+        let start = array
+            .entries
+            .as_ptr()
+            .wrapping_add(favourite * array.stride);
         prefetch_to_write(start);
-        prefetch_to_write(start.wrapping_add(self.array.stride - 1));
-        prefetch_to_write(std::ptr::from_ref(self.home.header).cast());
+        prefetch_to_write(start.wrapping_add(array.stride - 1));
+        prefetch_to_write(std::ptr::from_ref(self.home().header).cast());
     }
 
     /// Gives the key the first entry that `renew` holds, and has `write_key` put it there. `None` if
@@ -175,13 +189,14 @@ impl<'a, P: Parts> Vacancy<'a, P> {
         mut renew: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
         write_key: impl FnOnce(&[AtomicU64]),
     ) -> Option<Sighting<'a, P>> {
-        let (array, header) = (self.array, self.home.header);
+        let (array, home) = (self.array, self.home());
+        let (header, favourite) = (home.header, array.favourite(self.hash));
         let (begun, tags) = (
-            self.home.current().filter(|_| array.shape.reuses)?,
+            home.current().filter(|_| array.shape.reuses)?,
             header.tags(),
         );
         // In this order, narrow entries in the cache line that lookups fetch early come first.
-        for index in (0..SLOTS).map(|turn| self.favourite ^ turn) {
+        for index in (0..SLOTS).map(|turn| favourite ^ turn) {
             let slot = index % SLOTS;
             if tags.is_live(slot)
                 && begun >> slot & 1 == 0
@@ -189,14 +204,14 @@ impl<'a, P: Parts> Vacancy<'a, P> {
                 && let entry = unsafe { array.entry(index) }
                 && let Some(held) = renew(entry)
             {
-                self.home.try_lock(begun).then_some(())?;
+                home.try_lock(begun).then_some(())?;
                 write_key(entry.key_words());
                 header.set_tags(tags.with_key(slot, self.hash));
                 let seen = held.release();
                 return Some(Sighting {
                     entry,
                     seen,
-                    ended: self.home.unlock(),
+                    ended: home.unlock(),
                 });
             }
         }
