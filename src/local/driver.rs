@@ -84,8 +84,7 @@ pub(crate) trait Operation: Work {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Miss {
     NotTried,
-    /// The key has only just been added, at this time.
-    Added(u64),
+
     /// Another thread wrote first. This was the time.
     Lost(u64),
     /// The answer is a denial, but the time may have been stale.
@@ -126,20 +125,18 @@ impl<'a> Sighted<'a> for Slot<'a, Account> {
 }
 
 /// The first round of [`run`], in line, so that the caller pays only for what it reads of the result.
-/// `read` is the time at which this thread wrote the state, if it has just done so.
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn first_try<'a, O: Operation>(
     sighted: impl Sighted<'a>,
     rule: &Rule,
-    (time, read): (&Timeline, Option<u64>),
+    time: &Timeline,
     operation: &mut O,
 ) -> Result<Timed<O>, Miss> {
     // Only decisions are worth the code that several words take.
     if !O::DECIDES && rule.only().is_none_or(Meter::is_log) {
         return Err(Miss::NotTried);
     }
-    let last = read.map_or(Miss::NotTried, Miss::Added);
-    try_packed(sighted, rule, time, (operation, last)).inspect_err(|_| less_likely())
+    try_packed(sighted, rule, time, (operation, Miss::NotTried)).inspect_err(|_| less_likely())
 }
 
 /// One try, after the miss `last`. It gives that miss again if the state is not packed.
@@ -170,7 +167,7 @@ fn try_packed<'a, O: Operation>(
 fn time_after<O: Operation>(last: Miss, operation: &mut O, time: &Timeline) -> u64 {
     match last {
         Miss::NotTried => operation.time(time),
-        Miss::Added(then) => then,
+
         Miss::Lost(then) if !lost_race(then) && O::DECIDES => then,
         Miss::Lost(_) => time.now_uncached(),
         Miss::Doubted | Miss::NeedsHeap => time.now_exact(),
@@ -268,7 +265,7 @@ fn is_doubted<O: Operation>(
 ) -> bool {
     match (O::denial(output), last) {
         (Some(denied), Miss::NotTried) => operation.doubts(time, word, denied),
-        (Some(_), Miss::Added(_) | Miss::Lost(_)) => true,
+        (Some(_), Miss::Lost(_)) => true,
         _ => false,
     }
 }

@@ -109,7 +109,7 @@ impl Single {
         match driver::first_try(
             self.first.slot(),
             &self.first.rule,
-            (&self.time, None),
+            &self.time,
             &mut operation,
         ) {
             Ok((output, _)) => output,

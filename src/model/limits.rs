@@ -292,10 +292,10 @@ pub(super) fn check(
     ahead: u64,
     cost: u64,
 ) -> Result<(), Denied> {
-    let room = balance.room().saturating_sub(ahead);
-    if cost <= room {
+    if cost == 0 || balance.has(ahead.saturating_add(cost)) {
         return Ok(());
     }
+    let room = balance.room().saturating_sub(ahead);
     if cost <= balance.burst() {
         return Err(Denied {
             is_brief: balance.is_due_soon(ahead, cost),

@@ -201,14 +201,6 @@ pub(crate) struct Held<'a, T> {
     pub(crate) word: Word<T>,
 }
 
-impl<T> Held<'_, T> {
-    /// Puts the word back, and gives it.
-    #[inline(always)]
-    pub(crate) fn release(self) -> Seen {
-        self.word.seen()
-    }
-}
-
 impl<T> Drop for Held<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
@@ -331,9 +323,10 @@ impl Rest for [AtomicU64] {
 
     #[inline(always)]
     fn equal(&self, words: &[u64]) -> bool {
-        let differ =
-            |differ, (&word, stored): (_, &AtomicU64)| differ | stored.load(Acquire) ^ word;
-        words.iter().zip(self).fold(0, differ) == 0
+        words
+            .iter()
+            .zip(self.words())
+            .all(|(&word, stored)| word == stored)
     }
 
     #[inline(always)]

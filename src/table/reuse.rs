@@ -5,7 +5,7 @@
 //! with them, a new key reuses an entry, which touches nothing but its own chunk: no shard's lock,
 //! no shared count, no clean-up.
 
-use super::contents::{Contents, Entry, Sighting, Vacancy};
+use super::contents::{Contents, Entry, Vacancy};
 use super::key::{self, Key, Lookup};
 use super::locked::Locked;
 use super::lookup::Table;
@@ -32,14 +32,14 @@ impl<K: Key, C: Contents> Table<K, C> {
         vacancy: Vacancy<'a, K, C>,
         (now, guard): (u64, &Guard),
         renew: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
-    ) -> Option<Sighting<'a, K, C>> {
+    ) -> Option<(Entry<'a, K, C>, Held<'a, C::Heap>)> {
         let status = &vacancy.array.shared;
         if now < status.reuses_from.load(Relaxed)
             || self.contents.can_step_back() && now < status.reused_at.fetch_max(now, Relaxed)
         {
             return None;
         }
-        let sighting = vacancy.reuse(
+        let reused = vacancy.reuse(
             renew,
             #[inline(always)]
             |stored| {
@@ -51,7 +51,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             },
         )?;
         self.counts.count_reuse(guard);
-        Some(sighting)
+        Some(reused)
     }
 }
 

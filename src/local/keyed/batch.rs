@@ -105,7 +105,7 @@ impl<K: Key> Keys<K> {
             };
             let (entry, seen) = (sighting.entry, sighting.seen.packed());
             let take_at = &mut TakeAt { take, now, seen };
-            match driver::first_try(sighting.again(), entry.rule(), (self.time(), None), take_at) {
+            match driver::first_try(sighting.again(), entry.rule(), self.time(), take_at) {
                 Ok((decision, _)) => decision,
                 Err(_) => Take::reload(self.run_known(
                     key,

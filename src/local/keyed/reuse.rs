@@ -3,40 +3,41 @@
 use super::contents::Buckets;
 use super::route::Keys;
 use crate::clock::Timeline;
-use crate::local::account::Account;
+use crate::local::account::{Account, Wakeups};
+use crate::local::driver::{self, Operation, Timed};
 use crate::model::meter::Meter;
 use crate::model::packed::are_past;
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 use crate::raw::epoch::Guard;
 use crate::raw::slot::{Held, Rest, Word};
-use crate::table::{Entry, Key, Lookup, Sighting, Vacancy};
+use crate::table::{Entry, Key, Lookup, Vacancy};
 
 /// A bucket has to have been full for this many nanoseconds, which is more than another thread can
 /// read its clock early. No later call then has a time at which the bucket was not full.
 const MARGIN: u64 = 4_096;
 
 impl<K: Key> Keys<K> {
-    /// Gives a key that was absent an entry with a full bucket under `plan`, and the time of that.
+    /// Gives a key that was absent a full bucket under `plan`, and applies `operation` to that. If
+    /// there is no entry to reuse, it gives the operation back.
     #[inline(never)]
-    pub(super) fn reuse<'a, Q: Lookup<K> + ?Sized>(
+    pub(super) fn run_reusing<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
         key: &Q,
-        vacancy: Vacancy<'a, K, Buckets>,
         plan: Option<&Quota>,
+        vacancy: Vacancy<'_, K, Buckets>,
+        mut operation: O,
         guard: &Guard,
-    ) -> Option<(Sighting<'a, K, Buckets>, u64)> {
-        let shard = vacancy.array;
+    ) -> Result<Timed<O>, O> {
         vacancy.prefetch();
-        let (time, now) = (self.time(), self.time().now_uncached());
-        let then = now.checked_sub(MARGIN)?;
+        let (time, shard, mut wakeups) = (self.time(), vacancy.array, Wakeups::default());
+        let now = time.now_uncached();
+        let Some(then) = now.checked_sub(MARGIN).filter(|_| operation.writes()) else {
+            return Err(operation);
+        };
         let is_plain = plan.is_none() && !shard.shape().has_own_rules;
-        let bucket = shard
-            .rule
-            .only()
-            .and_then(Meter::smooth)
-            .filter(|_| is_plain);
-        let sighting = self.table.reuse(
+        let bucket = (shard.rule.only().and_then(Meter::smooth)).filter(|_| is_plain);
+        let reused = self.table.reuse(
             key,
             vacancy,
             (now, guard),
@@ -52,8 +53,13 @@ impl<K: Key> Keys<K> {
                 held.word = Word::packed(full);
                 Some(held)
             },
-        )?;
-        Some((sighting, now))
+        );
+        let Some((entry, mut held)) = reused else {
+            return Err(operation);
+        };
+        let (state, rule) = ((&mut held.word, entry.slot().rest), entry.rule());
+        let (output, _) = driver::run_at(state, rule, (time, now), &mut operation, &mut wakeups);
+        Ok((output, now))
     }
 }
 

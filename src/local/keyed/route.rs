@@ -17,7 +17,6 @@ use crate::model::decision::{Denied, Reason};
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 
-use crate::model::hint::less_likely;
 use crate::raw::epoch;
 use crate::raw::slot::{Rest, Seen, Slot, Word};
 use crate::sync::{Arc, AtomicU64};
@@ -120,27 +119,27 @@ impl<K: Key> Keys<K> {
         mut operation: O,
     ) -> O::Output {
         let guard = epoch::pin();
-        let (shard, sighting, added_at) = match self.table.find(key, &guard) {
-            Search::Present(shard, sighting) => (shard, sighting, None),
-            absent => {
-                let adds = O::ONLY_TAKES && operation.writes();
-                if let Search::Absent(shard, vacancy) = absent
-                    && adds
-                    && shard.shape().reuses
-                    && let Some((sighting, now)) = &self.reuse(key, vacancy.reload(), plan, &guard)
-                {
-                    (shard, sighting.reload(), Some(*now))
-                } else {
-                    drop(guard);
-                    return O::reload(self.run_unknown(key, plan, operation));
-                }
+        let (shard, sighting) = match self.table.find(key, &guard) {
+            Search::Present(shard, sighting) => (shard, sighting),
+            Search::Absent(shard, vacancy) if O::ONLY_TAKES && shard.shape().reuses => {
+                let reused = self.run_reusing(key, plan, vacancy.reload(), operation, &guard);
+                drop(guard);
+                return O::reload(match reused {
+                    Ok((output, now)) => {
+                        self.table.sweep_if_due(now);
+                        output
+                    }
+                    Err(operation) => self.run_unknown(key, plan, operation),
+                });
+            }
+            Search::Absent(..) | Search::Empty => {
+                drop(guard);
+                return O::reload(self.run_unknown(key, plan, operation));
             }
         };
         let (entry, rule) = (sighting.entry, rule_to_try(sighting, plan, &operation));
         let tried = match rule.filter(|_| !needs_lock::<K, O>(Found { shard, entry })) {
-            Some(rule) => {
-                driver::first_try(sighting, rule, (self.time(), added_at), &mut operation)
-            }
+            Some(rule) => driver::first_try(sighting, rule, self.time(), &mut operation),
             None => Err(Miss::NotTried),
         };
         match tried {

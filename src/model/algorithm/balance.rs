@@ -24,6 +24,12 @@ pub(crate) trait Balance {
         self.tokens().max(0) as u64
     }
 
+    /// Whether `tokens` are at most [`Balance::room`].
+    #[inline(always)]
+    fn has(&self, tokens: u64) -> bool {
+        tokens <= self.room()
+    }
+
     /// The time until the balance reaches `tokens`, which is at most 2^62. Past the burst, the
     /// excess counts as taken the moment that it arrives, so no queue that long is served sooner.
     fn wait(&self, tokens: u64) -> Span;

@@ -10,6 +10,9 @@ pub(crate) trait Refill {
     /// One token is two to this power in units.
     fn fraction_bits(&self) -> u32;
 
+    /// One token, in units.
+    fn token(&self) -> i64;
+
     /// The units refilled from when time began until `now`. They are worked out from the whole
     /// time on each call, so that no error adds up.
     fn gained(&self, now: u64) -> (u128, Self::Progress);
@@ -26,6 +29,7 @@ pub(crate) trait Refill {
 pub(crate) struct Smooth {
     /// Units a nanosecond, in fixed point. Rounded up, so that no token is late.
     rate: u64,
+    token: i64,
     fraction_bits: u32,
 }
 
@@ -38,6 +42,7 @@ impl Smooth {
         let units = u128::from(count) << fraction_bits;
         Self {
             rate: (units << RATE_BITS).div_ceil(period.into()) as u64,
+            token: 1 << fraction_bits,
             fraction_bits,
         }
     }
@@ -50,6 +55,11 @@ impl Refill for Smooth {
     #[inline(always)]
     fn fraction_bits(&self) -> u32 {
         self.fraction_bits
+    }
+
+    #[inline(always)]
+    fn token(&self) -> i64 {
+        self.token
     }
 
     #[inline(always)]
@@ -85,6 +95,11 @@ impl Refill for Steps {
     #[inline(always)]
     fn fraction_bits(&self) -> u32 {
         0
+    }
+
+    #[inline(always)]
+    fn token(&self) -> i64 {
+        1
     }
 
     #[inline(always)]

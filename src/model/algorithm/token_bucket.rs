@@ -165,6 +165,12 @@ impl<R: Refill> Level<'_, R> {
         }
     }
 
+    /// The level without `tokens`, which are at most the burst.
+    #[inline(always)]
+    fn less(&self, tokens: u64) -> i64 {
+        self.level - tokens as i64 * self.bucket.refill.token()
+    }
+
     #[inline(always)]
     fn add(&mut self, units: i128) {
         let level = (i128::from(self.level) + units).min(self.bucket.capacity.into());
@@ -189,10 +195,15 @@ impl<R: Refill> Balance for Level<'_, R> {
     }
 
     #[inline(always)]
+    fn has(&self, tokens: u64) -> bool {
+        tokens == 0 || tokens <= self.bucket.burst && self.less(tokens) >= 0
+    }
+
+    #[inline(always)]
     fn wait(&self, tokens: u64) -> Span {
         // Up to the burst it all fits 64 bits. Past 2^65 units is further than a span can say.
         let missing = match tokens <= self.bucket.burst {
-            true => (((tokens << self.fraction_bits()) as i64 - self.level).max(0) as u64).into(),
+            true => ((-self.less(tokens)).max(0) as u64).into(),
             false => (self.units(tokens).min(1 << 65) - i128::from(self.level)) as u128,
         };
         match missing {
@@ -204,14 +215,13 @@ impl<R: Refill> Balance for Level<'_, R> {
     /// Waiters make it later still, and `cost` is at most the burst.
     #[inline(always)]
     fn is_due_soon(&self, _: u64, cost: u64) -> bool {
-        let missing = (cost << self.fraction_bits()) as i64 - self.level;
-        self.bucket.refill.is_soon(self.progress, missing)
+        self.bucket.refill.is_soon(self.progress, -self.less(cost))
     }
 
     #[inline(always)]
     fn debit(&mut self, tokens: u64) {
-        match tokens <= self.room() {
-            true => self.level -= (tokens << self.fraction_bits()) as i64,
+        match self.has(tokens) {
+            true => self.level = self.less(tokens),
             false => self.add(-self.units(tokens)),
         }
     }

@@ -90,15 +90,6 @@ impl<'a, P: Parts> Entry<'a, P> {
         unsafe { self.start.add(offset).cast() }
     }
 
-    #[inline(always)]
-    pub(super) fn reload(&self) -> Self {
-        Self {
-            array: self.array,
-            start: self.start,
-            index: self.index,
-        }
-    }
-
     /// Its place in its array.
     #[inline(always)]
     pub(crate) fn index(self) -> usize {

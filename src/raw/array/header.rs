@@ -125,10 +125,9 @@ impl Stamp<'_> {
                 .is_some_and(|next| swap(next).is_ok())
     }
 
-    /// Ends the change that [`Stamp::try_lock`] began, and gives what a stamp would then have.
+    /// Ends the change that [`Stamp::try_lock`] began.
     #[inline(always)]
-    pub(super) fn unlock(self) -> u32 {
+    pub(super) fn unlock(self) {
         self.header.ended.store(self.ended + VERSION, Release);
-        self.ended + VERSION
     }
 }

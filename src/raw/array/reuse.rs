@@ -4,7 +4,7 @@
 //! 2. It holds the slot of an idle entry, so that no decision lands on the old key any more, and
 //!    gives it a fresh state.
 //! 3. It locks the chunk, unless that has changed since the stamp. So the key is still absent.
-//! 4. It writes its key and its tag, and lets go. It is now a known key, and decides as any other.
+//! 4. It writes its key and its tag, unlocks the chunk, decides, and lets go of the slot.
 //!
 //! A call that found the old key must not take the new key's state for it. Calls are of two sorts:
 //!
@@ -103,16 +103,6 @@ impl<'a, P: Parts> Sighting<'a, P> {
         self.check(|is_fixed| is_fixed)
     }
 
-    /// The same, copied field by field, so that one which came through memory goes on in registers.
-    #[inline(always)]
-    pub(crate) fn reload(&self) -> Self {
-        Self {
-            entry: self.entry.reload(),
-            seen: self.seen,
-            ended: self.ended,
-        }
-    }
-
     /// The same, with the first word as it is now.
     #[inline(always)]
     pub(crate) fn again(self) -> Self {
@@ -188,7 +178,7 @@ impl<'a, P: Parts> Vacancy<'a, P> {
         self,
         mut renew: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
         write_key: impl FnOnce(&[AtomicU64]),
-    ) -> Option<Sighting<'a, P>> {
+    ) -> Option<(Entry<'a, P>, Held<'a, P::Heap>)> {
         let (array, home) = (self.array, self.home());
         let (header, favourite) = (home.header, array.favourite(self.hash));
         let (begun, tags) = (
@@ -207,12 +197,8 @@ impl<'a, P: Parts> Vacancy<'a, P> {
                 home.try_lock(begun).then_some(())?;
                 write_key(entry.key_words());
                 header.set_tags(tags.with_key(slot, self.hash));
-                let seen = held.release();
-                return Some(Sighting {
-                    entry,
-                    seen,
-                    ended: home.unlock(),
-                });
+                home.unlock();
+                return Some((entry, held));
             }
         }
         None
