@@ -87,9 +87,8 @@ impl Coarse {
     /// Whether this thread's denial is one that should be checked against the real clock.
     #[inline(always)]
     pub(super) fn check_is_due() -> bool {
-        let skip = DENIALS_TO_SKIP.get();
-        DENIALS_TO_SKIP.set(skip.saturating_sub(1));
-        skip == 0
+        // `LocalKey::set` is a call, which costs more than the rest of the denial.
+        DENIALS_TO_SKIP.with(|skip| skip.replace(skip.get().saturating_sub(1)) == 0)
     }
 }
 
