@@ -180,6 +180,13 @@ fn start(meter: &Meter, replaced: Option<usize>, counts: &mut [Count<'_>], now: 
     let source = sources
         .into_iter()
         .min_by_key(|&at| Reverse(counts[at].spent));
+    if let Some(old) = source.map(|at| &counts[at])
+        && debt == 0
+        && meter.is_log()
+        && old.limit().same_state(new)
+    {
+        return old.state.clone();
+    }
     let mut state = meter.full(now);
     meter.open(&mut state, now, true, |balance| {
         let spent = match source.map(|at| &mut counts[at]) {
