@@ -56,7 +56,7 @@ pub(super) struct Saved<'a> {
     /// The encoding of its key, if it has one.
     pub(super) key: &'a [u8],
     pub(super) rule: &'a Arc<Rule>,
-    pub(super) held: Held,
+    pub(super) held: &'a mut Held,
 }
 
 /// One frame, decoded.
@@ -65,7 +65,14 @@ struct Decoded {
     saved_at: Now,
     /// Its quotas, on the clock of the limiter that was saved.
     rules: Vec<Rule>,
-    keepers: Keepers,
+}
+
+/// One of a frame's records, with what it refers to.
+struct Item<'a> {
+    record: &'a BucketRecord,
+    key: &'a [u8],
+    rule: &'a Rule,
+    read_at: Now,
 }
 
 fn part_of(owner: Owner) -> Part {
@@ -106,47 +113,37 @@ impl Decoded {
         };
         let rules = frame.quotas.iter().map(|record| record.compile(saved_at));
         let rules: Vec<_> = rules.collect::<Result<_, _>>()?;
-        let keepers = Keepers::new(saved_at, rules.first().map_or(0, |rule| rule.start));
         Ok(Self {
             frame,
             saved_at,
             rules,
-            keepers,
         })
     }
 
-    /// Calls `visit` with each record of the `parts`, its key, its rule, and what it held when.
-    fn each(
-        &mut self,
-        parts: &[Part],
-        mut visit: impl FnMut(&BucketRecord, &[u8], &Rule, (Held, Now)) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    /// For the kept counts in it.
+    fn keepers(&self) -> Keepers {
+        Keepers::new(
+            self.saved_at,
+            self.rules.first().map_or(0, |rule| rule.start),
+        )
+    }
+
+    fn items(&self) -> impl Iterator<Item = Result<Item<'_>, Error>> {
         let (mut keys, saved_at) = (&self.frame.keys[..], self.saved_at);
-        for record in &self.frame.buckets {
+        self.frame.buckets.iter().map(move |record| {
             let key = match record.owner {
                 Owner::Key { bytes, .. } => keys.split_off(..bytes as usize),
                 Owner::LimitFloor { other_windows, .. } if other_windows > MAX_SPENT => None,
                 _ => Some(&[][..]),
             };
-            let key = key.ok_or_else(|| corrupt("a bucket's owner is out of range"))?;
-            if !parts.contains(&part_of(record.owner)) {
-                continue;
-            }
             let rule = self.rules.get(record.quota as usize);
-            let rule = rule.ok_or_else(|| corrupt("a bucket has no quota"))?;
-            let read_at = saved_at.at(saved_at.mono.saturating_add(record.delay).min(LAST_TIME));
-            let held = record
-                .state
-                .held(rule, &mut self.keepers, read_at)
-                .ok_or_else(|| {
-                    corrupt(format_args!(
-                        "a bucket does not suit its quota, `{}`",
-                        rule.quota()
-                    ))
-                })?;
-            visit(record, key, rule, (held, read_at))?;
-        }
-        Ok(())
+            Ok(Item {
+                record,
+                key: key.ok_or_else(|| corrupt("a bucket's owner is out of range"))?,
+                rule: rule.ok_or_else(|| corrupt("a bucket has no quota"))?,
+                read_at: saved_at.at(saved_at.mono.saturating_add(record.delay).min(LAST_TIME)),
+            })
+        })
     }
 }
 
@@ -156,16 +153,25 @@ impl Shard {
         frame: Buckets,
         is_key: impl Fn(&[u8]) -> bool,
     ) -> Result<Self, Error> {
-        let (all, mut has) = ([Part::Protected, Part::Droppable, Part::Floors], [false; 3]);
-        Decoded::new(frame)?.each(&all, |record, key, _, _| {
-            has[part_of(record.owner) as usize] = true;
-            match record.owner {
-                Owner::Key { .. } if !is_key(key) => {
-                    Err(invalid("its keys are of another type than this limiter's"))
-                }
-                _ => Ok(()),
+        let (decoded, mut has) = (Decoded::new(frame)?, [false; 3]);
+        let mut keepers = decoded.keepers();
+        for item in decoded.items() {
+            let Item {
+                record,
+                key,
+                rule,
+                read_at,
+            } = item?;
+            if !record.state.suits(rule, &mut keepers, read_at) {
+                let quota = rule.quota();
+                return Err(corrupt(format_args!(
+                    "a bucket does not suit its quota, `{quota}`"
+                )));
+            } else if matches!(record.owner, Owner::Key { .. }) && !is_key(key) {
+                return Err(invalid("its keys are of another type than this limiter's"));
             }
-        })?;
+            has[part_of(record.owner) as usize] = true;
+        }
         Ok(Self {
             payload: payload.into(),
             has,
@@ -230,11 +236,12 @@ impl Snapshot {
     }
 
     /// Calls `visit` with each bucket of `part` that holds anything. `compile` gives a saved rule's
-    /// twin on this limiter's clock.
+    /// twin on this limiter's clock. `expect` is shown each key a little earlier, to fetch its place.
     pub(super) fn each(
         &self,
         part: Part,
         compile: impl Fn(&Rule) -> Result<Arc<Rule>, Error>,
+        expect: impl Fn(&[u8]),
         mut visit: impl FnMut(Saved<'_>),
     ) -> Result<(), Error> {
         let mut keepers = Keepers::new(self.now, self.start);
@@ -242,44 +249,48 @@ impl Snapshot {
             let Frame::Buckets(buckets) = frame(&shard.payload)? else {
                 continue;
             };
-            let mut decoded = Decoded::new(buckets)?;
-            let rules: Vec<_> = decoded
-                .rules
-                .iter()
-                .map(&compile)
-                .collect::<Result<_, _>>()?;
-            decoded.each(
-                &[part],
-                |record, key, old, (Held { mut bucket, kept }, read_at)| {
-                    let then = Now {
-                        mono: self.then.mono.max(read_at.mono),
-                        wall: self.then.wall.max(read_at.wall),
-                    };
-                    let (blocked_for, rule) =
-                        (bucket.blocked_for(then), &rules[record.quota as usize]);
-                    let state = StateRecord::of(&mut bucket.limits(old, then), blocked_for);
-                    let held = state
-                        .with_kept(&kept, then)
-                        .held(rule, &mut keepers, self.now);
-                    let mut held = held.expect("it was made from a bucket under that quota");
-                    let mut owner = record.owner;
-                    if let Owner::LimitFloor { lasts, .. } = &mut owner {
-                        *lasts = lasts.saturating_sub(then.mono - read_at.mono);
-                    } else if rule.scope != Scope::Key
-                        && held.kept.is_empty()
-                        && held.bucket.is_idle(rule, self.now)
-                    {
-                        return Ok(());
-                    }
-                    visit(Saved {
-                        owner,
-                        key,
-                        rule,
-                        held,
-                    });
-                    Ok(())
-                },
-            )?;
+            let decoded = Decoded::new(buckets)?;
+            let rules: Vec<_> = (decoded.rules.iter().map(&compile)).collect::<Result<_, _>>()?;
+            let mut old_keepers = decoded.keepers();
+            for item in decoded.items() {
+                let Item {
+                    record,
+                    key,
+                    rule: old,
+                    read_at,
+                } = item?;
+                if part_of(record.owner) != part {
+                    continue;
+                }
+                expect(key);
+                let held = record.state.held(old, &mut old_keepers, read_at);
+                let Held { bucket, kept } = &mut held.expect("it was checked");
+                let then = Now {
+                    mono: self.then.mono.max(read_at.mono),
+                    wall: self.then.wall.max(read_at.wall),
+                };
+                let (blocked_for, rule) = (bucket.blocked_for(then), &rules[record.quota as usize]);
+                let state = StateRecord::of(&mut bucket.limits(old, then), blocked_for);
+                let held = state
+                    .with_kept(kept, then)
+                    .held(rule, &mut keepers, self.now);
+                let held = &mut held.expect("it was made from a bucket under that quota");
+                let mut owner = record.owner;
+                if let Owner::LimitFloor { lasts, .. } = &mut owner {
+                    *lasts = lasts.saturating_sub(then.mono - read_at.mono);
+                } else if rule.scope != Scope::Key
+                    && held.kept.is_empty()
+                    && held.bucket.is_idle(rule, self.now)
+                {
+                    continue;
+                }
+                visit(Saved {
+                    owner,
+                    key,
+                    rule,
+                    held,
+                });
+            }
         }
         Ok(())
     }

@@ -21,6 +21,7 @@ use crate::model::error::Error;
 use crate::model::kept::{self, Kept, KeptCounts};
 use crate::model::rule::{Rule, Scope};
 use crate::model::time::Now;
+use crate::raw::epoch;
 use crate::sync::Arc;
 use crate::table::{Arrival, Key, Locked, Probe};
 
@@ -60,7 +61,12 @@ impl Limiter {
                 .run_deferring(merge, Miss::NotTried, wakeups))
             .into_vec();
         };
-        snapshot.each(Part::Protected, |rule| snapshot.compile(rule), restore)
+        snapshot.each(
+            Part::Protected,
+            |rule| snapshot.compile(rule),
+            |_| (),
+            restore,
+        )
     }
 }
 
@@ -114,13 +120,19 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
         for part in [Part::Protected, Part::Droppable] {
             let is_from_floor = had_floor && part == Part::Droppable;
             let restore = |saved: Saved<'_>| keys.restore_key(&saved, snapshot.now, is_from_floor);
-            snapshot.each(part, compile, restore)?;
+            snapshot.each(part, compile, |key| keys.expect_key(key), restore)?;
         }
         keys.restore_floors(&snapshot, &common)
     }
 }
 
 impl<K: Key + DeserializeOwned> Keys<K> {
+    fn expect_key(&self, key: &[u8]) {
+        if let Some(key) = decode::<K>(key) {
+            self.table.prefetch(&key, &epoch::pin());
+        }
+    }
+
     fn restore_key(&self, saved: &Saved<'_>, read: Now, is_from_floor: bool) {
         let Some(key) = decode::<K>(saved.key) else {
             return;
@@ -154,7 +166,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
         is_from_floor: bool,
     ) -> Result<(), Retry> {
         let own_rule = Some(saved.rule).filter(|rule| rule.scope != Scope::Limiter);
-        let (rule, Held { bucket, kept }) = (own_rule.unwrap_or(shard.rule()), &saved.held);
+        let (rule, Held { bucket, kept }) = (own_rule.unwrap_or(shard.rule()), &*saved.held);
         probe.prepare();
         let (reservation, mut bucket) = (self.reserve(rule)?, bucket.clone());
         let change =
@@ -172,7 +184,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
             reservation,
             is_from_floor,
         };
-        let kept = changed.as_ref().unwrap_or(kept);
+        let kept = changed.as_deref().unwrap_or(kept);
         let entry = shard.insert(probe, arrival, |entry| {
             if !kept.is_empty() {
                 entry.fix();
@@ -188,10 +200,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
         let (mut lowest, now) = (Floor::default(), snapshot.now);
         let mut saved_rule = None;
         let lower = |Saved {
-                         owner,
-                         rule,
-                         mut held,
-                         ..
+                         owner, rule, held, ..
                      }: Saved<'_>| {
             saved_rule = (rule.scope == Scope::Limiter)
                 .then(|| rule.clone())
@@ -220,7 +229,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
             (held.kept.iter())
                 .for_each(|kept| lowest.lower_to(kept.meter(), &mut kept.state(), now));
         };
-        snapshot.each(Part::Floors, |rule| snapshot.compile(rule), lower)?;
+        snapshot.each(Part::Floors, |rule| snapshot.compile(rule), |_| (), lower)?;
         if let Some(saved) = &saved_rule {
             lowest.convert(&mut Change::new(saved, common, now.mono, false), now);
         }

@@ -100,7 +100,7 @@ impl UsageRecord {
 /// What a record says that a bucket held.
 pub(super) struct Held {
     pub(super) bucket: Bucket,
-    pub(super) kept: KeptCounts,
+    pub(super) kept: Vec<Kept>,
 }
 
 /// The limits of kept counts, by their text, each compiled once for one limiter's clock.
@@ -159,6 +159,14 @@ impl StateRecord {
         self
     }
 
+    /// Whether [`StateRecord::held`] would give anything.
+    pub(super) fn suits(&self, rule: &Rule, keepers: &mut Keepers, now: Now) -> bool {
+        let mut limits = self.limits.0.iter().zip(rule.limits());
+        self.limits.0.len() == rule.meters().len()
+            && limits.all(|(usage, limit)| usage.suits(limit))
+            && (self.earlier.is_empty() || self.held(rule, keepers, now).is_some())
+    }
+
     /// What it stands for at `now`. `None` if no bucket under `rule` could have left it.
     pub(super) fn held(&self, rule: &Rule, keepers: &mut Keepers, now: Now) -> Option<Held> {
         if self.limits.0.len() != rule.meters().len() || self.earlier.len() > MAX_EARLIER {
@@ -166,7 +174,7 @@ impl StateRecord {
         }
         let mut held = Held {
             bucket: Bucket::new(States::new()),
-            kept: KeptCounts::new(),
+            kept: Vec::new(),
         };
         for (usage, meter) in self.limits.0.iter().zip(rule.meters()) {
             held.bucket.states.push(usage.state(meter, now)?);
@@ -174,6 +182,7 @@ impl StateRecord {
         if self.blocked_for > 0 {
             held.bucket.blocked_until = now.mono.saturating_add(self.blocked_for);
         }
+        let mut counts = KeptCounts::new();
         for earlier in &self.earlier {
             match &earlier.role {
                 RoleRecord::SetAside(text) | RoleRecord::SetAsideAndMissed(text) => {
@@ -183,7 +192,7 @@ impl StateRecord {
                     // 0.2 could keep a token bucket for longer than it said.
                     let to_full = earlier.bucket.map_or(0, |_| meter.full_at(&mut state, now));
                     let until = now.mono.saturating_add(earlier.kept_for).max(to_full);
-                    kept::add(&mut held.kept, keeper.keep(0, state, now, until), now);
+                    kept::add(&mut counts, keeper.keep(0, state, now, until), now);
                 }
                 RoleRecord::Carried(_) => {
                     let index = usize::from(earlier.successor?);
@@ -195,6 +204,9 @@ impl StateRecord {
                 }
                 RoleRecord::Ceiling | RoleRecord::Source(..) => {}
             }
+        }
+        if !counts.is_empty() {
+            held.kept = counts.into_vec();
         }
         Some(held)
     }
