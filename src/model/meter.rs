@@ -6,6 +6,7 @@ use super::algorithm::{
     Balance, Base, Counts, Log, LongLog, ShortLog, Sliding, Smooth, Steps, TokenBucket, Usage,
     Windows,
 };
+use super::hint::less_likely;
 use super::quota::{Kind, Limit};
 use super::time::Now;
 
@@ -225,18 +226,20 @@ impl Meter {
         } else {
             now.mono
         };
-        match &self.algorithm {
-            Algorithm::Stepped(bucket) => bucket.visit_word(word, now, visit),
-            Algorithm::Sliding(sliding) => {
-                let mut counter = sliding.open(sliding.unpack(*word), now);
-                !visit(&mut counter)
-                    || sliding
-                        .pack(counter.counts)
-                        .map(|new| *word = new)
-                        .is_some()
-            }
-            Algorithm::Smooth(_) | Algorithm::Log(_) => false,
+        // Two branches are quicker than the jump table of a `match`.
+        if let Algorithm::Stepped(bucket) = &self.algorithm {
+            return bucket.visit_word(word, now, visit);
         }
+        less_likely();
+        let Algorithm::Sliding(sliding) = &self.algorithm else {
+            return false;
+        };
+        let mut counter = sliding.open(sliding.unpack(*word), now);
+        !visit(&mut counter)
+            || sliding
+                .pack(counter.counts)
+                .map(|new| *word = new)
+                .is_some()
     }
 
     /// Whether the state in `words` is full at `now`, and no state of one word that is written from

@@ -18,7 +18,7 @@ use super::contents::{Contents, Entry, KeptList, Shard, ShardState, Types};
 use super::key::{Key, with_stored};
 use super::locked::Locked;
 use super::lookup::{Table, forwarding};
-use super::reuse::share_of_large;
+use super::reuse::{can_reuse, share_of_large};
 use super::side::Lists;
 use crate::raw::array::{Array, NewKey, Shape};
 use crate::raw::garbage::Garbage;
@@ -266,9 +266,8 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let share = share_of_large(sources[0].shard.range) * sources.len() / parts;
         let dense = table.len() > SPARSE_UP_TO;
         // A shard that has filled up with keys that come and go reuses entries from now on.
-        let turns_over = sources[0].writer.is_full().then_some(removed > len / 2);
-        let may_reuse =
-            C::REUSES && shape.key_words > 0 && (LOOM || turns_over.unwrap_or(shape.reuses));
+        let turns_over = sources[0].writer.is_full().then(|| sources[0].turns_over());
+        let may_reuse = can_reuse::<C>(shape) && (LOOM || turns_over.unwrap_or(shape.reuses));
         let room = match () {
             // A new key then nearly always finds an idle one in its chunk, or lives through few rebuilds.
             () if turns_over == Some(true) => {

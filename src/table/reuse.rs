@@ -9,6 +9,7 @@ use super::contents::{Contents, Entry, Vacancy};
 use super::key::{self, Key, Lookup};
 use super::locked::Locked;
 use super::lookup::Table;
+use crate::raw::array::Shape;
 use crate::raw::directory::Range;
 use crate::raw::epoch::Guard;
 use crate::raw::slot::{Held, Rest};
@@ -20,6 +21,11 @@ const LARGE: usize = if LOOM { 3 } else { 1 << 16 };
 /// The keys that the shard for `range` has in a table that is just large.
 pub(super) fn share_of_large(range: Range) -> usize {
     LARGE.unbounded_shr(range.depth)
+}
+
+/// Whether entries of this shape could pass from key to key.
+pub(super) fn can_reuse<C: Contents>(shape: Shape) -> bool {
+    C::REUSES && shape.key_words > 0
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
@@ -59,6 +65,11 @@ impl<K: Key, C: Contents> Locked<'_, K, C> {
     #[inline]
     pub(super) fn is_large(&self) -> bool {
         self.writer.len() >= share_of_large(self.shard.range)
+    }
+
+    /// Whether many of the keys that came since it was built have gone again.
+    pub(super) fn turns_over(&self) -> bool {
+        self.writer.removed() > self.writer.len() / 2
     }
 
     /// Tells new keys whether they may reuse entries. Under a floor they may not: they have to start

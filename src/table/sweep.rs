@@ -4,20 +4,21 @@
 //! while they find little to drop, and frequent while they find much.
 //!
 //! A client under its limit is idle at each call. Dropping it at once would make it a new key every
-//! time, so a key has a grace period. Only a [large](super::reuse) table that would have to grow
-//! drops all that is idle. Either way only idle keys go, so no decision changes.
+//! time, so a key has a grace period. A [large](super::reuse) table that would have to grow cuts that
+//! short, and has none once its keys turn over and new ones can reuse their entries. Either way only idle keys go, so no decision changes.
 
 use super::contents::Contents;
 use super::key::{KEY_SIZES, Key};
 use super::locked::Locked;
 use super::lookup::Table;
 use super::rebuild::MAX_SHARD;
-use super::reuse::share_of_large;
+use super::reuse::{can_reuse, share_of_large};
 use crate::raw::epoch::{self, Guard};
 use crate::sync::{Arc, LOOM, Relaxed, contain_panic};
 
 /// How long a key stays idle before it is dropped in the ordinary way. Times are nanoseconds.
 const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
+const SHORT_GRACE: u64 = GRACE / 64;
 /// How many of a full shard's keys are looked at, to tell whether it is worth looking at all.
 const SAMPLE: usize = 32;
 /// The pause after a step, and after one that dropped most of the keys that it looked at.
@@ -108,9 +109,16 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     #[cold]
     pub(crate) fn grow(mut self, own_rule: Option<&Arc<C::Rule>>, deferred: &mut C::Deferred) {
         let (now, is_large) = (self.table.contents.now(), self.is_large());
-        let grace = if is_large { 0 } else { GRACE };
+        let grace = match is_large {
+            true if self.shard.shape().reuses => 0,
+            true => SHORT_GRACE,
+            false => GRACE,
+        };
         if self.has_idle_keys(now.saturating_sub(grace)) {
             self.drop_idle(now, grace);
+        }
+        if is_large && grace > 0 && self.turns_over() && can_reuse::<C>(self.shard.shape()) {
+            self.drop_idle(now, 0);
         }
         if is_large {
             // It fills up to its share again before it reuses entries.
