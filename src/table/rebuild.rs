@@ -271,7 +271,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let room = match () {
             // A new key then nearly always finds an idle one in its chunk, or lives through few rebuilds.
             () if turns_over == Some(true) => {
-                (len * if may_reuse { 11 } else { 8 } / 4).max(len + removed.min(MAX_SHARD / 4))
+                (len * if may_reuse { 7 } else { 4 } / 2).max(len + removed.min(MAX_SHARD / 4))
             }
             () if dense => len + len / 2,
             () => 2 * len,
