@@ -18,7 +18,7 @@ use crate::model::hint::less_likely;
 use crate::model::meter::Meter;
 use crate::model::packed::{Effect, OneWord, Words, Work, run_on_word, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
-use crate::raw::slot::{Cell, Rest, Seen, Slot, Word};
+use crate::raw::slot::{Cell, Rest, Seen, Slot, SlotMut, Word};
 use crate::sync::{AtomicU64, lost_race};
 
 /// Something to do to one bucket. Its [`Work`] may run more than once, on copies, and the last run
@@ -136,65 +136,150 @@ pub(crate) fn first_try<'a, O: Operation>(
     if !O::DECIDES && rule.only().is_none_or(Meter::is_log) {
         return Err(Miss::NotTried);
     }
-    try_packed(sighted, rule, time, (operation, Miss::NotTried)).inspect_err(|_| less_likely())
+    let last = Miss::NotTried;
+    (Try {
+        operation,
+        time,
+        last,
+    }
+    .on_packed(sighted, rule))
+    .inspect_err(|_| less_likely())
 }
 
-/// One try, after the miss `last`. It gives that miss again if the state is not packed.
-#[cfg_attr(not(debug_assertions), inline(always))]
-fn try_packed<'a, O: Operation>(
-    sighted: impl Sighted<'a>,
-    rule: &Rule,
-    time: &Timeline,
-    (operation, last): (&mut O, Miss),
-) -> Result<Timed<O>, Miss> {
-    let (cell, seen) = (sighted.slot().cell, sighted.seen());
-    let word = seen.packed().ok_or(last)?;
-    if let Some(meter) = rule.only() {
-        if let Some(bucket) = meter.smooth() {
-            return try_word((cell, word), (rule, meter, bucket), time, (operation, last));
+/// One try of an operation on a packed state.
+struct Try<'a, O> {
+    operation: &'a mut O,
+    time: &'a Timeline,
+    /// Why the try before gave no result.
+    last: Miss,
+}
+
+impl<O: Operation> Try<'_, O> {
+    /// It gives the last miss again if the state is not packed.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn on_packed<'a>(self, sighted: impl Sighted<'a>, rule: &Rule) -> Result<Timed<O>, Miss> {
+        let (cell, seen) = (sighted.slot().cell, sighted.seen());
+        let word = seen.packed().ok_or(self.last)?;
+        if let Some(meter) = rule.only() {
+            if let Some(bucket) = meter.smooth() {
+                return self.on_word(cell, word, rule, meter, bucket);
+            }
+            less_likely();
+            if meter.has_windows() {
+                return self.on_word(cell, word, rule, meter, meter);
+            }
         }
         less_likely();
-        if meter.has_windows() {
-            return try_word((cell, word), (rule, meter, meter), time, (operation, last));
+        self.on_words(sighted, seen, rule)
+    }
+
+    /// The time for this try. It is read after the state.
+    #[inline(always)]
+    fn read_time(&mut self) -> u64 {
+        match self.last {
+            Miss::NotTried => self.operation.time(self.time),
+            Miss::Lost(then) if !lost_race(then) && O::DECIDES => then,
+            Miss::Lost(_) => self.time.now_uncached(),
+            Miss::Doubted | Miss::NeedsHeap => self.time.now_exact(),
         }
     }
-    less_likely();
-    try_words((sighted, seen), rule, time, (operation, last))
-}
 
-/// The time for a try after the miss `last`. It is read after the state.
-#[inline(always)]
-fn time_after<O: Operation>(last: Miss, operation: &mut O, time: &Timeline) -> u64 {
-    match last {
-        Miss::NotTried => operation.time(time),
-
-        Miss::Lost(then) if !lost_race(then) && O::DECIDES => then,
-        Miss::Lost(_) => time.now_uncached(),
-        Miss::Doubted | Miss::NeedsHeap => time.now_exact(),
+    /// For a state of one word.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn on_word<A: OneWord>(
+        mut self,
+        cell: &Cell<Account>,
+        word: u64,
+        rule: &Rule,
+        meter: &Meter,
+        algorithm: &A,
+    ) -> Result<Timed<O>, Miss> {
+        let (mut new, mono) = (word, self.read_time());
+        let now = self.time.moment(mono, A::CAN_ALIGN && rule.is_aligned);
+        let effect = run_on_word(rule, meter, algorithm, &mut new, now, self.operation);
+        self.conclude(effect, Some(word), mono, || {
+            cell.replace(word, Word::packed(new))
+        })
     }
-}
 
-/// One try on a state of one word.
-#[cfg_attr(not(debug_assertions), inline(always))]
-fn try_word<O: Operation, A: OneWord>(
-    (cell, word): (&Cell<Account>, u64),
-    limit: (&Rule, &Meter, &A),
-    time: &Timeline,
-    (operation, last): (&mut O, Miss),
-) -> Result<Timed<O>, Miss> {
-    let (mut new, mono) = (word, time_after(last, operation, time));
-    let effect = run_on_word(
-        limit,
-        &mut new,
-        time.moment(mono, A::CAN_ALIGN && limit.0.is_aligned),
-        operation,
-    );
-    conclude(
-        (operation, last),
-        (effect, Some(word)),
-        (time, mono),
-        || cell.replace(word, Word::packed(new)),
-    )
+    /// For a state of several words, whose first was `seen`.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn on_words<'a>(
+        mut self,
+        sighted: impl Sighted<'a>,
+        seen: Seen,
+        rule: &Rule,
+    ) -> Result<Timed<O>, Miss> {
+        let (slot, last) = (sighted.slot(), self.last);
+        let rest = &slot.rest[..rule.width().ok_or(last)? - 1];
+        let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
+        copy_words(seen.packed().ok_or(last)?, rest, [&mut old, &mut new]);
+        // The first word is then loaded between two equal readings of the others, so all belong together.
+        let is_unchanged = |old: &[u64]| slot.cell.load() == seen && rest.equal(old);
+        // A decision need not wait to know that: it looks after a denial, and storing a grant compares them.
+        if !sighted.is_current() || !O::DECIDES && !is_unchanged(&old[1..]) {
+            return Err(last);
+        }
+        let mono = self.read_time();
+        let now = self.time.moment(mono, rule.is_aligned);
+        let effect = match run_on_words(rule, &old, &mut new, now, self.operation) {
+            // A take and its refund may have come between the readings. Storing the words again shows
+            // that they were all there at once.
+            Effect::Read(output) if O::REPORTS && !self.doubts(&output, None) => {
+                new = old;
+                Effect::Wrote(output)
+            }
+            Effect::Read(_) if O::REPORTS => return Err(Miss::Doubted),
+            Effect::Read(_) if !is_unchanged(&old[1..]) => return Err(last),
+            effect => effect,
+        };
+        self.conclude(
+            effect,
+            None,
+            mono,
+            #[inline(always)]
+            || match slot.cell.hold(seen) {
+                Some(mut held) if rest.equal(&old[1..]) && sighted.is_current() => {
+                    rest.write(&new[1..]);
+                    held.word = Word::packed(new[0]);
+                    true
+                }
+                _ => false,
+            },
+        )
+    }
+
+    /// Whether `output` is a denial that may come of a stale time.
+    #[inline(always)]
+    fn doubts(&self, output: &O::Output, word: Option<u64>) -> bool {
+        match (O::denial(output), self.last) {
+            (Some(denied), Miss::NotTried) => self.operation.doubts(self.time, word, denied),
+            (Some(_), Miss::Lost(_)) => true,
+            _ => false,
+        }
+    }
+
+    /// Ends a try that had this effect, on the state `word` if that is one word. `commit` stores it.
+    #[inline(always)]
+    fn conclude(
+        self,
+        effect: Effect<O::Output>,
+        word: Option<u64>,
+        mono: u64,
+        commit: impl FnOnce() -> bool,
+    ) -> Result<Timed<O>, Miss> {
+        let miss = match effect {
+            Effect::Wrote(output) => match commit() {
+                true => return Ok((output, mono)),
+                false => Miss::Lost(mono),
+            },
+            Effect::Read(output) if !self.doubts(&output, word) => return Ok((output, mono)),
+            Effect::Read(_) => Miss::Doubted,
+            Effect::NeedsHeap => Miss::NeedsHeap,
+        };
+        less_likely();
+        Err(miss)
+    }
 }
 
 /// Reads a slot's words into both of `copies`, which is quicker than copying one to the other.
@@ -206,113 +291,26 @@ fn copy_words(first: u64, rest: &[AtomicU64], [old, new]: [&mut Words; 2]) {
     }
 }
 
-/// One try on a state of several words, whose first was `seen`.
-#[cfg_attr(not(debug_assertions), inline(always))]
-fn try_words<'a, O: Operation>(
-    (sighted, seen): (impl Sighted<'a>, Seen),
-    rule: &Rule,
-    time: &Timeline,
-    (operation, last): (&mut O, Miss),
-) -> Result<Timed<O>, Miss> {
-    let slot = sighted.slot();
-    let rest = &slot.rest[..rule.width().ok_or(last)? - 1];
-    let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
-    copy_words(seen.packed().ok_or(last)?, rest, [&mut old, &mut new]);
-    // The first word is then loaded between two equal readings of the others, so all belong together.
-    let is_unchanged = |old: &[u64]| slot.cell.load() == seen && rest.equal(old);
-    // A decision need not wait to know that: it looks after a denial, and storing a grant compares them.
-    if !sighted.is_current() || !O::DECIDES && !is_unchanged(&old[1..]) {
-        return Err(last);
-    }
-    let mono = time_after(last, operation, time);
-    let now = time.moment(mono, rule.is_aligned);
-    let effect = match run_on_words(rule, (&old, &mut new), now, operation) {
-        // A take and its refund may have come between the readings. Storing the words again shows
-        // that they were all there at once.
-        Effect::Read(output)
-            if O::REPORTS && !is_doubted((operation, last), &output, None, time) =>
-        {
-            new = old;
-            Effect::Wrote(output)
-        }
-        Effect::Read(_) if O::REPORTS => return Err(Miss::Doubted),
-        Effect::Read(_) if !is_unchanged(&old[1..]) => return Err(last),
-        effect => effect,
-    };
-    conclude(
-        (operation, last),
-        (effect, None),
-        (time, mono),
-        #[inline(always)]
-        || match slot.cell.hold(seen) {
-            Some(mut held) if rest.equal(&old[1..]) && sighted.is_current() => {
-                rest.write(&new[1..]);
-                held.word = Word::packed(new[0]);
-                true
-            }
-            _ => false,
-        },
-    )
-}
-
-/// Whether `output` is a denial that may come of a stale time.
-#[inline(always)]
-fn is_doubted<O: Operation>(
-    (operation, last): (&O, Miss),
-    output: &O::Output,
-    word: Option<u64>,
-    time: &Timeline,
-) -> bool {
-    match (O::denial(output), last) {
-        (Some(denied), Miss::NotTried) => operation.doubts(time, word, denied),
-        (Some(_), Miss::Lost(_)) => true,
-        _ => false,
-    }
-}
-
-/// Ends a try that had this effect, on the state `word` if that is one word. `commit` stores it.
-#[inline(always)]
-fn conclude<O: Operation>(
-    (operation, last): (&O, Miss),
-    (effect, word): (Effect<O::Output>, Option<u64>),
-    (time, mono): (&Timeline, u64),
-    commit: impl FnOnce() -> bool,
-) -> Result<Timed<O>, Miss> {
-    match effect {
-        Effect::Wrote(output) => match commit() {
-            true => Ok((output, mono)),
-            false => {
-                less_likely();
-                Err(Miss::Lost(mono))
-            }
-        },
-        Effect::Read(output) => {
-            if is_doubted((operation, last), &output, word, time) {
-                less_likely();
-                Err(Miss::Doubted)
-            } else {
-                Ok((output, mono))
-            }
-        }
-        Effect::NeedsHeap => {
-            less_likely();
-            Err(Miss::NeedsHeap)
-        }
-    }
-}
-
 /// Applies `operation` to a slot, after the miss `last`. `None` if the state has left the slot.
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn run<O: Operation>(
-    (slot, rule): (Slot<'_, Account>, &Rule),
+    slot: Slot<'_, Account>,
+    rule: &Rule,
     time: &Timeline,
-    (operation, mut last): (&mut O, Miss),
+    operation: &mut O,
+    mut last: Miss,
     wakeups: &mut Wakeups,
 ) -> Option<Timed<O>> {
     loop {
         let seen = slot.cell.settled();
         if seen.packed().is_some() && last != Miss::NeedsHeap {
-            match try_packed(slot, rule, time, (operation, last)) {
+            match (Try {
+                operation,
+                time,
+                last,
+            })
+            .on_packed(slot, rule)
+            {
                 Ok(timed) => return Some(timed),
                 Err(miss) => last = miss,
             }
@@ -325,13 +323,8 @@ pub(crate) fn run<O: Operation>(
             } else {
                 time.now_uncached()
             };
-            let (output, _) = run_on_heap(
-                (&mut held.word, slot.rest),
-                rule,
-                (time, mono),
-                operation,
-                wakeups,
-            );
+            let state = SlotMut::new(&mut held.word, slot.rest);
+            let (output, _) = run_on_heap(state, rule, time, mono, operation, wakeups);
             return Some((output, mono));
         }
     }
@@ -341,77 +334,82 @@ pub(crate) fn run<O: Operation>(
 /// says whether that changed it.
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn run_at<O: Operation>(
-    (word, rest): (&mut Word<Account>, &[AtomicU64]),
+    slot: SlotMut<'_, Account>,
     rule: &Rule,
-    (time, mono): (&Timeline, u64),
+    time: &Timeline,
+    mono: u64,
     operation: &mut O,
     wakeups: &mut Wakeups,
 ) -> (O::Output, bool) {
-    if let (Some(mut packed), Some(meter)) = (word.seen().packed(), rule.only())
+    if let (Some(mut packed), Some(meter)) = (slot.word.seen().packed(), rule.only())
         && let Some(bucket) = meter.smooth()
     {
         let now = time.moment(mono, false);
-        match run_on_word((rule, meter, bucket), &mut packed, now, operation) {
+        match run_on_word(rule, meter, bucket, &mut packed, now, operation) {
             Effect::Wrote(output) => {
-                *word = Word::packed(packed);
+                *slot.word = Word::packed(packed);
                 return (output, true);
             }
             Effect::Read(output) => return (output, false),
             Effect::NeedsHeap => {}
         }
     }
-    let (output, changed) = run_words_at((word, rest), rule, (time, mono), operation, wakeups);
+    let (output, changed) = run_words_at(slot, rule, time, mono, operation, wakeups);
     (O::reload(output), changed)
 }
 
 #[inline(never)]
 fn run_words_at<O: Operation>(
-    (word, rest): (&mut Word<Account>, &[AtomicU64]),
+    slot: SlotMut<'_, Account>,
     rule: &Rule,
-    (time, mono): (&Timeline, u64),
+    time: &Timeline,
+    mono: u64,
     operation: &mut O,
     wakeups: &mut Wakeups,
 ) -> (O::Output, bool) {
-    if let (Some(first), Some(width)) = (word.seen().packed(), rule.width()) {
+    if let (Some(first), Some(width)) = (slot.word.seen().packed(), rule.width()) {
         let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
-        copy_words(first, &rest[..width - 1], [&mut old, &mut new]);
+        copy_words(first, &slot.rest[..width - 1], [&mut old, &mut new]);
         match run_on_words(
             rule,
-            (&old, &mut new),
+            &old,
+            &mut new,
             time.moment(mono, rule.is_aligned),
             operation,
         ) {
             Effect::Wrote(output) => {
-                rest.write(&new[1..width]);
-                *word = Word::packed(new[0]);
+                slot.rest.write(&new[1..width]);
+                *slot.word = Word::packed(new[0]);
                 return (output, true);
             }
             Effect::Read(output) => return (output, false),
             Effect::NeedsHeap => {}
         }
     }
-    run_on_heap((word, rest), rule, (time, mono), operation, wakeups)
+    run_on_heap(slot, rule, time, mono, operation, wakeups)
 }
 
 #[inline(never)]
 fn run_on_heap<O: Operation>(
-    (word, rest): (&mut Word<Account>, &[AtomicU64]),
+    slot: SlotMut<'_, Account>,
     rule: &Rule,
-    (time, mono): (&Timeline, u64),
+    time: &Timeline,
+    mono: u64,
     operation: &mut O,
     wakeups: &mut Wakeups,
 ) -> (O::Output, bool) {
-    if word.seen().packed().is_some() {
-        *word = Word::boxed(Account::unpack((word, rest), rule));
+    if slot.word.seen().packed().is_some() {
+        *slot.word = Word::boxed(Account::unpack(&slot, rule));
     }
-    let account = word
+    let account = slot
+        .word
         .heap()
         .expect("a state that is not packed is on the heap");
     let now = account.advance(time, mono, rule.is_aligned);
     let mut open = account.open(rule, now, wakeups);
     let result = (operation.on_heap(&mut open), open.changed);
-    if let Some(packed) = account.pack(rule, now, rest) {
-        *word = packed;
+    if let Some(packed) = account.pack(rule, now, slot.rest) {
+        *slot.word = packed;
     }
     result
 }

@@ -97,7 +97,7 @@ impl Contents for Counts {
 
     #[inline]
     fn is_idle(&self, state: KeyState<'_, Self>, since: u64) -> bool {
-        let word = state.word.seen().packed();
+        let word = state.slot.word.seen().packed();
         word.is_some_and(|word| word & PERMITS == 0 && word <= stamp(since))
     }
 
@@ -110,7 +110,7 @@ impl Contents for Counts {
         _: Converted<'_, Self>,
         (): &mut (),
     ) -> Word<Infallible> {
-        std::mem::replace(from.word, Word::GONE)
+        std::mem::replace(from.slot.word, Word::GONE)
     }
 }
 

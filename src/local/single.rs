@@ -23,7 +23,7 @@ use crate::model::quota::Quota;
 use crate::model::rule::{Rule, Scope};
 use crate::raw::directory::Directory;
 use crate::raw::epoch;
-use crate::raw::slot::{Cell, Slot, Word};
+use crate::raw::slot::{Cell, Slot, SlotMut, Word};
 use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, OnceLock};
 
 pub(crate) struct Single {
@@ -164,10 +164,15 @@ impl Single {
         let mut slot = &self.first;
         loop {
             if suits::<O>(&slot.rule, plan) {
-                let state = (slot.slot(), &slot.rule);
-                if let Some((output, _)) =
-                    driver::run(state, &self.time, (operation, miss), wakeups)
-                {
+                let timed = driver::run(
+                    slot.slot(),
+                    &slot.rule,
+                    &self.time,
+                    operation,
+                    miss,
+                    wakeups,
+                );
+                if let Some((output, _)) = timed {
                     return Some(output);
                 }
             } else if !slot.cell.load().has_left() {
@@ -232,7 +237,15 @@ impl Single {
         let now = self.time.moment(self.time.now_exact(), true);
         Change::new(old, new, now.mono, false).apply(&mut bucket, kept, now);
         let word = &mut Word::boxed(Account::new(bucket, now.mono));
-        driver::run_at((word, &[]), new, (&self.time, now.mono), operation, wakeups).0
+        driver::run_at(
+            SlotMut::new(word, &[]),
+            new,
+            &self.time,
+            now.mono,
+            operation,
+            wakeups,
+        )
+        .0
     }
 
     fn later(&self) -> &Later {
@@ -299,12 +312,13 @@ impl Single {
             let mut change = Change::new(&old_rule, &new.rule, self.time.now_exact(), false);
             let before = core::mem::take(&mut *kept);
             let convert = |mut word| {
-                let (from, to) = ((&mut word, &old.rest[..]), (&mut change, &new.rest[..]));
-                let (word, counts) = Account::convert(from, &before, to, &self.time, wakeups);
+                let from = SlotMut::new(&mut word, &old.rest);
+                let (word, counts) =
+                    Account::convert(from, &before, &mut change, &new.rest, &self.time, wakeups);
                 *kept = counts.into_vec();
                 word
             };
-            (old.slot()).move_to((new.slot(), 0), old.rule.width() == Some(1), convert);
+            (old.slot()).move_to(new.slot(), 0, old.rule.width() == Some(1), convert);
         };
         match latest {
             Some(shard) => {

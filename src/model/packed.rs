@@ -70,7 +70,9 @@ impl OneWord for TokenBucket<Smooth> {
 /// Runs `work` on the word of a rule that is one limit.
 #[inline(always)]
 pub(crate) fn run_on_word<W: Work>(
-    (rule, meter, algorithm): (&Rule, &Meter, &impl OneWord),
+    rule: &Rule,
+    meter: &Meter,
+    algorithm: &impl OneWord,
     word: &mut u64,
     now: Now,
     work: &mut W,
@@ -100,7 +102,8 @@ pub(crate) fn run_on_word<W: Work>(
 #[inline(always)]
 pub(crate) fn run_on_words<W: Work>(
     rule: &Rule,
-    (old, new): (&Words, &mut Words),
+    old: &Words,
+    new: &mut Words,
     now: Now,
     work: &mut W,
 ) -> Effect<W::Output> {

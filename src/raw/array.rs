@@ -25,7 +25,7 @@ use crossbeam_utils::CachePadded;
 
 pub(crate) use self::entry::Entry;
 use self::header::{Header, Stamp};
-pub(crate) use self::reuse::{Sighting, Vacancy};
+pub(crate) use self::reuse::{Reused, Sighting, Vacancy};
 use self::tags::SLOTS;
 pub(crate) use self::writer::{NewKey, Writer};
 use super::checked::Checked;

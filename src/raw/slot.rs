@@ -260,7 +260,7 @@ impl<T> Slot<'_, T> {
 
     /// [`Slot::move_to`] with no change, to a slot that is gone.
     #[inline(always)]
-    pub(crate) fn move_as_is(self, (to, moved): (Self, u64), is_one_word: bool) {
+    pub(crate) fn move_as_is(self, to: Self, moved: u64, is_one_word: bool) {
         let fill = |word: &mut Word<T>| {
             // A state on the heap is held, so any earlier try has left only a packed word there.
             to.rest.copy_from(self.rest);
@@ -275,7 +275,8 @@ impl<T> Slot<'_, T> {
     #[inline(always)]
     pub(crate) fn move_to(
         self,
-        (to, moved): (Self, u64),
+        to: Self,
+        moved: u64,
         is_one_word: bool,
         mut convert: impl FnMut(Word<T>) -> Word<T>,
     ) {
@@ -289,6 +290,19 @@ impl<T> Slot<'_, T> {
             true
         };
         self.vacate(is_one_word, || Word::moved(moved), fill);
+    }
+}
+
+/// The words of a slot that the caller has to itself.
+pub(crate) struct SlotMut<'a, T> {
+    pub(crate) word: &'a mut Word<T>,
+    pub(crate) rest: &'a [AtomicU64],
+}
+
+impl<'a, T> SlotMut<'a, T> {
+    #[inline]
+    pub(crate) fn new(word: &'a mut Word<T>, rest: &'a [AtomicU64]) -> Self {
+        Self { word, rest }
     }
 }
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::side::{Lists, Marks};
 use crate::raw::array::{self, Array, Parts};
 use crate::raw::directory;
-use crate::raw::slot::Word;
+use crate::raw::slot::{SlotMut, Word};
 use crate::sync::{Arc, AtomicBool, AtomicU64};
 
 /// What a table's slots hold. Times are nanoseconds, as [`Contents::now`] gives them.
@@ -94,8 +94,7 @@ pub(crate) trait Contents: 'static {
 
 /// A key's state, which the caller has to itself.
 pub(crate) struct KeyState<'a, C: Contents + ?Sized> {
-    pub(crate) word: &'a mut Word<C::Heap>,
-    pub(crate) rest: &'a [AtomicU64],
+    pub(crate) slot: SlotMut<'a, C::Heap>,
     pub(crate) rule: &'a Arc<C::Rule>,
     pub(crate) kept: &'a [C::Kept],
 }
@@ -103,7 +102,7 @@ pub(crate) struct KeyState<'a, C: Contents + ?Sized> {
 impl<C: Contents> KeyState<'_, C> {
     pub(crate) fn reborrow(&mut self) -> KeyState<'_, C> {
         KeyState {
-            word: self.word,
+            slot: SlotMut::new(self.slot.word, self.slot.rest),
             ..*self
         }
     }

@@ -12,7 +12,7 @@ use super::lookup::{Found, SAME_SHARD, Table, forwarding};
 use super::side::Marks;
 use crate::raw::array::{Array, NewKey, Shape, Writer};
 use crate::raw::epoch::{self, Guard};
-use crate::raw::slot::Word;
+use crate::raw::slot::{SlotMut, Word};
 use crate::sync::{Arc, Relaxed};
 
 /// A key, with its stored form and its hash worked out.
@@ -35,13 +35,11 @@ impl<K: Key, Q: Lookup<K> + ?Sized> Probe<'_, K, Q> {
     }
 
     #[inline]
-    fn take_key(&mut self) -> (u64, NewKey<'_, K>) {
+    fn take_key(&mut self) -> NewKey<'_, K> {
         self.prepare();
-        let key = self
-            .owned
+        self.owned
             .take()
-            .map_or(NewKey::Words(&self.words), NewKey::Owned);
-        (self.hash, key)
+            .map_or(NewKey::Words(&self.words), NewKey::Owned)
     }
 }
 
@@ -221,21 +219,22 @@ impl<K: Key, C: Contents> Table<K, C> {
         )
     }
 
-    /// Moves a key's state through a `change` to a slot of `target` that nobody can reach yet, and
-    /// leaves the mark `moved`. What the key has `kept` becomes `new_kept`.
+    /// Moves a key's state through a `change` to an entry that nobody can reach yet, and leaves the
+    /// mark `moved`. What the key has `kept` becomes `new_kept`.
     #[inline(never)]
     pub(super) fn convert(
         &self,
         [from, to]: [Entry<'_, K, C>; 2],
-        (target, moved): (&Shard<K, C>, u64),
-        (change, kept, new_kept): (&mut C::Change<'_>, &[C::Kept], &mut KeptList<C>),
+        moved: u64,
+        change: &mut C::Change<'_>,
+        kept: &[C::Kept],
+        new_kept: &mut KeptList<C>,
         deferred: &mut C::Deferred,
     ) {
-        let (rule, rest, slot) = (from.rule(), from.slot().rest, to.slot());
+        let (rule, rest, slot, target) = (from.rule(), from.slot().rest, to.slot(), to.array);
         let convert = |mut word| {
             let from = KeyState {
-                word: &mut word,
-                rest,
+                slot: SlotMut::new(&mut word, rest),
                 rule,
                 kept,
             };
@@ -251,7 +250,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             word
         };
         from.slot()
-            .move_to((slot, moved), C::width(rule) == 1, convert);
+            .move_to(slot, moved, C::width(rule) == 1, convert);
     }
 }
 
@@ -312,7 +311,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let put = |entry: Entry<'a, K, C>| entry.cell().put(fill(entry));
         let entry = self
             .writer
-            .place(probe.take_key(), arrival.own_rule, true, put);
+            .place(probe.hash, probe.take_key(), arrival.own_rule, true, put);
         self.count(entry, arrival.reservation);
         self.publish_reuse();
         if arrival.is_from_floor {
@@ -392,18 +391,20 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         arrival: Arrival<'_, C>,
         deferred: &mut C::Deferred,
     ) -> Entry<'a, K, C> {
-        let (table, from, (hash, key)) = (self.table, old.index(), probe.take_key());
+        let (table, from, hash) = (self.table, old.index(), probe.hash);
         let new = self
             .writer
-            .place((hash, key), arrival.own_rule, false, |_| ());
+            .place(hash, probe.take_key(), arrival.own_rule, false, |_| ());
         let index = new.index();
         new.fix();
         let mut change = table.contents.change(old.rule(), new.rule(), false);
         let (moved, mut kept) = (forwarding(SAME_SHARD, index), KeptList::<C>::new());
         table.convert(
             [old, new],
-            (self.shard, moved),
-            (&mut change, self.kept(from), &mut kept),
+            moved,
+            &mut change,
+            self.kept(from),
+            &mut kept,
             deferred,
         );
         self.set_kept([from, index], &kept);
@@ -465,15 +466,8 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
             (entry.slot(), entry.rule(), self.writer.state());
         let (rest, kept) = (slot.rest, kept.get(entry.index()));
         let leaves = |word: &mut Word<C::Heap>| {
-            goes(
-                KeyState {
-                    word,
-                    rest,
-                    rule,
-                    kept,
-                },
-                floor,
-            )
+            let slot = SlotMut::new(word, rest);
+            goes(KeyState { slot, rule, kept }, floor)
         };
         slot.vacate(C::width(rule) == 1, || Word::GONE, leaves)
     }

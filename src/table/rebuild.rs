@@ -128,12 +128,9 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let lens = if splits { &halves[..] } else { &[moves.len()] };
         let mut building = Building(ArrayVec::new(), &table.shards.garbage);
         for &len in lens {
-            building.0.push(Self::new_array(
-                &mut sources,
-                (len, lens.len()),
-                shape,
-                &rule,
-            ));
+            building
+                .0
+                .push(Self::new_array(&mut sources, len, lens.len(), shape, &rule));
         }
         let mut writers: ArrayVec<_, 2> = building.0.iter_mut().map(Array::lock_unshared).collect();
         let generation = table.counts.generation();
@@ -147,7 +144,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
                     let stored =
                         (key.from.key().cloned()).map_or(NewKey::Words(words), NewKey::Owned);
                     writer
-                        .place((key.hash, stored), own_rule, true, |_| ())
+                        .place(key.hash, stored, own_rule, true, |_| ())
                         .index()
                 },
             );
@@ -227,13 +224,12 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
                 .filter(|_| from.own_rule().is_none())
             {
                 Some(change) => {
-                    let moved = (new[half], moved);
-                    table.convert([from, to], moved, (change, kept, changed), deferred);
+                    table.convert([from, to], moved, change, kept, changed, deferred);
                     kept = changed;
                 }
                 None => from
                     .slot()
-                    .move_as_is((to.slot(), moved), C::width(from.rule()) == 1),
+                    .move_as_is(to.slot(), moved, C::width(from.rule()) == 1),
             }
             if !kept.is_empty() {
                 to.fix();
@@ -258,7 +254,8 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// One of `parts` empty arrays that replace `sources`, for `len` keys and for those to come.
     fn new_array(
         sources: &mut [Self],
-        (len, parts): (usize, usize),
+        len: usize,
+        parts: usize,
         mut shape: Shape,
         rule: &Arc<C::Rule>,
     ) -> Array<Types<K, C>> {

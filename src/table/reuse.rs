@@ -5,11 +5,11 @@
 //! with them, a new key reuses an entry, which touches nothing but its own chunk: no shard's lock,
 //! no shared count, no clean-up.
 
-use super::contents::{Contents, Entry, Vacancy};
+use super::contents::{Contents, Entry, Types, Vacancy};
 use super::key::{self, Key, Lookup};
 use super::locked::Locked;
 use super::lookup::Table;
-use crate::raw::array::Shape;
+use crate::raw::array::{Reused, Shape};
 use crate::raw::directory::Range;
 use crate::raw::epoch::Guard;
 use crate::raw::slot::{Held, Rest};
@@ -36,9 +36,10 @@ impl<K: Key, C: Contents> Table<K, C> {
         &self,
         key: &Q,
         vacancy: Vacancy<'a, K, C>,
-        (now, guard): (u64, &Guard),
+        now: u64,
+        guard: &Guard,
         renew: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
-    ) -> Option<(Entry<'a, K, C>, Held<'a, C::Heap>)> {
+    ) -> Option<Reused<'a, Types<K, C>>> {
         let status = &vacancy.array.shared;
         if now < status.reuses_from.load(Relaxed)
             || self.contents.can_step_back() && now < status.reused_at.fetch_max(now, Relaxed)

@@ -77,7 +77,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             };
             *cursor = after(shard.and_then(|shard| shard.range.end()));
             if let Some(locked) = self.try_lock_at(KEY_SIZES[size], hash, &guard) {
-                let tidied = locked.tidy((GRACE, 4), &guard, &mut deferred);
+                let tidied = locked.tidy(GRACE, 4, &guard, &mut deferred);
                 (*cursor, shards) = (after(tidied.next), shards - 1);
                 is_productive |= tidied.is_productive;
             }
@@ -94,7 +94,7 @@ impl<K: Key, C: Contents> Table<K, C> {
                 let (mut deferred, guard) = (C::Deferred::default(), epoch::pin());
                 let locked = self.lock_at(size, hash, &guard);
                 next = locked
-                    .and_then(|locked| locked.tidy((0, usize::MAX), &guard, &mut deferred).next);
+                    .and_then(|locked| locked.tidy(0, usize::MAX, &guard, &mut deferred).next);
                 drop(guard);
                 self.collect();
             }
@@ -166,7 +166,8 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
     /// rebuilds it if more than one entry in `one_in` is a dropped key's.
     fn tidy(
         mut self,
-        (grace, one_in): (u64, usize),
+        grace: u64,
+        one_in: usize,
         guard: &'a Guard,
         deferred: &mut C::Deferred,
     ) -> Tidied {

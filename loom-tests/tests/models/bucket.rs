@@ -90,7 +90,7 @@ fn a_pre_empted_thread_is_not_denied_what_is_due() {
     }
 }
 
-/// Guard: `try_words` doubts a denial before it stores the words again to report them.
+/// Guard: `Try::on_words` doubts a denial before it stores the words again to report them.
 #[test]
 fn a_pre_empted_call_for_a_receipt_is_not_denied_what_is_due() {
     check_within(2, || {
@@ -104,7 +104,7 @@ fn a_pre_empted_call_for_a_receipt_is_not_denied_what_is_due() {
     });
 }
 
-/// Guards: `try_words` reads the further words again after the first, and with an acquire.
+/// Guards: `Try::on_words` reads the further words again after the first, and with an acquire.
 #[test]
 fn a_look_never_mixes_the_words_of_two_states() {
     check(|| {
@@ -116,7 +116,7 @@ fn a_look_never_mixes_the_words_of_two_states() {
     });
 }
 
-/// Guards: `try_words` compares the further words once it holds the slot, and `Held` puts its word
+/// Guards: `Try::on_words` compares the further words once it holds the slot, and `Held` puts its word
 /// back with a release. The refund here leaves the first word as it is.
 #[test]
 fn a_change_to_the_second_word_alone_is_not_overwritten() {
@@ -173,7 +173,7 @@ fn a_call_under_a_plan_racing_a_plain_one_is_decided_under_its_own_quota() {
     });
 }
 
-/// Guard: `try_words` stores the words again before it reports them.
+/// Guard: `Try::on_words` stores the words again before it reports them.
 #[test]
 fn a_standing_of_joined_limits_is_of_one_moment() {
     check_within(3, || {

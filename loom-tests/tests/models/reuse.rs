@@ -247,7 +247,7 @@ fn a_key_that_stalls_until_the_floor_runs_out_gets_no_backdated_bucket() {
     }
 }
 
-/// Guard: `try_words` asks whether what it has read is current. Both logs start with the word 0.
+/// Guard: `Try::on_words` asks whether what it has read is current. Both logs start with the word 0.
 #[test]
 fn a_key_is_not_denied_for_the_log_that_took_its_place() {
     let (old, new) = pair();
@@ -257,7 +257,7 @@ fn a_key_is_not_denied_for_the_log_that_took_its_place() {
     });
 }
 
-/// Guard: `try_words` asks again whether the entry is current, once it holds the slot. Two keys'
+/// Guard: `Try::on_words` asks again whether the entry is current, once it holds the slot. Two keys'
 /// logs can have the same words.
 #[test]
 fn a_decision_does_not_land_on_a_log_that_took_its_place_and_was_refunded() {

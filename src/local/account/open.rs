@@ -16,7 +16,7 @@ use crate::model::request::{Request, Reserve, spare};
 use crate::model::rule::{MAX_WIDTH, Rule};
 use crate::model::standing::Standing;
 use crate::model::time::Now;
-use crate::raw::slot::{Rest, Word};
+use crate::raw::slot::{Rest, SlotMut, Word};
 use crate::sync::AtomicU64;
 
 /// What a slot points at when its words cannot hold the state: a queue, a block, a long log, or
@@ -84,20 +84,20 @@ impl Account {
     /// Runs `then` on the account in a slot's words, or on a copy if they are packed.
     #[inline]
     pub(crate) fn with<R>(
-        (word, rest): (&mut Word<Self>, &[AtomicU64]),
+        slot: SlotMut<'_, Self>,
         rule: &Rule,
         then: impl FnOnce(&mut Self) -> R,
     ) -> R {
-        match word.heap() {
+        match slot.word.heap() {
             Some(account) => then(account),
-            None => then(&mut Self::unpack((word, rest), rule)),
+            None => then(&mut Self::unpack(&slot, rule)),
         }
     }
 
     /// The account in a slot's words, which are packed.
-    pub(crate) fn unpack((word, rest): (&Word<Self>, &[AtomicU64]), rule: &Rule) -> Self {
-        let mut words = [word.seen().packed().unwrap_or(0); MAX_WIDTH];
-        rest.read(&mut words[1..]);
+    pub(crate) fn unpack(slot: &SlotMut<'_, Self>, rule: &Rule) -> Self {
+        let mut words = [slot.word.seen().packed().unwrap_or(0); MAX_WIDTH];
+        slot.rest.read(&mut words[1..]);
         Self::new(Bucket::unpack(rule, &mut words), 0)
     }
 
@@ -165,13 +165,14 @@ impl Account {
     /// place of `kept`. It writes `new_rest` too. Every waiter is woken, since its cost may no
     /// longer fit.
     pub(crate) fn convert(
-        (word, rest): (&mut Word<Self>, &[AtomicU64]),
+        slot: SlotMut<'_, Self>,
         kept: &[Kept],
-        (change, new_rest): (&mut Change<'_>, &[AtomicU64]),
+        change: &mut Change<'_>,
+        new_rest: &[AtomicU64],
         time: &Timeline,
         wakeups: &mut Wakeups,
     ) -> (Word<Self>, KeptCounts) {
-        Self::with((word, rest), change.old_rule(), |account| {
+        Self::with(slot, change.old_rule(), |account| {
             let now = account.advance(time, time.now_exact(), true);
             let kept = change.apply(&mut account.bucket, kept, now);
             if let Some(queue) = &mut account.queue {

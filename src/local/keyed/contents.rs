@@ -24,7 +24,8 @@ pub(crate) struct Buckets {
 
 /// Shows `visit` each of a key's counts: its limits', and those that it keeps.
 fn each_count(
-    (rule, states): (&Rule, &mut [State]),
+    rule: &Rule,
+    states: &mut [State],
     kept: &[Kept],
     now: Now,
     mut visit: impl FnMut(&Meter, &mut State),
@@ -71,16 +72,9 @@ impl Contents for Buckets {
 
     #[inline(always)]
     fn is_idle(&self, state: KeyState<'_, Self>, since: u64) -> bool {
-        let (words, at) = ((state.word, state.rest), (&self.time, since));
         // A look wakes nobody.
-        driver::run_at(
-            words,
-            state.rule,
-            at,
-            &mut IsIdle(),
-            &mut Wakeups::default(),
-        )
-        .0
+        let (time, wakeups) = (&self.time, &mut Wakeups::default());
+        driver::run_at(state.slot, state.rule, time, since, &mut IsIdle(), wakeups).0
     }
 
     fn expiry(kept: &Kept) -> u64 {
@@ -92,13 +86,8 @@ impl Contents for Buckets {
     }
 
     fn loss(&self, state: KeyState<'_, Self>, floor: &mut Floor, now: u64) -> Loss {
-        let KeyState {
-            word,
-            rest,
-            rule,
-            kept,
-        } = state;
-        Account::with((word, rest), rule, |account| {
+        let KeyState { slot, rule, kept } = state;
+        Account::with(slot, rule, |account| {
             if account.has_waiters() {
                 return Loss::Waiters;
             }
@@ -114,7 +103,7 @@ impl Contents for Buckets {
                 return Loss::Penalty(now.mono.saturating_add(penalty));
             }
             let mut most = Spending::default();
-            each_count((rule, limits.states), kept, now, |meter, state| {
+            each_count(rule, limits.states, kept, now, |meter, state| {
                 let spent = meter.spent(state, now);
                 let beyond = || whole(spent.saturating_sub(floor.spent(&meter.limit, now)));
                 most.beyond_floor = most.beyond_floor.max((spent > 0).then(beyond));
@@ -125,16 +114,11 @@ impl Contents for Buckets {
     }
 
     fn lower_floor(&self, floor: &mut Floor, state: KeyState<'_, Self>, now: u64) {
-        let KeyState {
-            word,
-            rest,
-            rule,
-            kept,
-        } = state;
-        Account::with((word, rest), rule, |account| {
+        let KeyState { slot, rule, kept } = state;
+        Account::with(slot, rule, |account| {
             let now = account.advance(&self.time, now, true);
             let lower = |meter: &Meter, state: &mut _| floor.lower_to(meter, state, now);
-            each_count((rule, &mut account.bucket.states), kept, now, lower);
+            each_count(rule, &mut account.bucket.states, kept, now, lower);
         });
     }
 
@@ -157,8 +141,8 @@ impl Contents for Buckets {
         to: Converted<'_, Self>,
         wakeups: &mut Wakeups,
     ) -> Word<Account> {
-        let (words, kept) = ((from.word, from.rest), from.kept);
-        let (word, kept) = Account::convert(words, kept, (change, to.rest), &self.time, wakeups);
+        let (word, kept) =
+            Account::convert(from.slot, from.kept, change, to.rest, &self.time, wakeups);
         *to.kept = kept;
         word
     }

@@ -9,8 +9,9 @@ use crate::model::meter::Meter;
 use crate::model::packed::are_past;
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
+use crate::raw::array::Reused;
 use crate::raw::epoch::Guard;
-use crate::raw::slot::{Held, Rest, Word};
+use crate::raw::slot::{Held, Rest, SlotMut, Word};
 use crate::table::{Entry, Key, Lookup, Vacancy};
 
 /// A bucket has to have been full for this many nanoseconds, which is more than another thread can
@@ -40,7 +41,8 @@ impl<K: Key> Keys<K> {
         let reused = self.table.reuse(
             key,
             vacancy,
-            (now, guard),
+            now,
+            guard,
             #[inline(always)]
             |entry| {
                 let Some(bucket) = bucket else {
@@ -54,11 +56,14 @@ impl<K: Key> Keys<K> {
                 Some(held)
             },
         );
-        let Some((entry, mut held)) = reused else {
+        let Some(Reused { entry, mut held }) = reused else {
             return Err(operation);
         };
-        let (state, rule) = ((&mut held.word, entry.slot().rest), entry.rule());
-        let (output, _) = driver::run_at(state, rule, (time, now), &mut operation, &mut wakeups);
+        let (slot, rule) = (
+            SlotMut::new(&mut held.word, entry.slot().rest),
+            entry.rule(),
+        );
+        let (output, _) = driver::run_at(slot, rule, time, now, &mut operation, &mut wakeups);
         Ok((output, now))
     }
 }

@@ -18,7 +18,7 @@ use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 
 use crate::raw::epoch;
-use crate::raw::slot::{Rest, Seen, Slot, Word};
+use crate::raw::slot::{Rest, Seen, Slot, SlotMut, Word};
 use crate::sync::{Arc, AtomicU64};
 use crate::table::{
     Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Search, Shard,
@@ -171,7 +171,7 @@ impl<K: Key> Keys<K> {
         miss: Miss,
     ) -> O::Output {
         let found = shard.at(index).map(|entry| Found { shard, entry });
-        match found.and_then(|found| self.follow((key, plan), found, &mut operation, miss)) {
+        match found.and_then(|found| self.follow(key, plan, found, &mut operation, miss)) {
             Some((output, now)) => {
                 self.table.sweep_if_due(now);
                 output
@@ -184,7 +184,8 @@ impl<K: Key> Keys<K> {
     #[inline]
     fn follow<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
-        (key, plan): (&Q, Option<&Quota>),
+        key: &Q,
+        plan: Option<&Quota>,
         mut found: Found<'_, K, Buckets>,
         operation: &mut O,
         miss: Miss,
@@ -198,8 +199,9 @@ impl<K: Key> Keys<K> {
             // Only under the lock can it be seen whether the key started from the floor.
             let may_be_spared = O::DECIDES && rule.can_block && found.has_floor();
             let spared = sparing(rule, may_be_spared);
-            let state = (found.entry.slot(), spared.as_deref().unwrap_or(rule));
-            if let Some(timed) = driver::run(state, self.time(), (operation, miss), &mut wakeups) {
+            let (slot, rule) = (found.entry.slot(), spared.as_deref().unwrap_or(rule));
+            if let Some(timed) = driver::run(slot, rule, self.time(), operation, miss, &mut wakeups)
+            {
                 let is_exhausted = |denied: &Denied| denied.reason == Reason::Exhausted;
                 let may_block = may_be_spared && O::denial(&timed.0).is_some_and(is_exhausted);
                 return (!may_block).then_some(timed);
@@ -230,7 +232,7 @@ impl<K: Key> Keys<K> {
             };
             if !suits::<O>(entry.rule(), plan) {
                 if let Some(rule) = rule.filter(|_| !O::DECIDES && !operation.writes()) {
-                    return self.look_under(rule, (shard, entry), &mut operation, wakeups);
+                    return self.look_under(rule, shard, entry, &mut operation, wakeups);
                 }
                 shard = with_room(shard, rule, wakeups)?;
                 entry = self.change_rule(&mut shard, probe, entry, rule, wakeups)?;
@@ -242,9 +244,8 @@ impl<K: Key> Keys<K> {
             let spared = sparing(rule, rule.can_block && shard.is_from_floor(entry.index()));
             let rule = spared.as_deref().unwrap_or(rule);
             // Under the lock, so that a call with another plan cannot change the quota back first.
-            let (state, first) = ((entry.slot(), rule), Miss::NotTried);
-            let timed = driver::run(state, self.time(), (&mut operation, first), wakeups);
-            timed.ok_or(Retry::Now)
+            let (slot, time) = (entry.slot(), self.time());
+            driver::run(slot, rule, time, &mut operation, Miss::NotTried, wakeups).ok_or(Retry::Now)
         });
         self.table.sweep_if_due(now);
         output
@@ -254,20 +255,33 @@ impl<K: Key> Keys<K> {
     fn look_under<O: Operation>(
         &self,
         rule: &Rule,
-        (mut shard, entry): (Locked<'_, K, Buckets>, Entry<'_, K, Buckets>),
+        mut shard: Locked<'_, K, Buckets>,
+        entry: Entry<'_, K, Buckets>,
         operation: &mut O,
         wakeups: &mut Wakeups,
     ) -> Result<Timed<O>, Retry> {
-        let (time, copy) = (self.time(), (&mut CopyBucket(), Miss::NotTried));
-        let copied = driver::run((entry.slot(), entry.rule()), time, copy, wakeups);
+        let (time, copy) = (self.time(), &mut CopyBucket());
+        let copied = driver::run(
+            entry.slot(),
+            entry.rule(),
+            time,
+            copy,
+            Miss::NotTried,
+            wakeups,
+        );
         let (mut bucket, mono) = copied.ok_or(Retry::Now)?;
         let (kept, now) = (shard.kept(entry.index()), time.moment(mono, true));
         Change::new(entry.rule(), rule, mono, false).apply(&mut bucket, kept, now);
         let word = &mut Word::boxed(Account::new(bucket, mono));
-        Ok((
-            driver::run_at((word, &[]), rule, (time, mono), operation, wakeups).0,
+        let (output, _) = driver::run_at(
+            SlotMut::new(word, &[]),
+            rule,
+            time,
             mono,
-        ))
+            operation,
+            wakeups,
+        );
+        Ok((output, mono))
     }
 
     /// Runs `attempt` with a key's shard locked, until it asks for no retry.
@@ -324,13 +338,17 @@ impl<K: Key> Keys<K> {
             None => Account::full_word(rule, now, rest),
         };
         let spared = sparing(rule, rule.can_block && is_from_floor);
-        let (rule, at) = (spared.as_deref().unwrap_or(rule), (time, mono));
-        let (output, changed) = driver::run_at((&mut word, rest), rule, at, operation, wakeups);
+        let (slot, rule) = (
+            SlotMut::new(&mut word, rest),
+            spared.as_deref().unwrap_or(rule),
+        );
+        let (output, changed) = driver::run_at(slot, rule, time, mono, operation, wakeups);
         if is_from_floor && O::DECIDES && operation.writes() {
             self.table.count_overflow_call();
         }
         // A refund to a full bucket, say, leaves nothing to keep.
-        let mut is_idle = || driver::run_at((&mut word, rest), rule, at, &mut IsIdle(), wakeups).0;
+        let slot = SlotMut::new(&mut word, rest);
+        let is_idle = || driver::run_at(slot, rule, time, mono, &mut IsIdle(), wakeups).0;
         if Buckets::is_pinned(rule) || changed && (O::DECIDES || is_from_floor || !is_idle()) {
             let arrival = Arrival {
                 own_rule: own_rule.cloned(),

@@ -20,9 +20,9 @@ impl<K: Key> Keys<K> {
                     copies: &mut Vec<_>,
                     wakeups: &mut Wakeups| {
             for entry in shard.entries(from) {
-                let (mut standing, state) = (Standing::default(), (entry.slot(), &**entry.rule()));
-                let report = (&mut Report(&mut standing), Miss::NotTried);
-                driver::run(state, self.time(), report, wakeups);
+                let (mut standing, slot, rule) = (Standing::default(), entry.slot(), entry.rule());
+                let report = &mut Report(&mut standing);
+                driver::run(slot, rule, self.time(), report, Miss::NotTried, wakeups);
                 copies.push((shard.key(entry), standing));
             }
         };

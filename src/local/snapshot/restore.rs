@@ -141,17 +141,18 @@ impl<K: Key + DeserializeOwned> Keys<K> {
         self.locked(&mut self.table.probe(&key), |shard, probe, wakeups| {
             let mut shard = with_room(shard, own_rule, wakeups)?;
             let Some(mut entry) = shard.find(probe) else {
-                return self.add_saved((shard, probe), saved, read, is_from_floor);
+                return self.add_saved(shard, probe, saved, read, is_from_floor);
             };
             // A key that is in use keeps its plan, or the quota that this process has given it.
             if saved.rule.scope == Scope::Key && entry.rule().scope != Scope::Key {
                 entry = self.change_rule(&mut shard, probe, entry, own_rule, wakeups)?;
             }
-            let (index, slot) = (entry.index(), (entry.slot(), &**entry.rule()));
+            let (index, slot, rule) = (entry.index(), entry.slot(), entry.rule());
             let kept = shard.kept(index);
             let merge = |account: &mut OpenAccount<'_>| saved.merge_into(account, kept, read);
-            let merge = (&mut OnHeap::<_, false>(merge), Miss::NotTried);
-            let (kept, _) = driver::run(slot, self.time(), merge, wakeups).ok_or(Retry::Now)?;
+            let merge = &mut OnHeap::<_, false>(merge);
+            let timed = driver::run(slot, rule, self.time(), merge, Miss::NotTried, wakeups);
+            let (kept, _) = timed.ok_or(Retry::Now)?;
             shard.set_kept([index; 2], &kept);
             Ok(())
         });
@@ -160,7 +161,8 @@ impl<K: Key + DeserializeOwned> Keys<K> {
     /// Adds a key that is not in the shard, which has room for it.
     fn add_saved(
         &self,
-        (mut shard, probe): (Locked<'_, K, Buckets>, &mut Probe<'_, K, K>),
+        mut shard: Locked<'_, K, Buckets>,
+        probe: &mut Probe<'_, K, K>,
         saved: &Saved<'_>,
         now: Now,
         is_from_floor: bool,

@@ -234,8 +234,9 @@ impl<K: Key + Serialize + DeserializeOwned> ShardCopy<K> {
         *buckets = Buckets::starting_now(time);
         for entry in shard.entries(from) {
             let index = entry.index();
-            let (rule, record) = (entry.rule(), (&mut Record(None), Miss::NotTried));
-            if let Some((read, _)) = driver::run((entry.slot(), rule), time, record, wakeups) {
+            let (rule, record) = (entry.rule(), &mut Record(None));
+            let timed = driver::run(entry.slot(), rule, time, record, Miss::NotTried, wakeups);
+            if let Some((read, _)) = timed {
                 let quota =
                     *(numbers.entry(Arc::as_ptr(rule))).or_insert_with(|| buckets.add_quota(rule));
                 let owner = Owner::Key {

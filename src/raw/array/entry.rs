@@ -10,7 +10,7 @@ use crate::sync::{Arc, AtomicU64, contain_panic};
 
 /// A written entry of an array.
 pub(crate) struct Entry<'a, P: Parts> {
-    pub(super) array: &'a Array<P>,
+    pub(crate) array: &'a Array<P>,
     start: NonNull<u8>,
     index: usize,
 }

@@ -46,6 +46,12 @@ pub(crate) struct Vacancy<'a, P: Parts> {
     ended: u32,
 }
 
+/// An entry that has just passed to a new key, and its slot, which is still held.
+pub(crate) struct Reused<'a, P: Parts> {
+    pub(crate) entry: Entry<'a, P>,
+    pub(crate) held: Held<'a, P::Heap>,
+}
+
 impl<'a, P: Parts> Sighting<'a, P> {
     /// `None` if the entry has another key. `stamp` is from before its tag was read.
     #[inline(always)]
@@ -178,7 +184,7 @@ impl<'a, P: Parts> Vacancy<'a, P> {
         self,
         mut renew: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
         write_key: impl FnOnce(&[AtomicU64]),
-    ) -> Option<(Entry<'a, P>, Held<'a, P::Heap>)> {
+    ) -> Option<Reused<'a, P>> {
         let (array, home) = (self.array, self.home());
         let (header, favourite) = (home.header, array.favourite(self.hash));
         let (begun, tags) = (
@@ -198,7 +204,7 @@ impl<'a, P: Parts> Vacancy<'a, P> {
                 write_key(entry.key_words());
                 header.set_tags(tags.with_key(slot, self.hash));
                 home.unlock();
-                return Some((entry, held));
+                return Some(Reused { entry, held });
             }
         }
         None

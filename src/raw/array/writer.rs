@@ -138,7 +138,8 @@ impl<'a, P: Parts> Writer<'a, P> {
     #[inline(always)]
     pub(crate) fn place(
         &mut self,
-        (hash, key): (u64, NewKey<'_, P::Key>),
+        hash: u64,
+        key: NewKey<'_, P::Key>,
         rule: Option<Arc<P::Rule>>,
         is_findable: bool,
         fill: impl FnOnce(Entry<'a, P>),
