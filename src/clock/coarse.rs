@@ -59,7 +59,7 @@ impl Coarse {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn cached(&self) -> u64 {
         // Pairs with `refresh`.
         self.cached.load(Acquire)
@@ -85,7 +85,7 @@ impl Coarse {
     }
 
     /// Whether this thread's denial is one that should be checked against the real clock.
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_is_due() -> bool {
         // `LocalKey::set` is a call, which costs more than the rest of the denial.
         DENIALS_TO_SKIP.with(|skip| skip.replace(skip.get().saturating_sub(1)) == 0)

@@ -55,7 +55,7 @@ impl Counter {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn scaled<const BITS: u32>(&self, ticks: u64) -> u64 {
         ((u128::from(ticks) * u128::from(self.scale.load(Relaxed))) >> BITS) as u64
     }
@@ -98,7 +98,7 @@ fn system_now() -> u64 {
 }
 
 /// The time on [`Precise::Inline`].
-#[inline(always)]
+#[inline]
 pub(super) fn inline_now() -> u64 {
     COUNTER.now::<64>(|| cpu::ticks().unwrap_or(0))
 }

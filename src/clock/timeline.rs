@@ -60,7 +60,7 @@ impl Timeline {
     }
 
     /// The time, never from a cache. It may still be read ahead of earlier loads.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn now_uncached(&self) -> u64 {
         self.now_sharing(&mut Reading(None))
     }
@@ -132,7 +132,7 @@ impl Timeline {
     }
 
     /// The moment `mono`, with the wall clock's reading if `with_wall` is set.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn moment(&self, mono: u64, with_wall: bool) -> Now {
         let wall = if with_wall { self.wall(mono) } else { 0 };
         Now { mono, wall }

@@ -148,7 +148,7 @@ impl<P: Parts> Array<P> {
             .expect("a shard fits in memory")
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn shape(&self) -> Shape {
         self.shape
     }
@@ -163,13 +163,13 @@ impl<P: Parts> Array<P> {
     }
 
     /// The entry that a key takes if it is free, which a lookup can fetch without waiting for the tags.
-    #[inline(always)]
+    #[inline]
     fn favourite(&self, hash: u64) -> usize {
         ((u64::from(hash as u32) * self.slots as u64) >> 32) as usize
     }
 
     /// The first chunk to look in. It is under `headers.len()`.
-    #[inline(always)]
+    #[inline]
     fn home(&self, hash: u64) -> usize {
         self.favourite(hash) / SLOTS
     }
@@ -193,7 +193,7 @@ impl<P: Parts> Array<P> {
     }
 
     /// Starts to fetch the tags that a lookup of `hash` reads.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn prefetch_tags(&self, hash: u64) {
         prefetch(self.headers.as_ptr().wrapping_add(self.home(hash)).cast());
     }

@@ -35,7 +35,7 @@ plain!(
 );
 
 /// `value`, if it is a `T`. Unlike `Any`, this works on unsized and borrowing types.
-#[inline(always)]
+#[inline]
 pub(crate) fn cast<T: Plain + ?Sized, Q: ?Sized>(value: &Q) -> Option<&T> {
     // SAFETY: the types are the same but for lifetimes, and `T` has none.
     (typeid::of::<Q>() == TypeId::of::<T>()).then(|| unsafe { std::mem::transmute_copy(&value) })

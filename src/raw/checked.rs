@@ -10,7 +10,7 @@ unsafe impl Sync for Checked {}
 
 #[allow(unused_variables)]
 impl Checked {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(is_valid: bool) -> Self {
         Self(
             #[cfg(penstock_loom)]
@@ -28,7 +28,7 @@ impl Checked {
         );
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write(&self, is_valid: bool) {
         // SAFETY: as for `Sync`.
         #[cfg(penstock_loom)]

@@ -79,7 +79,7 @@ impl Range {
 impl<T> Deref for Shard<T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         self.checked.read();
         &self.value
@@ -127,25 +127,25 @@ impl<T> Index<T> {
         Self(lines.map_addr(|address| address | (63 - depth) as usize))
     }
 
-    #[inline(always)]
+    #[inline]
     fn depth(&self) -> u32 {
         63 - (self.0.addr() & 63) as u32
     }
 
-    #[inline(always)]
+    #[inline]
     fn lines(&self) -> *mut Line<T> {
         self.0.map_addr(|address| address & !63)
     }
 
     /// The number of the entry for `hash`.
-    #[inline(always)]
+    #[inline]
     fn position(&self, hash: u64) -> usize {
         (hash >> 1).wrapping_shr(self.0.addr() as u32) as usize
     }
 
     /// # Safety
     /// The index has not been freed.
-    #[inline(always)]
+    #[inline]
     unsafe fn entries<'a>(&self) -> &'a [AtomicPtr<Shard<T>>] {
         // SAFETY: the caller's promise; and lines are nothing but entries, at least this many.
         unsafe { core::slice::from_raw_parts(self.lines().cast(), 1 << self.depth()) }

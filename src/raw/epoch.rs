@@ -102,14 +102,14 @@ fn announce(record: &'static Record) -> Guard {
 
 impl Guard {
     /// A small number that no other thread has while this lives.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn thread_number(&self) -> usize {
         self.record.number
     }
 }
 
 impl Drop for Guard {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         let guards = &self.record.guards;
         // Pairs with `oldest_epoch` and `Claim::new`: this thread's reads come before any freeing.

@@ -35,18 +35,18 @@ pub(crate) struct Seen(u64);
 impl Seen {
     pub(crate) const HELD: Self = Self(HELD);
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn packed(self) -> Option<u64> {
         (self.0 < POINTER).then_some(self.0)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_held(self) -> bool {
         self.0 == HELD
     }
 
     /// Whether the state is gone or has moved.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_left(self) -> bool {
         self.0 & GONE == GONE
     }
@@ -57,7 +57,7 @@ impl Seen {
         (self.0 & MOVED == MOVED).then_some((self.0 - POINTER) >> 2)
     }
 
-    #[inline(always)]
+    #[inline]
     fn address(self) -> Option<usize> {
         (self.0 & MOVED == POINTER).then_some((self.0 << 1) as usize)
     }
@@ -73,7 +73,7 @@ impl<T> Word<T> {
     pub(crate) const GONE: Self = Self(Seen(GONE), PhantomData);
 
     /// The top bit of `state` is lost.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn packed(state: u64) -> Self {
         Self(Seen(state & !POINTER), PhantomData)
     }
@@ -83,22 +83,22 @@ impl<T> Word<T> {
         Self(Seen(POINTER | address as u64 >> 1), PhantomData)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn moved(to: u64) -> Self {
         Self(Seen(MOVED | to << 2), PhantomData)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn seen(&self) -> Seen {
         self.0
     }
 
-    #[inline(always)]
+    #[inline]
     fn pointer(&self) -> Option<*mut Boxed<T>> {
         self.0.address().map(ptr::with_exposed_provenance_mut)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn heap(&mut self) -> Option<&mut T> {
         // SAFETY: a pointer word comes from `Box::into_raw` in `boxed`, and `self` owns it.
         let Boxed(state, checked) = unsafe { &mut *self.pointer()? };
@@ -106,7 +106,7 @@ impl<T> Word<T> {
         Some(state)
     }
 
-    #[inline(always)]
+    #[inline]
     fn into_raw(self) -> u64 {
         ManuallyDrop::new(self).0.0
     }
@@ -134,12 +134,12 @@ impl<T> Drop for Word<T> {
 pub(crate) struct Cell<T>(AtomicU64, PhantomData<Mutex<T>>);
 
 impl<T> Cell<T> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(word: Word<T>) -> Self {
         Self(AtomicU64::new(word.into_raw()), PhantomData)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn load(&self) -> Seen {
         Seen(self.0.load(Acquire))
     }
@@ -167,7 +167,7 @@ impl<T> Cell<T> {
     }
 
     /// Fills a cell that no other thread can reach yet, and that has nothing on the heap.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn put(&self, word: Word<T>) {
         store_release(&self.0, word.into_raw());
     }
@@ -202,7 +202,7 @@ pub(crate) struct Held<'a, T> {
 }
 
 impl<T> Drop for Held<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.cell.put(mem::replace(&mut self.word, Word::GONE));
     }

@@ -60,7 +60,7 @@ where
     K: Borrow<Q>,
     Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
 {
-    #[inline(always)]
+    #[inline]
     fn is(&self, key: &K) -> bool {
         key.borrow() == self
     }
@@ -78,12 +78,12 @@ pub(super) const KEY_SIZES: [usize; 6] = [0, 1, 2, 3, 5, MAX_KEY_WORDS];
 pub(super) type KeyWords = ArrayVec<u64, MAX_KEY_WORDS>;
 
 /// Decided at compile time.
-#[inline(always)]
+#[inline]
 fn is<K: 'static, T: 'static>() -> bool {
     TypeId::of::<K>() == TypeId::of::<T>()
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn is_text<K: 'static>() -> bool {
     is::<K, String>() || is::<K, Vec<u8>>() || is::<K, Box<str>>() || is::<K, Arc<str>>()
 }
@@ -106,7 +106,7 @@ trait Number {
 macro_rules! number {
     ($($type:ty: $to_bytes:ident, $from_bytes:ident);*) => {$(
         impl Number for $type {
-            #[inline(always)]
+            #[inline]
             fn bits(self) -> u128 {
                 let mut bytes = [0; 16];
                 bytes[..size_of::<Self>()].copy_from_slice(&self.$to_bytes());
@@ -192,7 +192,7 @@ pub(super) fn with_words<K: Key, Q: Lookup<K> + ?Sized, R>(
 }
 
 /// `key`, which stands for a `K` that is known to be a `T`.
-#[inline(always)]
+#[inline]
 fn copy<K: Key, Q: Lookup<K> + ?Sized, T: Plain + Copy>(key: &Q) -> T {
     cast::<T, Q>(key).map_or_else(|| convert(key.to_key()), |&key| key)
 }

@@ -92,7 +92,7 @@ impl<'a, K: Key, C: Contents> Search<'a, K, C> {
     }
 
     /// The entry, which in a table that reuses entries may be another key's by now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn found(self) -> Option<Found<'a, K, C>> {
         match self {
             Self::Present(shard, Sighting { entry, .. }) => Some(Found { shard, entry }),

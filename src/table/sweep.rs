@@ -36,7 +36,7 @@ struct Tidied {
 
 impl<K: Key, C: Contents> Table<K, C> {
     /// Call it with no lock held. Under a guard it cannot yet free what it replaces.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn sweep_if_due(&self, now: u64) {
         if now >= self.sweep_due.load(Relaxed) {
             self.sweep_some(now);

@@ -84,25 +84,25 @@ impl<P: Parts> Array<P> {
 impl<'a, P: Parts> Entry<'a, P> {
     /// # Safety
     /// The array's shape has a `T` at `offset`.
-    #[inline(always)]
+    #[inline]
     unsafe fn part<T>(self, offset: usize) -> NonNull<T> {
         // SAFETY: the caller's promise puts it within the entry.
         unsafe { self.start.add(offset).cast() }
     }
 
     /// Its place in its array.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn index(self) -> usize {
         self.index
     }
 
     /// The same, worked out anew. A rare branch that uses this costs the common one no register.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn index_by_address(self) -> usize {
         (self.start.addr().get() - self.array.entries.addr().get()) / self.array.stride
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn cell(self) -> &'a Cell<P::Heap> {
         // SAFETY: every written entry starts with a cell, and lasts as long as its array.
         unsafe { self.part(0).as_ref() }
@@ -121,7 +121,7 @@ impl<'a, P: Parts> Entry<'a, P> {
     }
 
     /// The key, unless the array stores keys as words.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn key(self) -> Option<&'a P::Key> {
         // SAFETY: `write_entry` has written a key there, if the shape has one.
         (self.array.shape.key_words == 0)
@@ -129,7 +129,7 @@ impl<'a, P: Parts> Entry<'a, P> {
     }
 
     /// The key's words. There are none if the array stores a `Key`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn key_words(self) -> &'a [AtomicU64] {
         let (offset, len) = (size_of::<AtomicU64>(), self.array.shape.key_words.into());
         // SAFETY: `write_entry` has written this many words there.
@@ -147,7 +147,7 @@ impl<'a, P: Parts> Entry<'a, P> {
     }
 
     /// Its own rule, or else its array's.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn rule(self) -> &'a Arc<P::Rule> {
         self.own_rule().unwrap_or(&self.array.rule)
     }

@@ -34,7 +34,7 @@ pub(super) struct Stamp<'a> {
     pub(super) ended: u32,
 }
 
-#[inline(always)]
+#[inline]
 fn overflow_bit(hash: u64) -> u32 {
     1 << (hash >> 8 & 7)
 }
@@ -51,13 +51,13 @@ impl Header {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn tags(&self) -> Tags {
         // Pairs with `set_tags`: an entry is written before its tag.
         Tags(self.tags.load(Acquire))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn set_tags(&self, tags: Tags) {
         self.tags.store(tags.0, Release);
     }
@@ -99,13 +99,13 @@ impl Header {
 
 impl Stamp<'_> {
     /// Whether a key with `hash` may be in a later chunk.
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_overflow(self, hash: u64) -> bool {
         self.ended & overflow_bit(hash) != 0
     }
 
     /// The chunk's first word, whose low bits are its fixed entries, if no change has begun since.
-    #[inline(always)]
+    #[inline]
     pub(super) fn current(self) -> Option<u32> {
         // What was read of the chunk was acquired, so a change that it shows is seen here too.
         Some(self.header.begun.load(Acquire)).filter(|begun| begun ^ self.ended < VERSION)
@@ -126,7 +126,7 @@ impl Stamp<'_> {
     }
 
     /// Ends the change that [`Stamp::try_lock`] began.
-    #[inline(always)]
+    #[inline]
     pub(super) fn unlock(self) {
         self.header.ended.store(self.ended + VERSION, Release);
     }

@@ -98,19 +98,19 @@ impl<'a, P: Parts> Sighting<'a, P> {
     }
 
     /// Whether all that has been read of the entry so far is this key's.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_current(self) -> bool {
         self.check(|_| true)
     }
 
     /// Whether the entry is this key's for good. If not, see [`Entry::fix`].
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_fixed(self) -> bool {
         self.check(|is_fixed| is_fixed)
     }
 
     /// The same, with the first word as it is now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn again(self) -> Self {
         let seen = self.entry.cell().load();
         let seen = if self.is_current() { seen } else { Seen::HELD };
@@ -119,7 +119,7 @@ impl<'a, P: Parts> Sighting<'a, P> {
 }
 
 impl<P: Parts> Entry<'_, P> {
-    #[inline(always)]
+    #[inline]
     fn has_words(self, words: &[u64]) -> bool {
         let stored = self.key_words();
         stored.len() == words.len() && stored[..words.len()].equal(words)
@@ -144,19 +144,19 @@ impl<P: Parts> Entry<'_, P> {
 }
 
 impl<'a, P: Parts> Vacancy<'a, P> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(array: &'a Array<P>, hash: u64, home: Stamp<'a>) -> Self {
         let ended = home.ended;
         Self { array, hash, ended }
     }
 
     /// The same, copied field by field, so that only the branch that passes it on stores it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn reload(&self) -> Self {
         Self { ..*self }
     }
 
-    #[inline(always)]
+    #[inline]
     fn home(&self) -> Stamp<'a> {
         Stamp {
             header: &self.array.headers[self.array.home(self.hash)],

@@ -22,7 +22,7 @@ pub(super) struct Slots(u64);
 impl Iterator for Slots {
     type Item = usize;
 
-    #[inline(always)]
+    #[inline]
     fn next(&mut self) -> Option<usize> {
         let slot = (self.0 != 0).then(|| self.0.trailing_zeros() as usize / 8)?;
         self.0 &= self.0 - 1;
@@ -31,30 +31,30 @@ impl Iterator for Slots {
 }
 
 /// Under loom all keys have one tag, so that every lookup compares the keys of a whole chunk.
-#[inline(always)]
+#[inline]
 fn tag(hash: u64) -> u64 {
     if LOOM { 0x80 } else { hash & 0x7F | 0x80 }
 }
 
 impl Tags {
     /// The slots that hold a key.
-    #[inline(always)]
+    #[inline]
     pub(super) fn live(self) -> Slots {
         Slots(self.0 & TOPS)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_live(self, slot: usize) -> bool {
         self.0 >> (8 * slot) & 0x80 != 0
     }
 
     /// The slots that were ever written.
-    #[inline(always)]
+    #[inline]
     pub(super) fn written(self) -> Slots {
         Slots((self.0 | self.0 << 7) & TOPS)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_written(self, slot: usize) -> bool {
         self.0 >> (8 * slot) & 0xFF != 0
     }
@@ -82,12 +82,12 @@ impl Tags {
         Slots(if own == 0 { near } else { own }).next()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn with_key(self, slot: usize, hash: u64) -> Self {
         Self(self.0 & !(0xFF << (8 * slot)) | tag(hash) << (8 * slot))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn without_key(self, slot: usize) -> Self {
         Self(self.0 & !(0xFF << (8 * slot)) | 1 << (8 * slot))
     }
