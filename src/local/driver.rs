@@ -84,7 +84,6 @@ pub(crate) trait Operation: Work {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Miss {
     NotTried,
-
     /// Another thread wrote first. This was the time.
     Lost(u64),
     /// The answer is a denial, but the time may have been stale.

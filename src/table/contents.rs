@@ -176,7 +176,8 @@ impl Default for ShardStatus {
 /// What a shard's lock guards, besides inserts.
 pub(crate) struct ShardState<C: Contents> {
     pub(super) floor: C::Floor,
-    /// The time of the last eviction. No key is created earlier, whatever a clock says.
+    /// When a key was last dropped, or the floor last began or ended. No key is created earlier,
+    /// whatever a clock says.
     pub(super) evicted_at: u64,
     pub(super) kept: Lists<C::Kept>,
     /// What `kept` adds to the table's count of its bytes, and the changes since that was counted.

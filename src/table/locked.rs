@@ -7,41 +7,14 @@ use super::contents::{
     Contents, Converted, Entry, KeptList, KeyState, Loss, Shard, ShardState, Types,
 };
 use super::counts::Reservation;
-use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup};
+use super::key::{self, KEY_SIZES, Key, Lookup};
 use super::lookup::{Found, SAME_SHARD, Table, forwarding};
+use super::probe::Probe;
 use super::side::Marks;
-use crate::raw::array::{Array, NewKey, Shape, Writer};
+use crate::raw::array::{Array, Shape, Writer};
 use crate::raw::epoch::{self, Guard};
 use crate::raw::slot::{SlotMut, Word};
 use crate::sync::{Arc, Relaxed};
-
-/// A key, with its stored form and its hash worked out.
-pub(crate) struct Probe<'a, K, Q: ?Sized> {
-    key: &'a Q,
-    words: KeyWords,
-    hash: u64,
-    /// The key to store, once it has been made. It is kept here, so that if it is not stored after
-    /// all, it is dropped outside the lock.
-    owned: Option<K>,
-}
-
-impl<K: Key, Q: Lookup<K> + ?Sized> Probe<'_, K, Q> {
-    /// Runs the user's code that storing the key needs, so that a panic in it changes nothing.
-    #[inline]
-    pub(crate) fn prepare(&mut self) {
-        if self.words.is_empty() && self.owned.is_none() {
-            self.owned = Some(self.key.to_key());
-        }
-    }
-
-    #[inline]
-    fn take_key(&mut self) -> NewKey<'_, K> {
-        self.prepare();
-        self.owned
-            .take()
-            .map_or(NewKey::Words(&self.words), NewKey::Owned)
-    }
-}
 
 pub(crate) struct Locked<'a, K: Key, C: Contents> {
     pub(super) table: &'a Table<K, C>,
@@ -58,26 +31,6 @@ pub(crate) struct Arrival<'a, C: Contents> {
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
-    #[inline]
-    pub(crate) fn probe<'a, Q: Lookup<K> + ?Sized>(&self, key: &'a Q) -> Probe<'a, K, Q> {
-        let mut words = KeyWords::new();
-        let hash = key::with_words(
-            key,
-            #[inline(always)]
-            |stored| {
-                stored.iter().for_each(|&word| words.push(word));
-                key::hash(&self.hasher, stored, Some(key))
-            },
-        );
-        let owned = None;
-        Probe {
-            key,
-            words,
-            hash,
-            owned,
-        }
-    }
-
     /// Locks the shard that `probe` belongs in.
     #[inline]
     pub(crate) fn lock<'a, Q: ?Sized>(

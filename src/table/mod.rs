@@ -8,6 +8,7 @@
 //! | `key` | the forms in which keys are stored |
 //! | `contents` | what the table needs to be told about its slots |
 //! | `lookup` | the table itself, and finding a known key, which takes no lock |
+//! | `probe` | a key with its hash, for the calls that lock |
 //! | `locked` | a locked shard: adding a key, and changing its rule |
 //! | `reuse` | a new key in the place of an idle one, with no lock but its chunk's |
 //! | `side` | what a shard knows of its entries that no decision reads |
@@ -22,6 +23,7 @@ mod counts;
 mod key;
 mod locked;
 mod lookup;
+mod probe;
 mod rebuild;
 mod reuse;
 mod side;
@@ -34,6 +36,7 @@ pub(crate) use counts::Reservation;
 #[cfg(feature = "snapshot")]
 pub(crate) use key::is_well_known;
 pub use key::{Key, Lookup};
-pub(crate) use locked::{Arrival, Locked, Probe};
+pub(crate) use locked::{Arrival, Locked};
 pub use lookup::Stats;
 pub(crate) use lookup::{Found, Search, StoredKey, Table};
+pub(crate) use probe::Probe;

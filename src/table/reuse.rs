@@ -1,9 +1,9 @@
 //! When a new key takes the place of an idle one.
 //!
-//! A small table keeps its idle keys for a while, since they are most likely regular clients who are
-//! under their limit. Past [`LARGE`] keys it stops growing for their sake. Once a shard has filled up
-//! with them, a new key reuses an entry, which touches nothing but its own chunk: no shard's lock,
-//! no shared count, no clean-up.
+//! A table keeps its idle keys for a while, since they may be regular clients who are under their
+//! limit. But once it has [`LARGE`] keys, and a shard has filled up with keys that do not come back,
+//! a new key reuses an entry. That touches nothing but its own chunk: no shard's lock, no shared
+//! count, no clean-up.
 
 use super::contents::{Contents, Entry, Types, Vacancy};
 use super::key::{self, Key, Lookup};

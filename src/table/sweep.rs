@@ -5,7 +5,8 @@
 //!
 //! A client under its limit is idle at each call. Dropping it at once would make it a new key every
 //! time, so a key has a grace period. A [large](super::reuse) table that would have to grow cuts that
-//! short, and has none once its keys turn over and new ones can reuse their entries. Either way only idle keys go, so no decision changes.
+//! short, and has none once its keys turn over and new ones can reuse their entries. Either way
+//! only idle keys go, so no decision changes.
 
 use super::contents::Contents;
 use super::key::{KEY_SIZES, Key};
@@ -18,6 +19,7 @@ use crate::sync::{Arc, LOOM, Relaxed, contain_panic};
 
 /// How long a key stays idle before it is dropped in the ordinary way. Times are nanoseconds.
 const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
+/// The same, in a large table that would have to grow.
 const SHORT_GRACE: u64 = GRACE / 64;
 /// How many of a full shard's keys are looked at, to tell whether it is worth looking at all.
 const SAMPLE: usize = 32;
