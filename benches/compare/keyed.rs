@@ -101,7 +101,7 @@ pub fn types(_: &mut Chart) {
             ratios.extend(one_thread("IPv6 as IpAddr", count, ipv6));
         }
         if selected("types-string") {
-            for len in [8, 20, 36, 64] {
+            for len in [8, 20, 36, 50, 64] {
                 ratios.extend(one_thread(&format!("{len}-byte String"), count, |seed| {
                     text(seed, len)
                 }));
@@ -131,6 +131,12 @@ pub fn tuples(_: &mut Chart) {
             (text(seed, 16), seed as u16)
         }));
     }
+    ratios.extend(one_thread("(IpAddr, route)", 50_000, |seed| {
+        (
+            address(seed),
+            ["/login", "/search", "/v1/orders"][seed as usize % 3],
+        )
+    }));
     summarise(&ratios);
 }
 
