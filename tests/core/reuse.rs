@@ -133,3 +133,14 @@ fn a_clock_that_steps_back_does_not_refill_a_key_that_has_lost_its_place() {
     }
     assert_eq!(granted, 1_000);
 }
+
+#[test]
+fn regular_clients_who_stay_under_their_limit_keep_their_places() {
+    let (limiter, clock) = keyed::<u64>("1000000/s");
+    for key in (0..2 * MANY).chain(0..2 * MANY) {
+        limiter.try_acquire(&key, 1).unwrap();
+        clock.advance(Duration::from_nanos(100));
+    }
+    let stats = limiter.stats();
+    assert_eq!((stats.keys as u64, stats.evicted), (2 * MANY, 0));
+}
