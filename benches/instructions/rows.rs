@@ -1,8 +1,8 @@
 //! The calls that are counted.
 //!
 //! A count must not depend on the machine. So both limiters read a mock clock, which moves at a
-//! fixed pace and so fixes when each cleans up; governor's table has a fixed number of shards; and
-//! there are enough keys for the random seeds of the hashers to average out.
+//! fixed pace and so fixes when each cleans up; governor's table has fixed seeds and shards; and
+//! there are enough keys for penstock's random seeds to average out.
 
 use std::hint::black_box;
 use std::net::IpAddr;
@@ -144,7 +144,8 @@ impl<K: Key> Race<K> {
     }
 
     fn governor(&self) -> Governor<K> {
-        let table = DashMap::with_hasher_and_shard_amount(ahash::RandomState::new(), 8);
+        let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
+        let table = DashMap::with_hasher_and_shard_amount(hasher, 8);
         RateLimiter::new(self.case.governor_quota(), table, self.theirs.clone())
     }
 
