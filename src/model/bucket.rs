@@ -62,8 +62,18 @@ impl Bucket {
         }
     }
 
+    /// The bucket in which each limit has the `state` that is given for it.
+    #[inline(always)]
+    pub(crate) fn from_fn(rule: &Rule, mut state: impl FnMut(&Meter) -> State) -> Self {
+        // `collect` copies each state twice, which is most of what a state costs.
+        Self::new(match rule.meters() {
+            [meter] => States::from_buf([state(meter)]),
+            meters => States::from_vec(meters.iter().map(state).collect()),
+        })
+    }
+
     pub(crate) fn full(rule: &Rule, now: Now) -> Self {
-        Self::new(rule.meters().iter().map(|meter| meter.full(now)).collect())
+        Self::from_fn(rule, |meter| meter.full(now))
     }
 
     /// A copy of `limits`, wherever they are stored.
@@ -76,9 +86,12 @@ impl Bucket {
     }
 
     /// The bucket in words that [`Bucket::pack`] wrote.
+    #[inline]
     pub(crate) fn unpack(rule: &Rule, words: &mut [u64]) -> Self {
-        let states = shares(rule, words).map(|(meter, words)| meter.unpack(words));
-        Self::new(states.collect())
+        let mut shares = shares(rule, words).map(|(_, words)| words);
+        Self::from_fn(rule, |meter| {
+            meter.unpack(shares.next().unwrap_or_default())
+        })
     }
 
     /// Writes it into as many `words` as its rule takes, and says whether they hold all of it.

@@ -120,6 +120,7 @@ impl Meter {
         }
     }
 
+    #[inline]
     pub(crate) fn full(&self, now: Now) -> State {
         let mut state = match self.algorithm {
             Algorithm::Smooth(_) | Algorithm::Stepped(_) => State::Base(Base::default()),
@@ -143,6 +144,7 @@ impl Meter {
     }
 
     /// See [`Balance::spent`].
+    #[inline]
     pub(crate) fn spent(&self, state: &mut State, now: Now) -> u128 {
         self.open(state, now, false, |balance| balance.spent())
     }
@@ -274,6 +276,7 @@ impl Meter {
     }
 
     /// The state in this meter's `words`.
+    #[inline]
     pub(crate) fn unpack(&self, words: &mut [u64]) -> State {
         match &self.algorithm {
             Algorithm::Smooth(bucket) => State::Base(bucket.unpack(words[0])),

@@ -95,6 +95,7 @@ impl Account {
     }
 
     /// The account in a slot's words, which are packed.
+    #[inline]
     pub(crate) fn unpack(slot: &SlotMut<'_, Self>, rule: &Rule) -> Self {
         let mut words = [slot.word.seen().packed().unwrap_or(0); MAX_WIDTH];
         slot.rest.read(&mut words[1..]);

@@ -177,6 +177,7 @@ impl Floor {
     }
 
     /// What a new key under `rule` starts as, unless that is a full bucket. `now` has its wall time.
+    #[inline]
     pub(crate) fn start(&mut self, rule: &Rule, now: Now) -> Option<Bucket> {
         let lowered = self.lowered;
         let start = |meter: &Meter| {
@@ -197,7 +198,7 @@ impl Floor {
             }
             state
         };
-        let mut bucket = Bucket::new(rule.meters().iter().map(start).collect());
+        let mut bucket = Bucket::from_fn(rule, start);
         (!bucket.is_idle(rule, now)).then_some(bucket)
     }
 
