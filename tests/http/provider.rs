@@ -115,6 +115,17 @@ async fn a_quota_ten_times_too_high_is_seldom_refused_and_wastes_little() {
     }
 }
 
+/// The first calls empty the bucket, and no reply is late enough to show that it refills.
+#[tokio::test(start_paused = true)]
+async fn a_bucket_that_fills_in_under_a_second_is_not_used_only_once_a_second() {
+    for headers in [Headers::Standard, Headers::Legacy] {
+        let gate = Gate::with_limiter(limiter("100/s burst 50")).global();
+        let tally = run(&gate.headers(headers), &provider("1000/s"), 1, u32::MAX).await;
+        let is_good = tally.refused == 0 && tally.served * 100 > 2_050 * 95;
+        assert!(is_good, "{headers:?}: {tally:?}");
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn slow_and_lost_replies_cost_some_speed_and_few_refusals() {
     for theirs in ["50/s", "50/s fixed", "50/s log"] {

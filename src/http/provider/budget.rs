@@ -20,6 +20,8 @@ use super::traffic::Traffic;
 /// Resets are rounded up to this.
 const SECOND: Duration = Duration::from_secs(1);
 const MAX_REFILLS: usize = 1_024;
+/// How many of the last calls that are allowed are spread out.
+const SPREAD: u128 = 5;
 
 pub(super) struct Budget {
     pub(super) name: Box<str>,
@@ -139,20 +141,28 @@ impl Budget {
     pub(super) fn ready_at(&self, cost: u64, traffic: &Traffic) -> Instant {
         let total = traffic.sent().plus(cost).of(self.unit);
         let first = self.refills.partition_point(|it| it.allowed < total);
-        let refill = (self.refills.get(first)).map(|it| it.at.max(self.believed.no_refill_before));
+        let by_refill = |refill: &Refill| {
+            let due = refill.at.max(self.believed.no_refill_before);
+            Some(due.max(self.ready_within(refill.allowed, cost, traffic)?))
+        };
+        let refills = self.refills.range(first..).take(SPREAD as usize + 1);
         let usual = self.ready_without_refill(cost, traffic);
-        refill.map_or(usual, |refill| refill.min(usual))
+        refills.filter_map(by_refill).fold(usual, Instant::min)
     }
 
-    /// The count's last few calls are spread out. A reset in whole seconds hides how fast a bucket
-    /// refills, and their replies show it before the count is used up.
     fn ready_without_refill(&self, cost: u64, traffic: &Traffic) -> Instant {
-        let left = self.allowed.saturating_sub(traffic.sent().of(self.unit));
-        let need = self.unit.amount(cost);
-        match left.checked_div(need.into()) {
-            Some(0) => self.next_probe,
-            Some(calls @ 1..=5) => traffic.last_sent() + SECOND / 4u32.pow(calls as u32),
-            _ => traffic.last_sent(),
+        (self.ready_within(self.allowed, cost, traffic)).unwrap_or(self.next_probe)
+    }
+
+    /// When a call may go, if the total `allowed` has room for it. The last few are spread out. A
+    /// reset in whole seconds hides how fast a bucket refills, and their replies show it before the
+    /// bucket is empty.
+    fn ready_within(&self, allowed: u128, cost: u64, traffic: &Traffic) -> Option<Instant> {
+        let left = allowed.saturating_sub(traffic.sent().of(self.unit));
+        match left.checked_div(self.unit.amount(cost).into()) {
+            Some(0) => None,
+            Some(calls @ 1..=SPREAD) => Some(traffic.last_sent() + SECOND / 4u32.pow(calls as u32)),
+            _ => Some(traffic.last_sent()),
         }
     }
 
