@@ -233,14 +233,15 @@ fn a_key_that_was_dropped_at_the_cap_takes_no_full_keys_place() {
 /// Guard: `Locked::settle_floor` allows no reuse at a time from before the floor ran out.
 #[test]
 fn a_key_that_stalls_until_the_floor_runs_out_gets_no_backdated_bucket() {
-    for dropped in 3..7 {
+    // Some of these have their home in the chunk of the key 0, which is not that of the key 2.
+    for dropped in [6, 7, 9, 10, 12] {
         check_with_pauses(&[1], move || {
             let (table, clock) = with_floor(dropped);
             let take = move |table: &Table| table.try_acquire(&dropped, 9).map_or(0, |_| 9);
             // A denial that may start a block looks at the floor.
             let end_floor = move |table: &Table| {
                 clock.advance(ms(600));
-                table.try_acquire(&1, 9).unwrap_err();
+                table.try_acquire(&2, 9).unwrap_err();
             };
             assert!(race(&table, take, end_floor).0 + table.available(&dropped) <= 9);
         });
