@@ -22,7 +22,7 @@ const WATCHED: usize = 64;
 /// The rounds of calls that a flooding thread makes between two looks at `--pace`.
 const ROUNDS: u64 = 100;
 
-/// The quotas that a limiter moves between, and the most that any run of them may grant.
+/// The quotas that a limiter moves between, and the most that any one of them grants.
 struct Quotas {
     texts: &'static [&'static str],
     /// The largest burst, with the count added for a step or a window.
@@ -58,8 +58,10 @@ impl Quotas {
         fastrand::choice(self.texts).unwrap().parse().unwrap()
     }
 
+    /// Quotas that take turns give no more than all of them would side by side.
     fn bound(&self, elapsed: Duration) -> u64 {
-        self.burst + (elapsed.as_millis() as u64 + 1) * self.per_second / 1_000
+        let each = self.burst + (elapsed.as_millis() as u64 + 1) * self.per_second / 1_000;
+        each * self.texts.len() as u64
     }
 }
 
