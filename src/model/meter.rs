@@ -261,8 +261,8 @@ impl Meter {
     pub(crate) fn pack(&self, state: &State, now: Now, words: &mut [u64]) -> bool {
         let now = self.time(now);
         let word = match (&self.algorithm, state) {
-            (Algorithm::Smooth(bucket), State::Base(base)) => bucket.open(*base, now).word(),
-            (Algorithm::Stepped(bucket), State::Base(base)) => bucket.open(*base, now).word(),
+            (Algorithm::Smooth(bucket), State::Base(base)) => bucket.pack(*base, now),
+            (Algorithm::Stepped(bucket), State::Base(base)) => bucket.pack(*base, now),
             (Algorithm::Sliding(sliding), State::Counts(counts)) => sliding.pack(*counts),
             (Algorithm::Log(_), State::Log(long)) => {
                 words.fill(0);

@@ -6,7 +6,7 @@ use super::meter::Meter;
 use super::rule::{MAX_WIDTH, Rule};
 use super::time::Now;
 
-/// A slot's words, and zeros after as many as its rule takes.
+/// A slot's words, and zeros after as many as its rule takes. A bucket that is all zeros is full.
 pub(crate) type Words = [u64; MAX_WIDTH];
 
 /// What an operation did to a copy of a slot's words.
@@ -117,22 +117,6 @@ pub(crate) fn run_on_words<W: Work>(
     };
     let output = work.run(&mut limits);
     effect(output, limits.fits, limits.wrote)
-}
-
-/// Writes a full bucket into words that are all 0, and says whether they can hold it.
-#[inline]
-pub(crate) fn fill_words(rule: &Rule, words: &mut [u64], now: Now) -> bool {
-    shares(rule, words).all(|(meter, words)| {
-        meter.open_words(
-            words,
-            now,
-            #[inline(always)]
-            |balance| {
-                balance.fill();
-                true
-            },
-        )
-    })
 }
 
 /// Whether every limit in `words` [is past](Meter::is_past) at `now`.

@@ -26,7 +26,7 @@ use crossbeam_utils::CachePadded;
 pub(crate) use self::entry::Entry;
 use self::header::{Header, Stamp};
 pub(crate) use self::reuse::{Reused, Sighting, Vacancy};
-use self::tags::SLOTS;
+use self::tags::{Matches, SLOTS};
 pub(crate) use self::writer::{NewKey, Writer};
 use super::checked::Checked;
 use super::cpu::prefetch;
@@ -213,21 +213,15 @@ impl<P: Parts> Array<P> {
         );
     }
 
-    /// A chunk's stamp, and then its entries that have the tag of `hash`.
+    /// A chunk's stamp, and then its slots that have the tag of `hash`.
     ///
     /// # Safety
     /// The chunk exists.
     #[inline(always)]
-    unsafe fn candidates(
-        &self,
-        chunk: usize,
-        hash: u64,
-    ) -> (Stamp<'_>, impl Iterator<Item = Entry<'_, P>>) {
+    unsafe fn candidates(&self, chunk: usize, hash: u64) -> (Stamp<'_>, Matches) {
         // SAFETY: the caller's promise.
         let stamp = unsafe { self.headers.get_unchecked(chunk) }.stamp();
-        // SAFETY: its tag says that it is written.
-        let entry = move |slot| unsafe { self.entry(chunk * SLOTS + slot) };
-        (stamp, stamp.header.tags().matching(hash).map(entry))
+        (stamp, stamp.header.tags().matching(hash))
     }
 
     /// The live entry whose key is `words`, or if there are none, the one that `is_key` accepts.
@@ -241,20 +235,24 @@ impl<P: Parts> Array<P> {
         let mut chunk = self.home(hash);
         // SAFETY: `home` gives a chunk that exists.
         let (home, mut candidates) = unsafe { self.candidates(chunk, hash) };
+        // SAFETY: it is given only candidates, whose tags say that they are written.
+        let entry = |chunk, slot| unsafe { self.entry(chunk * SLOTS + slot) };
         // Nearly every key is the first candidate, which is quicker to try outside the loop.
-        if let Some(entry) = candidates.next()
-            && let Some(found) = Sighting::of(entry, home, words, &is_key)
+        if let Some(slot) = candidates.first()
+            && let Some(found) = Sighting::of(entry(chunk, slot), home, words, &is_key)
         {
             return Ok(found);
         }
         less_likely();
         let mut stamp = home;
+        candidates = candidates.after_first();
         // This ends, because some chunk was never full, and so has no overflow.
         loop {
-            for entry in candidates {
-                if let Some(found) = Sighting::of(entry, stamp, words, &is_key) {
+            while let Some(slot) = candidates.first() {
+                if let Some(found) = Sighting::of(entry(chunk, slot), stamp, words, &is_key) {
                     return Ok(found);
                 }
+                candidates = candidates.after_first();
             }
             if !stamp.has_overflow(hash) {
                 return Err(Vacancy::new(self, hash, home));

@@ -32,24 +32,24 @@ pub(crate) fn prefetch_to_write(address: *const u8) {
     let _ = address;
 }
 
-/// One bit for each byte of `word` that is `byte`.
+/// One bit for each byte of `word` that equals the low byte of `byte`.
 #[inline(always)]
-pub(crate) fn equal_bytes(word: u64, byte: u8) -> u8 {
+pub(crate) fn equal_bytes(word: u64, byte: u32) -> u32 {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: these are part of SSE2, which every x86-64 CPU has. They touch no memory.
     return unsafe {
         use core::arch::x86_64::*;
-        let bytes = _mm_cvtsi32_si128(byte.into());
+        let bytes = _mm_cvtsi32_si128(byte as i32);
         let bytes = _mm_shufflelo_epi16::<0>(_mm_unpacklo_epi8(bytes, bytes));
-        _mm_movemask_epi8(_mm_cmpeq_epi8(_mm_cvtsi64_si128(word as i64), bytes)) as u8
+        _mm_movemask_epi8(_mm_cmpeq_epi8(_mm_cvtsi64_si128(word as i64), bytes)) as u32 & 0xFF
     };
     #[cfg(not(target_arch = "x86_64"))]
     {
         const ONES: u64 = u64::MAX / 0xFF;
-        let differences = word ^ (u64::from(byte) * ONES);
+        let differences = word ^ (u64::from(byte as u8) * ONES);
         let zeros = !(((differences & (0x7F * ONES)) + 0x7F * ONES) | differences) & (ONES << 7);
         // The product gathers the top bit of each byte in its own top byte.
-        ((zeros >> 7).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8
+        ((zeros >> 7).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u32
     }
 }
 

@@ -100,11 +100,22 @@ fn announce(record: &'static Record) -> Guard {
     Guard { record, not_send }
 }
 
+/// The thread that holds a guard. Unlike a reference to that, it leaves the guard in a register.
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a>(&'a Record);
+
 impl Guard {
-    /// A small number that no other thread has while this lives.
     #[inline]
-    pub(crate) fn thread_number(&self) -> usize {
-        self.record.number
+    pub(crate) fn reader(&self) -> Reader<'_> {
+        Reader(self.record)
+    }
+}
+
+impl Reader<'_> {
+    /// A small number that no other reader has.
+    #[inline]
+    pub(crate) fn number(self) -> usize {
+        self.0.number
     }
 }
 

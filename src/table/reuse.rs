@@ -11,7 +11,7 @@ use super::locked::Locked;
 use super::lookup::Table;
 use crate::raw::array::{Reused, Shape};
 use crate::raw::directory::Range;
-use crate::raw::epoch::Guard;
+use crate::raw::epoch::Reader;
 use crate::raw::slot::{Held, Rest};
 use crate::sync::{LOOM, Relaxed};
 
@@ -37,7 +37,7 @@ impl<K: Key, C: Contents> Table<K, C> {
         key: &Q,
         vacancy: Vacancy<'a, K, C>,
         now: u64,
-        guard: &Guard,
+        reader: Reader<'_>,
         renew: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
     ) -> Option<Reused<'a, Types<K, C>>> {
         let status = &vacancy.array.shared;
@@ -57,7 +57,7 @@ impl<K: Key, C: Contents> Table<K, C> {
                 )
             },
         )?;
-        self.counts.count_reuse(guard);
+        self.counts.count_reuse(reader);
         Some(reused)
     }
 }

@@ -11,7 +11,7 @@ use crate::model::decision::{Decision, Denied, Granted, Reason};
 use crate::model::error::Error;
 use crate::model::kept::{Kept, KeptCounts};
 use crate::model::limits::{Limits, NewBalance, Refund};
-use crate::model::packed::fill_words;
+
 use crate::model::request::{Request, Reserve, spare};
 use crate::model::rule::{MAX_WIDTH, Rule};
 use crate::model::standing::Standing;
@@ -121,16 +121,13 @@ impl Account {
         packed.unwrap_or_else(|| Word::boxed(Self::new(bucket, now.mono)))
     }
 
-    /// The first word of a slot that holds a full bucket. It writes the slot's further words.
+    /// The first word of a slot that holds a full bucket, and whose further words are all 0.
     #[inline]
     pub(crate) fn full_word(rule: &Rule, now: Now, rest: &[AtomicU64]) -> Word<Self> {
-        let packed = store(
-            rule,
-            rest,
-            #[inline(always)]
-            |words| fill_words(rule, words, now),
-        );
-        packed.unwrap_or_else(|| Word::boxed(Self::new(Bucket::full(rule, now), now.mono)))
+        match rule.width().is_some_and(|width| width <= 1 + rest.len()) {
+            true => Word::packed(0),
+            false => Word::boxed(Self::new(Bucket::full(rule, now), now.mono)),
+        }
     }
 
     pub(crate) fn has_waiters(&self) -> bool {

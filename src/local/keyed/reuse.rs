@@ -5,13 +5,14 @@ use super::route::Keys;
 use crate::clock::Timeline;
 use crate::local::account::{Account, Wakeups};
 use crate::local::driver::{self, Operation, Timed};
-use crate::model::meter::Meter;
+use crate::local::operations::Reset;
+use crate::model::hint::less_likely;
 use crate::model::packed::are_past;
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 use crate::raw::array::Reused;
-use crate::raw::epoch::Guard;
-use crate::raw::slot::{Held, Rest, SlotMut, Word};
+use crate::raw::epoch::Reader;
+use crate::raw::slot::{Held, Rest, Seen, Slot, SlotMut, Word};
 use crate::table::{Entry, Key, Lookup, Vacancy};
 
 /// A bucket has to have been full for this many nanoseconds, which is more than another thread can
@@ -28,67 +29,78 @@ impl<K: Key> Keys<K> {
         plan: Option<&Quota>,
         vacancy: Vacancy<'_, K, Buckets>,
         mut operation: O,
-        guard: &Guard,
+        reader: Reader<'_>,
     ) -> Result<Timed<O>, O> {
         vacancy.prefetch();
-        let (time, shard, mut wakeups) = (self.time(), vacancy.array, Wakeups::default());
+        let time = self.time();
         let now = time.now_uncached();
         let Some(then) = now.checked_sub(MARGIN).filter(|_| operation.writes()) else {
             return Err(operation);
         };
-        let is_plain = plan.is_none() && !shard.shape().has_own_rules;
-        let bucket = (shard.rule.only().and_then(Meter::smooth)).filter(|_| is_plain);
         let reused = self.table.reuse(
             key,
             vacancy,
             now,
-            guard,
+            reader,
             #[inline(always)]
-            |entry| {
-                let Some(bucket) = bucket else {
-                    return renew(entry, plan, time, then);
-                };
-                let seen = entry.cell().load();
-                seen.packed().filter(|&word| bucket.is_past(word, then))?;
-                let full = bucket.full_word(then)?;
-                let mut held = entry.cell().hold(seen)?;
-                held.word = Word::packed(full);
-                Some(held)
-            },
+            |entry| hold_if_past(entry, plan, time, then),
         );
         let Some(Reused { entry, mut held }) = reused else {
             return Err(operation);
         };
-        let (slot, rule) = (
-            SlotMut::new(&mut held.word, entry.slot().rest),
-            entry.rule(),
-        );
-        let (output, _) = driver::run_at(slot, rule, time, now, &mut operation, &mut wakeups);
+        let (rest, rule) = (entry.slot().rest, entry.rule());
+        // A full bucket has no waiters to wake.
+        let wakeups = &mut Wakeups::default();
+        held.word = Word::packed(0);
+        rest.write(&[0; MAX_WIDTH]);
+        let slot = SlotMut::new(&mut held.word, rest);
+        let (output, changed) = driver::run_at(slot, rule, time, now, &mut operation, wakeups);
+        if !changed {
+            less_likely();
+            // The entry may have had the word 0 before, and must not have it again.
+            let slot = SlotMut::new(&mut held.word, rest);
+            driver::run_at(slot, rule, time, then, &mut Reset(), wakeups);
+        }
         Ok((output, now))
     }
 }
 
-/// Holds the slot and fills its bucket anew, if that [is past](Meter::is_past) at the time `then`.
-#[inline(never)]
-fn renew<'a, K: Key>(
+/// Holds an entry's slot, if it is under the rule that a new key with this `plan` would get, and its
+/// bucket [is past](crate::model::meter::Meter::is_past) at the time `then`.
+#[inline(always)]
+fn hold_if_past<'a, K: Key>(
     entry: Entry<'a, K, Buckets>,
     plan: Option<&Quota>,
     time: &Timeline,
     then: u64,
 ) -> Option<Held<'a, Account>> {
-    // The entry keeps its rule, so that has to be the one that a new key would get.
-    let is_for = |own: &Rule, plan| own.scope == Scope::Call && own.is_for(plan);
     let rule: &Rule = match (entry.own_rule(), plan) {
         (None, None) => entry.rule(),
-        (Some(own), Some(plan)) if is_for(own, plan) => own,
+        (Some(own), Some(plan)) if own.scope == Scope::Call && own.is_for(plan) => own,
         _ => return None,
     };
-    let (slot, width, mut words) = (entry.slot(), rule.width()?, [0; MAX_WIDTH]);
-    let (seen, then) = (slot.cell.load(), time.moment(then, rule.is_aligned));
+    let seen = entry.cell().load();
+    let word = seen.packed()?;
+    match rule.only().filter(|meter| !meter.is_log()) {
+        Some(meter) => (meter.is_past(&[word], time.moment(then, rule.is_aligned)))
+            .then(|| entry.cell().hold(seen))?,
+        None => hold_words_if_past(entry.slot(), seen, rule, time, then),
+    }
+}
+
+/// The same for a state of several words, whose first was `seen`.
+#[inline(never)]
+fn hold_words_if_past<'a>(
+    slot: Slot<'a, Account>,
+    seen: Seen,
+    rule: &Rule,
+    time: &Timeline,
+    then: u64,
+) -> Option<Held<'a, Account>> {
+    let (width, mut words) = (rule.width()?, [0; MAX_WIDTH]);
     words[0] = seen.packed()?;
     slot.rest.read(&mut words[1..width]);
-    let held = are_past(rule, &mut words[..width], then).then(|| slot.cell.hold(seen))?;
-    let mut held = held.filter(|_| slot.rest.equal(&words[1..width]))?;
-    held.word = Account::full_word(rule, then, slot.rest);
-    Some(held)
+    let is_past = are_past(rule, &mut words[..width], time.moment(then, rule.is_aligned));
+    let held = is_past.then(|| slot.cell.hold(seen))?;
+    held.filter(|_| slot.rest.equal(&words[1..width]))
 }

@@ -122,7 +122,7 @@ impl<K: Key> Keys<K> {
         let (shard, sighting) = match self.table.find(key, &guard) {
             Search::Present(shard, sighting) => (shard, sighting),
             Search::Absent(shard, vacancy) if O::ONLY_TAKES && shard.shape().reuses => {
-                let reused = self.run_reusing(key, plan, vacancy.reload(), operation, &guard);
+                let reused = self.run_reusing(key, plan, vacancy.reload(), operation, guard.reader());
                 drop(guard);
                 return O::reload(match reused {
                     Ok((output, now)) => {

@@ -1,7 +1,11 @@
 //! The two ways in which time turns into a token bucket's units: a slope and a staircase.
 
+use super::balance::WORD_BITS;
 use super::windows::{Position, Windows};
 use crate::model::decision::Span;
+
+/// A word's timestamp reaches this many units.
+const WORD_UNITS: u64 = 1 << (WORD_BITS - 1);
 
 pub(crate) trait Refill {
     /// Progress towards the next gain.
@@ -17,6 +21,13 @@ pub(crate) trait Refill {
     /// time on each call, so that no error adds up.
     fn gained(&self, now: u64) -> (u128, Self::Progress);
 
+    /// The same, for as long as they are sure to be under [`WORD_UNITS`].
+    #[inline(always)]
+    fn gained_for_word(&self, now: u64) -> Option<(u64, Self::Progress)> {
+        let (gained, progress) = self.gained(now);
+        (gained < WORD_UNITS.into()).then_some((gained as u64, progress))
+    }
+
     /// The time until `units` more have arrived; `units` is 1 to 2^66.
     fn span(&self, progress: Self::Progress, units: u128) -> Span;
 
@@ -30,6 +41,8 @@ pub(crate) struct Smooth {
     /// Units a nanosecond, in fixed point. Rounded up, so that no token is late.
     rate: u64,
     token: i64,
+    /// The time from which a bucket no longer fits a word.
+    word_end: u64,
     fraction_bits: u32,
 }
 
@@ -40,9 +53,11 @@ impl Smooth {
     pub(crate) fn new(count: u64, period: u64) -> Self {
         let fraction_bits = period.div_ceil(count).next_power_of_two().ilog2();
         let units = u128::from(count) << fraction_bits;
+        let rate = (units << RATE_BITS).div_ceil(period.into()) as u64;
         Self {
-            rate: (units << RATE_BITS).div_ceil(period.into()) as u64,
+            rate,
             token: 1 << fraction_bits,
+            word_end: (WORD_UNITS >> ((rate >> RATE_BITS | 1).ilog2() + 1)).min(1 << RATE_BITS),
             fraction_bits,
         }
     }
@@ -69,6 +84,16 @@ impl Refill for Smooth {
             product >> RATE_BITS,
             product as u64 & ((1 << RATE_BITS) - 1),
         )
+    }
+
+    #[inline(always)]
+    fn gained_for_word(&self, now: u64) -> Option<(u64, u64)> {
+        // Shifting the time first is quicker than shifting the product across its halves.
+        const SPARE_BITS: u32 = u64::BITS - RATE_BITS;
+        (now < self.word_end).then(|| {
+            let product = u128::from(now << SPARE_BITS) * u128::from(self.rate);
+            ((product >> u64::BITS) as u64, product as u64 >> SPARE_BITS)
+        })
     }
 
     #[inline(always)]

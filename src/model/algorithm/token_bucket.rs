@@ -1,13 +1,12 @@
 //! The token bucket, and on a staircase of time the stepped bucket and the fixed window.
 //!
 //! ```text
-//!  63  62                      k  k-1                                    0
-//! | 0 | timestamp of last update | tokens at that timestamp, fixed point |
+//!  63  62                      k  k-1                              0
+//! | 0 | timestamp of last update | tokens missing then, fixed point |
 //! ```
 //!
-//! Time is counted in the same units as tokens. The timestamp's tick is `2^(k-2)` units, and the
-//! refill since the tick is taken off the tokens when they are stored, so no fraction is lost. The
-//! tokens are signed, stored with a bias of `2^(k-1)`.
+//! Time is counted in the same units as tokens, and the timestamp's tick is `2^(k-1)` of them. The
+//! refill since the tick is added to the missing tokens when they are stored, so no fraction is lost.
 
 use super::balance::{Balance, Dates, Grant, TOKEN, Usage, WORD_BITS};
 use super::refill::Refill;
@@ -16,10 +15,8 @@ use crate::model::hint::less_likely;
 
 /// The word holds a debt of at least two to this power in bursts, where the bits allow.
 const DEBT_BITS: u32 = 7;
-/// The word's timestamp reaches this many units.
-const END_OF_TIME: u128 = 1 << (WORD_BITS - 2);
-/// The deepest level: over 70 years of refill, or over 4 * 10^18 tokens.
-const LOWEST_LEVEL: i64 = -(1 << 62);
+/// The deepest debt, in units: over 70 years of refill, or over 4 * 10^18 tokens.
+const DEEPEST_DEBT: i64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TokenBucket<R> {
@@ -27,21 +24,19 @@ pub(crate) struct TokenBucket<R> {
     burst: u64,
     /// The burst, in units.
     capacity: i64,
-    /// The low `k` bits.
-    token_mask: u64,
-    /// `2^(k-1)`.
-    bias: i64,
+    /// The bits of a time that are whole ticks.
+    tick_mask: u64,
 }
 
-/// The state on the heap: the level, in units, that the bucket would have had when time began.
+/// The state on the heap: the units that would have been missing when time began.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Base([u8; 16]);
 
 /// A token bucket at one moment.
 pub(crate) struct Level<'a, R: Refill> {
     bucket: &'a TokenBucket<R>,
-    /// The units held.
-    level: i64,
+    /// The units that are missing from the burst, debt included. It is never negative.
+    missing: i64,
     /// The moment, as the units refilled since time began.
     gained: u128,
     progress: R::Progress,
@@ -51,26 +46,29 @@ impl<R: Refill> TokenBucket<R> {
     #[inline]
     pub(crate) fn new(refill: R, burst: u64) -> Self {
         let capacity = burst << refill.fraction_bits();
-        let token_bits = ((capacity | 1).ilog2() + 1 + DEBT_BITS + 2).min(WORD_BITS - 2);
+        let tick_bits = ((capacity | 1).ilog2() + 2 + DEBT_BITS).min(WORD_BITS - 2);
         Self {
             refill,
             burst,
             capacity: capacity as i64,
-            bias: 1 << (token_bits - 1),
-            token_mask: (1 << token_bits) - 1,
+            tick_mask: u64::MAX << tick_bits,
         }
     }
 
     #[inline(always)]
     pub(crate) fn open(&self, base: Base, now: u64) -> Level<'_, R> {
         let (gained, progress) = self.refill.gained(now);
-        let level = i128::from_ne_bytes(base.0) + gained as i128;
         Level {
             bucket: self,
-            level: level.clamp(LOWEST_LEVEL.into(), self.capacity.into()) as i64,
+            missing: self.within_bounds(i128::from_ne_bytes(base.0) - gained as i128),
             gained,
             progress,
         }
+    }
+
+    #[inline(always)]
+    fn within_bounds(&self, missing: i128) -> i64 {
+        missing.clamp(0, (self.capacity + DEEPEST_DEBT).into()) as i64
     }
 
     /// Shows `visit` the state in `word`, and if it returns true, stores its changes. False if the
@@ -82,73 +80,64 @@ impl<R: Refill> TokenBucket<R> {
         now: u64,
         visit: impl FnOnce(&mut dyn Balance) -> bool,
     ) -> bool {
-        let (gained, progress) = self.refill.gained(now);
-        if gained >= END_OF_TIME {
+        let Some((gained, progress)) = self.refill.gained_for_word(now) else {
             less_likely();
             return false;
-        }
+        };
         let mut level = Level {
             bucket: self,
-            level: (self.decode(*word) + gained as i64).min(self.capacity),
-            gained,
+            missing: self.decode(*word).saturating_sub(gained) as i64,
+            gained: gained.into(),
             progress,
         };
-        !visit(&mut level) || level.word().map(|new| *word = new).is_some()
+        !visit(&mut level)
+            || (self.encode(level.missing, gained).map(|new| *word = new)).is_some()
     }
 
     /// Whether the bucket in `word` is full at `now`, and no word written from then on can equal it.
     #[inline(always)]
     pub(crate) fn is_past(&self, word: u64, now: u64) -> bool {
-        let gained = self.refill.gained(now).0;
-        gained < END_OF_TIME && self.decode(word) + gained as i64 > self.capacity
+        (self.refill.gained_for_word(now)).is_some_and(|(gained, _)| self.decode(word) < gained)
     }
 
-    /// The word of a bucket that is full at `now`, unless that is too late for one.
-    #[inline(always)]
-    pub(crate) fn full_word(&self, now: u64) -> Option<u64> {
-        let (gained, progress) = self.refill.gained(now);
-        let level = Level {
-            bucket: self,
-            level: self.capacity,
-            gained,
-            progress,
-        };
-        level.word()
+    /// The word for a state, unless its debt is too deep or `now` is too late for one.
+    #[inline]
+    pub(crate) fn pack(&self, base: Base, now: u64) -> Option<u64> {
+        let (gained, _) = self.refill.gained_for_word(now)?;
+        self.encode(self.open(base, now).missing, gained)
     }
 
     pub(crate) fn unpack(&self, word: u64) -> Base {
         Base(i128::from(self.decode(word)).to_ne_bytes())
     }
 
-    /// The word's [`Base`], which always fits 64 bits.
+    /// The word's [`Base`]: its timestamp in units, and the units that were missing then.
     #[inline(always)]
-    fn decode(&self, word: u64) -> i64 {
-        let tokens = word & self.token_mask;
-        tokens as i64 - self.bias - ((word - tokens) >> 2) as i64
+    fn decode(&self, word: u64) -> u64 {
+        word - (word >> 1 & self.tick_mask)
+    }
+
+    /// `gained` is from [`Refill::gained_for_word`].
+    #[inline(always)]
+    fn encode(&self, missing: i64, gained: u64) -> Option<u64> {
+        let fits = missing <= self.capacity || {
+            less_likely();
+            missing as u64 & self.tick_mask == 0
+        };
+        fits.then(|| (gained & self.tick_mask) + gained + missing as u64)
     }
 }
 
 impl<R: Refill> Level<'_, R> {
     #[inline(always)]
     pub(crate) fn base(&self) -> Base {
-        Base((i128::from(self.level) - self.gained as i128).to_ne_bytes())
+        Base((i128::from(self.missing) + self.gained as i128).to_ne_bytes())
     }
 
-    /// The word, unless the debt is too deep or the time too late for one.
+    /// The units held, which are negative in debt.
     #[inline(always)]
-    pub(crate) fn word(&self) -> Option<u64> {
-        let TokenBucket {
-            bias, token_mask, ..
-        } = *self.bucket;
-        let fits = self.level >= 0 || {
-            less_likely();
-            self.level >= -(bias >> 1)
-        };
-        (fits && self.gained < END_OF_TIME).then(|| {
-            let since_tick = self.gained as u64 & (token_mask >> 2);
-            let tokens = self.level + (bias - since_tick as i64);
-            ((self.gained as u64 - since_tick) << 2).wrapping_add_signed(tokens)
-        })
+    fn held(&self) -> i64 {
+        self.bucket.capacity - self.missing
     }
 
     #[inline(always)]
@@ -165,16 +154,21 @@ impl<R: Refill> Level<'_, R> {
         }
     }
 
-    /// The level without `tokens`, which are at most the burst.
+    /// The units that would be missing without `tokens`, which are at most the burst.
     #[inline(always)]
-    fn less(&self, tokens: u64) -> i64 {
-        self.level - tokens as i64 * self.bucket.refill.token()
+    fn missing_without(&self, tokens: u64) -> i64 {
+        self.missing + tokens as i64 * self.bucket.refill.token()
+    }
+
+    /// The units by which it falls short of `tokens`, which are at most the burst.
+    #[inline(always)]
+    fn short_of(&self, tokens: u64) -> i64 {
+        self.missing_without(tokens) - self.bucket.capacity
     }
 
     #[inline(always)]
     fn add(&mut self, units: i128) {
-        let level = (i128::from(self.level) + units).min(self.bucket.capacity.into());
-        self.level = level.max(LOWEST_LEVEL.into()) as i64;
+        self.missing = self.bucket.within_bounds(i128::from(self.missing) - units);
     }
 
     /// One unit, in [`TOKEN`]s.
@@ -191,20 +185,20 @@ impl<R: Refill> Balance for Level<'_, R> {
 
     #[inline(always)]
     fn tokens(&self) -> i64 {
-        self.level >> self.fraction_bits()
+        self.held() >> self.fraction_bits()
     }
 
     #[inline(always)]
     fn has(&self, tokens: u64) -> bool {
-        tokens == 0 || tokens <= self.bucket.burst && self.less(tokens) >= 0
+        tokens == 0 || tokens <= self.bucket.burst && self.missing_without(tokens) <= self.bucket.capacity
     }
 
     #[inline(always)]
     fn wait(&self, tokens: u64) -> Span {
         // Up to the burst it all fits 64 bits. Past 2^65 units is further than a span can say.
         let missing = match tokens <= self.bucket.burst {
-            true => ((-self.less(tokens)).max(0) as u64).into(),
-            false => (self.units(tokens).min(1 << 65) - i128::from(self.level)) as u128,
+            true => (self.short_of(tokens).max(0) as u64).into(),
+            false => (self.units(tokens).min(1 << 65) - i128::from(self.held())) as u128,
         };
         match missing {
             0 => Span::ZERO,
@@ -215,13 +209,13 @@ impl<R: Refill> Balance for Level<'_, R> {
     /// Waiters make it later still, and `cost` is at most the burst.
     #[inline(always)]
     fn is_due_soon(&self, _: u64, cost: u64) -> bool {
-        self.bucket.refill.is_soon(self.progress, -self.less(cost))
+        self.bucket.refill.is_soon(self.progress, self.short_of(cost))
     }
 
     #[inline(always)]
     fn debit(&mut self, tokens: u64) {
         match self.has(tokens) {
-            true => self.level = self.less(tokens),
+            true => self.missing = self.missing_without(tokens),
             false => self.add(-self.units(tokens)),
         }
     }
@@ -240,12 +234,12 @@ impl<R: Refill> Balance for Level<'_, R> {
 
     #[inline(always)]
     fn fill(&mut self) {
-        self.level = self.bucket.capacity;
+        self.missing = 0;
     }
 
     #[inline(always)]
     fn spent(&self) -> u128 {
-        u128::from(self.bucket.capacity.abs_diff(self.level)) * self.unit()
+        u128::from(self.missing as u64) * self.unit()
     }
 
     fn spend_up_to(&mut self, spent: u128) {

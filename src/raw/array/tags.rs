@@ -30,10 +30,27 @@ impl Iterator for Slots {
     }
 }
 
-/// Under loom all keys have one tag, so that every lookup compares the keys of a whole chunk.
-#[inline]
-fn tag(hash: u64) -> u64 {
-    if LOOM { 0x80 } else { hash & 0x7F | 0x80 }
+/// Some slots of a chunk, as one bit each.
+#[derive(Clone, Copy)]
+pub(super) struct Matches(u32);
+
+impl Matches {
+    #[inline(always)]
+    pub(super) fn first(self) -> Option<usize> {
+        (self.0 != 0).then(|| self.0.trailing_zeros() as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn after_first(self) -> Self {
+        Self(self.0 & self.0.wrapping_sub(1))
+    }
+}
+
+/// Its low byte is the tag of `hash`. Under loom all keys have one tag, so that every lookup compares
+/// the keys of a whole chunk.
+#[inline(always)]
+fn tag(hash: u64) -> u32 {
+    if LOOM { 0x80 } else { hash as u32 | 0x80 }
 }
 
 impl Tags {
@@ -61,13 +78,8 @@ impl Tags {
 
     /// The live slots whose tag is that of `hash`.
     #[inline(always)]
-    pub(super) fn matching(self, hash: u64) -> impl Iterator<Item = usize> {
-        let mut bits = equal_bytes(self.0, tag(hash) as u8);
-        std::iter::from_fn(move || {
-            let slot = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
-            bits &= bits - 1;
-            Some(slot)
-        })
+    pub(super) fn matching(self, hash: u64) -> Matches {
+        Matches(equal_bytes(self.0, tag(hash)))
     }
 
     /// The unwritten slot that is `favourite`, or else one in the same half of the chunk, or else any.
@@ -84,7 +96,7 @@ impl Tags {
 
     #[inline]
     pub(super) fn with_key(self, slot: usize, hash: u64) -> Self {
-        Self(self.0 & !(0xFF << (8 * slot)) | tag(hash) << (8 * slot))
+        Self(self.0 & !(0xFF << (8 * slot)) | u64::from(tag(hash) as u8) << (8 * slot))
     }
 
     #[inline]
