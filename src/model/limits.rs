@@ -8,7 +8,7 @@ use super::decision::{Decision, Denied, Granted};
 use super::error::Error;
 use super::hint::less_likely;
 use super::meter::Meter;
-use super::quota::Limit;
+
 use super::rule::{Rule, Scope};
 use super::standing::{LimitStanding, Receipt, Standing};
 use super::time::Now;
@@ -303,7 +303,8 @@ pub(super) fn check(
         });
     }
     // A leaky bucket lets a heavy call through when it is full, and is in debt for the rest.
-    let can_fit = may_be_heavy(&meter.limit, cost);
+    less_likely();
+    let can_fit = meter.limit.can_lend(cost);
     if can_fit && room >= balance.burst() {
         return Ok(());
     }
@@ -314,10 +315,7 @@ pub(super) fn check(
     Err(Denied::new(wait, room))
 }
 
-#[cold]
-fn may_be_heavy(limit: &Limit, cost: u64) -> bool {
-    cost <= limit.max_cost()
-}
+
 
 /// Tokens to give back for a grant, which is worth only what it still costs.
 #[derive(Clone, Copy)]

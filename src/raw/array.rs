@@ -202,15 +202,19 @@ impl<P: Parts> Array<P> {
     /// overlaps the one for its tags. It is stored as `key_words`.
     #[inline(always)]
     pub(crate) fn prefetch_entry(&self, hash: u64, key_words: usize) {
-        let start = (self.entries.as_ptr()).wrapping_add(self.favourite(hash) * self.stride);
-        prefetch(start);
-        prefetch(
-            match key_words > 1 || key_words == 0 && size_of::<P::Key>() > 8 {
-                true => start.wrapping_add(self.stride - 1),
-                // A chunk of the narrowest entries is this line and its twin.
-                false => start.map_addr(|address| address ^ CACHE_LINE),
-            },
-        );
+        let start = |index| (self.entries.as_ptr()).wrapping_add(index * self.stride);
+        let may_be_narrow = key_words == 1 || key_words == 0 && size_of::<P::Key>() <= 8;
+        if may_be_narrow && self.stride == 2 * CACHE_LINE / SLOTS {
+            let chunk = start(self.home(hash) * SLOTS);
+            prefetch(chunk);
+            prefetch(chunk.wrapping_add(CACHE_LINE));
+        } else {
+            if may_be_narrow {
+                less_likely();
+            }
+            prefetch(start(self.favourite(hash)));
+            prefetch(start(self.favourite(hash) + 1).wrapping_sub(1));
+        }
     }
 
     /// A chunk's stamp, and then its slots that have the tag of `hash`.
@@ -236,7 +240,7 @@ impl<P: Parts> Array<P> {
         // SAFETY: `home` gives a chunk that exists.
         let (home, mut candidates) = unsafe { self.candidates(chunk, hash) };
         // SAFETY: it is given only candidates, whose tags say that they are written.
-        let entry = |chunk, slot| unsafe { self.entry(chunk * SLOTS + slot) };
+        let entry = |chunk, slot| unsafe { self.entry_in(chunk, slot) };
         // Nearly every key is the first candidate, which is quicker to try outside the loop.
         if let Some(slot) = candidates.first()
             && let Some(found) = Sighting::of(entry(chunk, slot), home, words, &is_key)

@@ -114,7 +114,8 @@ const LINE: usize = 64 / size_of::<usize>();
 #[repr(C, align(64))]
 struct Line<T>([AtomicPtr<Shard<T>>; LINE]);
 
-/// A pointer to the lines of `2^depth` entries, with `63 - depth` in its low bits.
+/// A pointer to the lines of `2^depth` entries, with `64 - depth` in its low bits. The depth is at
+/// least 1.
 struct Index<T>(*mut Line<T>);
 
 impl<T> Index<T> {
@@ -124,12 +125,12 @@ impl<T> Index<T> {
         let line = |line: usize| Line(core::array::from_fn(|at| entry(LINE * line + at)));
         let lines: Box<[_]> = (0..(1usize << depth).div_ceil(LINE)).map(line).collect();
         let lines = Box::into_raw(lines).cast::<Line<T>>();
-        Self(lines.map_addr(|address| address | (63 - depth) as usize))
+        Self(lines.map_addr(|address| address | (64 - depth) as usize))
     }
 
     #[inline]
     fn depth(&self) -> u32 {
-        63 - (self.0.addr() & 63) as u32
+        64 - (self.0.addr() & 63) as u32
     }
 
     #[inline]
@@ -140,7 +141,7 @@ impl<T> Index<T> {
     /// The number of the entry for `hash`.
     #[inline]
     fn position(&self, hash: u64) -> usize {
-        (hash >> 1).wrapping_shr(self.0.addr() as u32) as usize
+        hash.wrapping_shr(self.0.addr() as u32) as usize
     }
 
     /// # Safety
@@ -214,7 +215,7 @@ impl<T: Send + Sync + 'static, const ROOTS: usize> Directory<T, ROOTS> {
         let _changing = self.changing.lock();
         if self.roots[root].load(Acquire).is_null() {
             let shard = Shard::allocate(value(), Range::ALL);
-            self.roots[root].store(Index::allocate(0, |_| shard).0, Release);
+            self.roots[root].store(Index::allocate(1, |_| shard).0, Release);
         }
     }
 
@@ -277,7 +278,7 @@ impl<T: Send + Sync + 'static, const ROOTS: usize> Directory<T, ROOTS> {
         }
         let half = |at: usize, which: usize| entry(&index, 2 * at + which).load(Acquire);
         let is_doubled = || (0..1 << index.depth() >> 1).all(|at| half(at, 0) == half(at, 1));
-        let index = match old.len() == 2 && is_doubled() {
+        let index = match old.len() == 2 && index.depth() > 1 && is_doubled() {
             true => Index::allocate(index.depth() - 1, |at| half(at, 0)),
             false => index,
         };

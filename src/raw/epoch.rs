@@ -9,47 +9,56 @@
 //! that is running one of this process's threads. Elsewhere, and where a sandbox refuses that call,
 //! readers run the fence themselves. loom checks that second form.
 
+#[cfg(not(penstock_loom))]
 use std::cell::Cell;
+use std::cell::RefCell;
 use std::marker::PhantomData;
 
 use crossbeam_utils::CachePadded;
 
 use crate::sync::{
-    AcqRel, Acquire, AtomicBool, AtomicU64, AtomicUsize, LOOM, Mutex, Relaxed, Release, SeqCst,
+    AcqRel, Acquire, AtomicBool, AtomicU64, LOOM, Mutex, Relaxed, Release, SeqCst,
     compiler_fence, fence, lazy_static,
 };
 
-/// Only the thread that has claimed it writes `guards` and `epoch`.
+/// What one guard at a time announces. Only the thread that has claimed it writes `epoch`.
 #[derive(Default)]
 struct Record {
-    /// The guards that are alive. They are counted, so they can be dropped in any order.
-    guards: AtomicUsize,
-    /// The epoch in which the count last rose from 0.
+    /// The epoch in which its guard began, or 0 if it has none.
     epoch: AtomicU64,
     is_claimed: AtomicBool,
     number: usize,
 }
 
 #[cfg(not(penstock_loom))]
-static EPOCH: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
+static EPOCH: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(1));
 #[cfg(penstock_loom)]
 loom::lazy_static! {
-    static ref EPOCH: AtomicU64 = AtomicU64::new(0);
+    static ref EPOCH: AtomicU64 = AtomicU64::new(1);
 }
 
 lazy_static! {
-    /// As many as there were ever threads at once. They are reused, and never freed.
+    /// As many as there were ever guards at once, with one for each thread. They are reused, and never freed.
     static RECORDS: Mutex<Vec<&'static Record>> = Mutex::default();
 }
 
-thread_local! {
-    /// The thread's record, if it has one and need not fence.
-    static UNFENCED: Cell<Option<&'static Record>> = const { Cell::new(None) };
-}
+/// Stands for the record of a thread that has none yet, or has to fence. It is never free.
 #[cfg(not(penstock_loom))]
-thread_local!(static CLAIM: Claim = Claim::new());
+static TAKEN: Record = Record {
+    epoch: AtomicU64::new(1),
+    is_claimed: AtomicBool::new(true),
+    number: 0,
+};
+
+#[cfg(not(penstock_loom))]
+thread_local! {
+    /// The thread's first record, if it need not fence.
+    static UNFENCED: Cell<&'static Record> = const { Cell::new(&TAKEN) };
+    /// One for each guard that the thread has had at once, so that they can be dropped in any order.
+    static CLAIMS: RefCell<Vec<Claim>> = const { RefCell::new(Vec::new()) };
+}
 #[cfg(penstock_loom)]
-loom::thread_local!(static CLAIM: Claim = Claim::new());
+loom::thread_local!(static CLAIMS: RefCell<Vec<Claim>> = RefCell::default());
 
 /// While this lives, nothing that its thread loads from a directory is freed.
 pub(crate) struct Guard {
@@ -59,43 +68,59 @@ pub(crate) struct Guard {
 
 #[inline(always)]
 pub(crate) fn pin() -> Guard {
-    match UNFENCED.get() {
-        Some(record) => {
-            let guard = announce(record);
-            // With the `membarrier` in `heavy_fence`, this acts as the fence in `pin_fenced`.
-            compiler_fence(SeqCst);
-            guard
-        }
-        None => pin_fenced(),
+    #[cfg(not(penstock_loom))]
+    if let record = UNFENCED.get()
+        && record.is_free()
+    {
+        return announce(record);
     }
+    pin_by_search()
 }
 
 #[inline(never)]
 #[cfg_attr(target_os = "linux", cold)]
-fn pin_fenced() -> Guard {
-    let guard = match CLAIM.try_with(|claim| claim.0) {
-        Ok(record) => {
-            UNFENCED.set(membarrier::is_available().then_some(record));
-            announce(record)
-        }
+fn pin_by_search() -> Guard {
+    let find = |claims: &RefCell<Vec<Claim>>| {
+        let mut claims = claims.borrow_mut();
+        let free = claims.iter().map(|claim| claim.0).find(|it| it.is_free());
+        free.unwrap_or_else(|| {
+            let claim = Claim::new();
+            #[cfg(not(penstock_loom))]
+            if claims.is_empty() && membarrier::is_available() {
+                UNFENCED.set(claim.0);
+            }
+            let record = claim.0;
+            claims.push(claim);
+            record
+        })
+    };
+    let guard = match CLAIMS.try_with(find) {
+        Ok(record) => announce(record),
         // The thread is ending. It borrows a record, which nobody claims while the guard lives.
         Err(_) => announce(Claim::new().0),
     };
-    // Pairs with `heavy_fence`: its caller sees this record, or this thread sees the new pointers.
-    fence(SeqCst);
+    if !membarrier::is_available() {
+        // Pairs with `heavy_fence`: its caller sees this record, or this thread sees the new pointers.
+        fence(SeqCst);
+    }
     guard
+}
+
+impl Record {
+    /// For the thread that has claimed it.
+    #[inline(always)]
+    fn is_free(&self) -> bool {
+        self.epoch.load(Relaxed) == 0
+    }
 }
 
 #[inline(always)]
 fn announce(record: &'static Record) -> Guard {
-    let guards = record.guards.load(Relaxed);
-    if guards == 0 {
-        // The acquire pairs with `end_epoch`: a reader in a later epoch sees what was replaced
-        // before it. The release pairs with `oldest_epoch`, for the reads of earlier guards.
-        record.epoch.store(EPOCH.load(Acquire), Release);
-    }
-    // Pairs with `oldest_epoch`, as the store in `Guard::drop` does.
-    record.guards.store(guards + 1, Release);
+    // The acquire pairs with `end_epoch`: a reader in a later epoch sees what was replaced before it.
+    // The release pairs with `oldest_epoch`, for the reads of earlier guards.
+    record.epoch.store(EPOCH.load(Acquire), Release);
+    // With the `membarrier` in `heavy_fence`, this acts as the fence in `pin_by_search`.
+    compiler_fence(SeqCst);
     let not_send = PhantomData;
     Guard { record, not_send }
 }
@@ -122,9 +147,9 @@ impl Reader<'_> {
 impl Drop for Guard {
     #[inline]
     fn drop(&mut self) {
-        let guards = &self.record.guards;
+        
         // Pairs with `oldest_epoch` and `Claim::new`: this thread's reads come before any freeing.
-        guards.store(guards.load(Relaxed) - 1, Release);
+        self.record.epoch.store(0, Release);
     }
 }
 
@@ -135,7 +160,7 @@ impl Claim {
     fn new() -> Self {
         let mut records = RECORDS.lock();
         // Pairs with the drops of a claim and of a guard. A guard can outlive its thread's claim.
-        let is_free = |r: &&Record| !r.is_claimed.load(Acquire) && r.guards.load(Acquire) == 0;
+        let is_free = |r: &&Record| !r.is_claimed.load(Acquire) && r.epoch.load(Acquire) == 0;
         let record = records.iter().copied().find(is_free).unwrap_or_else(|| {
             let record = Record {
                 number: records.len(),
@@ -153,7 +178,8 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        UNFENCED.set(None);
+        #[cfg(not(penstock_loom))]
+ UNFENCED.set(&TAKEN);
         // Pairs with the load in `Claim::new`.
         self.0.is_claimed.store(false, Release);
     }
@@ -171,11 +197,11 @@ pub(super) fn oldest_epoch() -> u64 {
         return 0;
     }
     let records = RECORDS.lock();
-    let reading = records.iter().filter(|r| r.guards.load(Acquire) > 0);
-    reading.fold(u64::MAX, |oldest, r| oldest.min(r.epoch.load(Acquire)))
+    let epochs = records.iter().map(|record| record.epoch.load(Acquire));
+    epochs.filter(|&epoch| epoch > 0).fold(u64::MAX, u64::min)
 }
 
-/// Pairs with the fence in `pin_fenced`, and with the compiler's in `pin`. False if it failed.
+/// Pairs with the fence in `pin_by_search`, and with the compiler's in `announce`. False if it failed.
 fn heavy_fence() -> bool {
     fence(SeqCst);
     !membarrier::is_available() || membarrier::run()
@@ -196,7 +222,7 @@ mod membarrier {
         let _guard = super::pin();
         let before = RUNS.get();
         super::oldest_epoch();
-        assert_eq!(RUNS.get() > before, super::UNFENCED.get().is_some());
+        assert_eq!(RUNS.get() > before, is_available());
     }
 
     pub(super) fn is_available() -> bool {
@@ -250,7 +276,7 @@ mod tests {
             assert!(oldest_epoch() <= epoch);
             let record = last.record;
             drop(last);
-            assert_eq!(record.guards.load(Acquire), 0);
+            assert_eq!(record.epoch.load(Acquire), 0);
         }
     }
 
@@ -279,6 +305,6 @@ mod tests {
         let records = RECORDS.lock().len();
         let claims = Vec::from_iter((0..records).map(|_| Claim::new()));
         assert!(!claims.iter().any(|claim| std::ptr::eq(claim.0, record)));
-        record.guards.store(0, Release);
+        record.epoch.store(0, Release);
     }
 }

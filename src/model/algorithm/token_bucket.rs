@@ -124,7 +124,9 @@ impl<R: Refill> TokenBucket<R> {
             less_likely();
             missing as u64 & self.tick_mask == 0
         };
-        fits.then(|| (gained & self.tick_mask) + gained + missing as u64)
+        let word = (gained & self.tick_mask) + gained + missing as u64;
+        // The second test never fails. It spares the slot from clearing the top bit, which costs more.
+        (fits && word >> WORD_BITS == 0).then_some(word)
     }
 }
 
@@ -154,7 +156,7 @@ impl<R: Refill> Level<'_, R> {
         }
     }
 
-    /// The units that would be missing without `tokens`, which are at most the burst.
+    /// The units that would be missing without `tokens`, which are at most one more than the burst.
     #[inline(always)]
     fn missing_without(&self, tokens: u64) -> i64 {
         self.missing + tokens as i64 * self.bucket.refill.token()
@@ -190,7 +192,9 @@ impl<R: Refill> Balance for Level<'_, R> {
 
     #[inline(always)]
     fn has(&self, tokens: u64) -> bool {
-        tokens == 0 || tokens <= self.bucket.burst && self.missing_without(tokens) <= self.bucket.capacity
+        // One token too many is as good as any number, and a constant cost of 1 needs no test.
+        let tokens = tokens.min(self.bucket.burst.saturating_add(1));
+        tokens == 0 || self.missing_without(tokens) <= self.bucket.capacity
     }
 
     #[inline(always)]

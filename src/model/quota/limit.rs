@@ -135,6 +135,15 @@ impl Limit {
         }
     }
 
+    /// Whether a `cost` above the burst is within [`Limit::max_cost`]. It does not divide, since a call
+    /// for that would make a decision spill its registers.
+    #[inline(always)]
+    pub(crate) fn can_lend(&self, cost: u64) -> bool {
+        self.kind == Kind::Leaky
+            && cost <= MAX_TOKENS
+            && wide(cost, self.period) <= wide(self.count, MAX_NANOS)
+    }
+
     #[inline]
     pub(crate) fn period_nanos(&self) -> u64 {
         self.period

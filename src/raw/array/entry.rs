@@ -3,6 +3,7 @@
 use std::mem::needs_drop;
 use std::ptr::NonNull;
 
+use super::tags::SLOTS;
 use super::{Array, NewKey, Parts};
 use crate::model::hint::less_likely;
 use crate::raw::slot::{Cell, Slot, Word};
@@ -28,11 +29,22 @@ impl<P: Parts> Array<P> {
     /// The entry has been written, and this thread has seen its tag or wrote it.
     #[inline(always)]
     pub(super) unsafe fn entry(&self, index: usize) -> Entry<'_, P> {
+        // SAFETY: the caller's promise.
+        unsafe { self.entry_in(0, index) }
+    }
+
+    /// The entry that is `slot` places from the start of `chunk`.
+    ///
+    /// # Safety
+    /// As for [`Array::entry`].
+    #[inline(always)]
+    pub(super) unsafe fn entry_in(&self, chunk: usize, slot: usize) -> Entry<'_, P> {
+        let index = chunk * SLOTS + slot;
         if let Some(checked) = self.checked.get(index) {
             checked.read();
         }
         // SAFETY: a written entry is within the allocation.
-        let start = unsafe { self.entries.add(index * self.stride) };
+        let start = unsafe { self.entries.add(chunk * SLOTS * self.stride).add(slot * self.stride) };
         Entry {
             array: self,
             start,
