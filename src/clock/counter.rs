@@ -64,10 +64,15 @@ impl Counter {
     #[inline(always)]
     fn now<const BITS: u32>(&self, ticks: impl Fn() -> u64) -> u64 {
         let now = self.scaled::<BITS>(ticks());
-        match now.wrapping_sub(self.earliest.load(Relaxed)) < SKEW + CHECK_EVERY {
-            true => now,
-            false => self.check::<BITS>(ticks),
-        }
+        self.believed(now).unwrap_or_else(|| self.check::<BITS>(ticks))
+    }
+
+    /// `now`, unless it needs a closer look.
+    #[inline(always)]
+    fn believed(&self, now: u64) -> Option<u64> {
+        // It is subtracted this way round so that `now` needs no copy.
+        let ahead = self.earliest.load(Relaxed).wrapping_sub(now);
+        (ahead > (SKEW + CHECK_EVERY).wrapping_neg()).then_some(now)
     }
 
     #[cold]
@@ -97,10 +102,10 @@ fn system_now() -> u64 {
     nanos(START.get_or_init(Instant::now).elapsed())
 }
 
-/// The time on [`Precise::Inline`].
-#[inline]
-pub(super) fn inline_now() -> u64 {
-    COUNTER.now::<64>(|| cpu::ticks().unwrap_or(0))
+/// The time on [`Precise::Inline`], unless that needs a call to [`Precise::now`].
+#[inline(always)]
+pub(super) fn inline_now() -> Option<u64> {
+    COUNTER.believed(COUNTER.scaled::<64>(cpu::ticks()?))
 }
 
 impl Precise {
@@ -122,7 +127,7 @@ impl Precise {
     #[inline]
     pub(super) fn now(self) -> u64 {
         match (self, QUANTA.get()) {
-            (Self::Inline, _) => inline_now(),
+            (Self::Inline, _) => COUNTER.now::<64>(|| cpu::ticks().unwrap_or(0)),
             (Self::Quanta, Some((_, Some(clock)))) => COUNTER.now::<SCALE_BITS>(|| clock.raw()),
             _ => system_now(),
         }

@@ -15,6 +15,7 @@ use crate::model::time::Now;
 use crate::sync::{Acquire, AtomicU64, Relaxed};
 
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct Timeline {
     source: Source,
     /// The source's time when the limiter was built.
@@ -70,9 +71,8 @@ impl Timeline {
     pub(crate) fn now_sharing(&self, reading: &mut Reading) -> u64 {
         #[cfg(feature = "std")]
         if let Source::Inline = self.source {
-            let now = reading.0.unwrap_or_else(inline_now);
-            reading.0 = Some(now);
-            if let Some(now) = now.checked_sub(self.origin) {
+            reading.0 = reading.0.or_else(inline_now);
+            if let Some(now) = reading.0.and_then(|now| now.checked_sub(self.origin)) {
                 return now;
             }
         }

@@ -14,7 +14,7 @@
 use super::account::{Account, OpenAccount, Wakeups};
 use crate::clock::Timeline;
 use crate::model::decision::Denied;
-use crate::model::hint::less_likely;
+use crate::model::hint::{apart, less_likely};
 use crate::model::meter::Meter;
 use crate::model::packed::{Effect, OneWord, Words, Work, run_on_word, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
@@ -158,7 +158,7 @@ impl<O: Operation> Try<'_, O> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn on_packed<'a>(self, sighted: impl Sighted<'a>, rule: &Rule) -> Result<Timed<O>, Miss> {
         let (cell, seen) = (sighted.slot().cell, sighted.seen());
-        let word = seen.packed().ok_or(self.last)?;
+        let Some(word) = seen.packed() else { return Err(apart(self.last)) };
         if let Some(meter) = rule.only() {
             if let Some(bucket) = meter.smooth() {
                 return self.on_word(cell, word, rule, meter, bucket);
@@ -270,13 +270,12 @@ impl<O: Operation> Try<'_, O> {
         let miss = match effect {
             Effect::Wrote(output) => match commit() {
                 true => return Ok((output, mono)),
-                false => Miss::Lost(mono),
+                false => apart(Miss::Lost(mono)),
             },
             Effect::Read(output) if !self.doubts(&output, word) => return Ok((output, mono)),
-            Effect::Read(_) => Miss::Doubted,
-            Effect::NeedsHeap => Miss::NeedsHeap,
+            Effect::Read(_) => apart(Miss::Doubted),
+            Effect::NeedsHeap => apart(Miss::NeedsHeap),
         };
-        less_likely();
         Err(miss)
     }
 }

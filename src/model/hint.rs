@@ -4,3 +4,11 @@
 #[cold]
 #[inline]
 pub(crate) fn less_likely() {}
+
+/// Gives `value` on a branch that is rare, and keeps the work of making it there.
+#[inline(always)]
+pub(crate) fn apart<T>(value: T) -> T {
+    less_likely();
+    core::hint::black_box(());
+    value
+}

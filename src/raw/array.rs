@@ -23,6 +23,7 @@ use std::ptr::NonNull;
 
 use crossbeam_utils::CachePadded;
 
+use self::entry::Chunk;
 pub(crate) use self::entry::Entry;
 use self::header::{Header, Stamp};
 pub(crate) use self::reuse::{Reused, Sighting, Vacancy};
@@ -192,29 +193,27 @@ impl<P: Parts> Array<P> {
             .then(|| unsafe { self.entry(index) })
     }
 
-    /// Starts to fetch the tags that a lookup of `hash` reads.
-    #[inline]
-    pub(crate) fn prefetch_tags(&self, hash: u64) {
+    /// Starts to fetch what a lookup of `hash` reads. Its key is stored as `key_words`.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, hash: u64, key_words: usize) {
         prefetch(self.headers.as_ptr().wrapping_add(self.home(hash)).cast());
+        self.prefetch_entry(self.chunk(self.home(hash)), hash, key_words);
     }
 
     /// Starts to fetch the two lines in which the key of `hash` most likely is, so that this miss
-    /// overlaps the one for its tags. It is stored as `key_words`.
+    /// overlaps the one for its tags.
     #[inline(always)]
-    pub(crate) fn prefetch_entry(&self, hash: u64, key_words: usize) {
-        let start = |index| (self.entries.as_ptr()).wrapping_add(index * self.stride);
+    fn prefetch_entry(&self, home: Chunk<'_, P>, hash: u64, key_words: usize) {
         let may_be_narrow = key_words == 1 || key_words == 0 && size_of::<P::Key>() <= 8;
-        if may_be_narrow && self.stride == 2 * CACHE_LINE / SLOTS {
-            let chunk = start(self.home(hash) * SLOTS);
-            prefetch(chunk);
-            prefetch(chunk.wrapping_add(CACHE_LINE));
-        } else {
-            if may_be_narrow {
-                less_likely();
-            }
-            prefetch(start(self.favourite(hash)));
-            prefetch(start(self.favourite(hash) + 1).wrapping_sub(1));
+        if may_be_narrow && home.stride == 2 * CACHE_LINE / SLOTS {
+            prefetch(home.start);
+            return prefetch(home.start.wrapping_add(CACHE_LINE));
+        } else if may_be_narrow {
+            less_likely();
         }
+        let start = home.address(self.favourite(hash) % SLOTS);
+        prefetch(start);
+        prefetch(start.wrapping_add(home.stride - 1));
     }
 
     /// A chunk's stamp, and then its slots that have the tag of `hash`.
@@ -236,11 +235,12 @@ impl<P: Parts> Array<P> {
         words: &[u64],
         is_key: impl Fn(&P::Key) -> bool,
     ) -> Result<Sighting<'_, P>, Vacancy<'_, P>> {
-        let mut chunk = self.home(hash);
+        let mut chunk = self.chunk(self.home(hash));
+        self.prefetch_entry(chunk, hash, words.len());
         // SAFETY: `home` gives a chunk that exists.
-        let (home, mut candidates) = unsafe { self.candidates(chunk, hash) };
+        let (home, mut candidates) = unsafe { self.candidates(chunk.number, hash) };
         // SAFETY: it is given only candidates, whose tags say that they are written.
-        let entry = |chunk, slot| unsafe { self.entry_in(chunk, slot) };
+        let entry = |chunk, slot| unsafe { Chunk::entry(chunk, slot) };
         // Nearly every key is the first candidate, which is quicker to try outside the loop.
         if let Some(slot) = candidates.first()
             && let Some(found) = Sighting::of(entry(chunk, slot), home, words, &is_key)
@@ -261,9 +261,9 @@ impl<P: Parts> Array<P> {
             if !stamp.has_overflow(hash) {
                 return Err(Vacancy::new(self, hash, home));
             }
-            chunk = self.after(chunk);
+            chunk = self.chunk(self.after(chunk.number));
             // SAFETY: `after` gives a chunk that exists.
-            (stamp, candidates) = unsafe { self.candidates(chunk, hash) };
+            (stamp, candidates) = unsafe { self.candidates(chunk.number, hash) };
         }
     }
 }

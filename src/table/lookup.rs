@@ -13,14 +13,14 @@ use crate::sync::{Arc, AtomicU64, LOOM, Mutex, Relaxed};
 
 /// Keys `K`, each with a slot whose meaning `C` knows. Its counts and times guard no other data, so
 /// they are always relaxed.
+#[repr(C)] // With the contents first, a call needs no second pointer for its clock.
 pub(crate) struct Table<K, C: Contents> {
-    pub(super) hasher: RandomState,
-    /// The shards for keys of each number of words.
-    pub(super) shards: Directory<Array<Types<K, C>>, { MAX_KEY_WORDS + 1 }>,
     pub(crate) contents: C,
+    pub(super) hasher: RandomState,
     /// When the next step of the sweep is due.
     pub(super) sweep_due: AtomicU64,
-
+    /// The shards for keys of each number of words.
+    pub(super) shards: Directory<Array<Types<K, C>>, { MAX_KEY_WORDS + 1 }>,
     pub(super) counts: CachePadded<Counts>,
     /// The rule of the keys that have none of their own. A shard takes it when it is rebuilt.
     pub(super) rule: Mutex<Arc<C::Rule>>,
@@ -177,11 +177,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             #[inline(always)]
             |words| {
                 let hash = key::hash(&self.hasher, words, Some(key));
-                let Some(shard) = self.shards.get(words.len(), hash, guard) else {
-                    return Search::Empty;
-                };
-                shard.prefetch_entry(hash, words.len());
-                Search::of(Some(shard), hash, words, |stored| key.is(stored))
+                self.find_words(key, words, hash, guard)
             },
         )
     }
@@ -195,8 +191,7 @@ impl<K: Key, C: Contents> Table<K, C> {
             |words| (words.len(), key::hash(&self.hasher, words, Some(key))),
         );
         if let Some(shard) = self.shards.get(size, hash, guard) {
-            shard.prefetch_tags(hash);
-            shard.prefetch_entry(hash, size);
+            shard.prefetch(hash, size);
         }
         hash
     }

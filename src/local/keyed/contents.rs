@@ -17,6 +17,7 @@ use crate::raw::slot::Word;
 use crate::sync::Arc;
 use crate::table::{Contents, Converted, KeyState, Loss, Spending};
 
+#[repr(C)]
 pub(crate) struct Buckets {
     pub(crate) time: Timeline,
     pub(crate) plans: Plans,

@@ -120,13 +120,9 @@ impl<R: Refill> TokenBucket<R> {
     /// `gained` is from [`Refill::gained_for_word`].
     #[inline(always)]
     fn encode(&self, missing: i64, gained: u64) -> Option<u64> {
-        let fits = missing <= self.capacity || {
-            less_likely();
-            missing as u64 & self.tick_mask == 0
-        };
         let word = (gained & self.tick_mask) + gained + missing as u64;
         // The second test never fails. It spares the slot from clearing the top bit, which costs more.
-        (fits && word >> WORD_BITS == 0).then_some(word)
+        (missing as u64 & self.tick_mask == 0 && word >> WORD_BITS == 0).then_some(word)
     }
 }
 

@@ -24,32 +24,64 @@ impl<P: Parts> Clone for Entry<'_, P> {
 
 impl<P: Parts> Copy for Entry<'_, P> {}
 
+/// Where the entries of a chunk are, if it exists.
+pub(super) struct Chunk<'a, P: Parts> {
+    array: &'a Array<P>,
+    pub(super) number: usize,
+    pub(super) start: *mut u8,
+    pub(super) stride: usize,
+}
+
+impl<P: Parts> Clone for Chunk<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P: Parts> Copy for Chunk<'_, P> {}
+
+impl<'a, P: Parts> Chunk<'a, P> {
+    #[inline(always)]
+    pub(super) fn address(self, slot: usize) -> *mut u8 {
+        self.start.wrapping_add(slot * self.stride)
+    }
+
+    /// # Safety
+    /// The entry that is `slot` places from its start has been written, and this thread has seen its
+    /// tag or wrote it.
+    #[inline(always)]
+    pub(super) unsafe fn entry(self, slot: usize) -> Entry<'a, P> {
+        let (array, index) = (self.array, self.number * SLOTS + slot);
+        if let Some(checked) = array.checked.get(index) {
+            checked.read();
+        }
+        // SAFETY: a written entry is within the allocation.
+        let start = unsafe { NonNull::new_unchecked(self.address(slot)) };
+        Entry {
+            array,
+            start,
+            index,
+        }
+    }
+}
+
 impl<P: Parts> Array<P> {
+    #[inline(always)]
+    pub(super) fn chunk(&self, number: usize) -> Chunk<'_, P> {
+        Chunk {
+            array: self,
+            number,
+            start: (self.entries.as_ptr()).wrapping_add(number * SLOTS * self.stride),
+            stride: self.stride,
+        }
+    }
+
     /// # Safety
     /// The entry has been written, and this thread has seen its tag or wrote it.
     #[inline(always)]
     pub(super) unsafe fn entry(&self, index: usize) -> Entry<'_, P> {
         // SAFETY: the caller's promise.
-        unsafe { self.entry_in(0, index) }
-    }
-
-    /// The entry that is `slot` places from the start of `chunk`.
-    ///
-    /// # Safety
-    /// As for [`Array::entry`].
-    #[inline(always)]
-    pub(super) unsafe fn entry_in(&self, chunk: usize, slot: usize) -> Entry<'_, P> {
-        let index = chunk * SLOTS + slot;
-        if let Some(checked) = self.checked.get(index) {
-            checked.read();
-        }
-        // SAFETY: a written entry is within the allocation.
-        let start = unsafe { self.entries.add(chunk * SLOTS * self.stride).add(slot * self.stride) };
-        Entry {
-            array: self,
-            start,
-            index,
-        }
+        unsafe { self.chunk(0).entry(index) }
     }
 
     /// Writes an entry whose slot is gone.
