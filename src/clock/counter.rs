@@ -64,7 +64,8 @@ impl Counter {
     #[inline(always)]
     fn now<const BITS: u32>(&self, ticks: impl Fn() -> u64) -> u64 {
         let now = self.scaled::<BITS>(ticks());
-        self.believed(now).unwrap_or_else(|| self.check::<BITS>(ticks))
+        self.believed(now)
+            .unwrap_or_else(|| self.check::<BITS>(ticks))
     }
 
     /// `now`, unless it needs a closer look.

@@ -158,7 +158,9 @@ impl<O: Operation> Try<'_, O> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn on_packed<'a>(self, sighted: impl Sighted<'a>, rule: &Rule) -> Result<Timed<O>, Miss> {
         let (cell, seen) = (sighted.slot().cell, sighted.seen());
-        let Some(word) = seen.packed() else { return Err(apart(self.last)) };
+        let Some(word) = seen.packed() else {
+            return Err(apart(self.last));
+        };
         if let Some(meter) = rule.only() {
             if let Some(bucket) = meter.smooth() {
                 return self.on_word(cell, word, rule, meter, bucket);

@@ -315,8 +315,6 @@ pub(super) fn check(
     Err(Denied::new(wait, room))
 }
 
-
-
 /// Tokens to give back for a grant, which is worth only what it still costs.
 #[derive(Clone, Copy)]
 pub(crate) struct Refund<'a> {

@@ -26,12 +26,12 @@ use crossbeam_utils::CachePadded;
 use self::entry::Chunk;
 pub(crate) use self::entry::Entry;
 use self::header::{Header, Stamp};
-pub(crate) use self::reuse::{Reused, Sighting, Vacancy};
+pub(crate) use self::reuse::{Reused, Sighting, Tries, Vacancy};
 use self::tags::{Matches, SLOTS};
 pub(crate) use self::writer::{NewKey, Writer};
 use super::checked::Checked;
 use super::cpu::prefetch;
-use super::slot::Cell;
+use super::slot::{Cell, Word};
 use crate::model::hint::less_likely;
 use crate::sync::{Arc, AtomicU64, Mutex};
 
@@ -70,10 +70,10 @@ pub(crate) struct Array<P: Parts> {
     stride: usize,
     pub(crate) rule: Arc<P::Rule>,
     shape: Shape,
+    pub(crate) shared: P::Shared,
     /// Where in an entry the further words and the rule are.
     rest_offset: usize,
     rule_offset: usize,
-    pub(crate) shared: P::Shared,
     capacity: usize,
     checked: Box<[Checked]>,
     locked: CachePadded<Mutex<Locked<P::Locked>>>,
@@ -121,10 +121,20 @@ impl<P: Parts> Array<P> {
         let layout = Self::layout(chunks, stride);
         // SAFETY: the size is not zero.
         let entries = NonNull::new(unsafe { alloc::alloc(layout) });
+        let entries = entries.unwrap_or_else(|| alloc::handle_alloc_error(layout));
+        for index in 0..chunks * SLOTS {
+            // SAFETY: each entry starts with the room for a cell.
+            unsafe {
+                entries
+                    .add(index * stride)
+                    .cast()
+                    .write(Cell::new(Word::<P::Heap>::GONE))
+            };
+        }
         let (written, live) = (0, 0);
         Self {
             headers: (0..chunks).map(|_| Header::default()).collect(),
-            entries: entries.unwrap_or_else(|| alloc::handle_alloc_error(layout)),
+            entries,
             slots: chunks * SLOTS,
             stride,
             rule,
@@ -132,7 +142,8 @@ impl<P: Parts> Array<P> {
             rule_offset,
             shape,
             shared: P::Shared::default(),
-            capacity: chunks * per_chunk,
+            // Entries that are reused fill their chunks evenly, so few keys overflow.
+            capacity: chunks * per_chunk + usize::from(shape.reuses) * chunks * SLOTS / 16,
             checked: (0..chunks * SLOTS).map(|_| Checked::new(false)).collect(),
             locked: CachePadded::new(Mutex::new(Locked {
                 written,
@@ -235,20 +246,20 @@ impl<P: Parts> Array<P> {
         words: &[u64],
         is_key: impl Fn(&P::Key) -> bool,
     ) -> Result<Sighting<'_, P>, Vacancy<'_, P>> {
-        let mut chunk = self.chunk(self.home(hash));
-        self.prefetch_entry(chunk, hash, words.len());
+        let home = self.chunk(self.home(hash));
+        self.prefetch_entry(home, hash, words.len());
         // SAFETY: `home` gives a chunk that exists.
-        let (home, mut candidates) = unsafe { self.candidates(chunk.number, hash) };
+        let (first, mut candidates) = unsafe { self.candidates(home.number, hash) };
         // SAFETY: it is given only candidates, whose tags say that they are written.
         let entry = |chunk, slot| unsafe { Chunk::entry(chunk, slot) };
         // Nearly every key is the first candidate, which is quicker to try outside the loop.
         if let Some(slot) = candidates.first()
-            && let Some(found) = Sighting::of(entry(chunk, slot), home, words, &is_key)
+            && let Some(found) = Sighting::of(entry(home, slot), first, words, &is_key)
         {
             return Ok(found);
         }
         less_likely();
-        let mut stamp = home;
+        let (mut chunk, mut stamp) = (home, first);
         candidates = candidates.after_first();
         // This ends, because some chunk was never full, and so has no overflow.
         loop {
@@ -259,7 +270,7 @@ impl<P: Parts> Array<P> {
                 candidates = candidates.after_first();
             }
             if !stamp.has_overflow(hash) {
-                return Err(Vacancy::new(self, hash, home));
+                return Err(Vacancy::new(self, hash, first));
             }
             chunk = self.chunk(self.after(chunk.number));
             // SAFETY: `after` gives a chunk that exists.

@@ -17,8 +17,8 @@ use std::marker::PhantomData;
 use crossbeam_utils::CachePadded;
 
 use crate::sync::{
-    AcqRel, Acquire, AtomicBool, AtomicU64, LOOM, Mutex, Relaxed, Release, SeqCst,
-    compiler_fence, fence, lazy_static,
+    AcqRel, Acquire, AtomicBool, AtomicU64, LOOM, Mutex, Relaxed, Release, SeqCst, compiler_fence,
+    fence, lazy_static,
 };
 
 /// What one guard at a time announces. Only the thread that has claimed it writes `epoch`.
@@ -125,29 +125,17 @@ fn announce(record: &'static Record) -> Guard {
     Guard { record, not_send }
 }
 
-/// The thread that holds a guard. Unlike a reference to that, it leaves the guard in a register.
-#[derive(Clone, Copy)]
-pub(crate) struct Reader<'a>(&'a Record);
-
 impl Guard {
+    /// A small number that no other guard has while this lives.
     #[inline]
-    pub(crate) fn reader(&self) -> Reader<'_> {
-        Reader(self.record)
-    }
-}
-
-impl Reader<'_> {
-    /// A small number that no other reader has.
-    #[inline]
-    pub(crate) fn number(self) -> usize {
-        self.0.number
+    pub(crate) fn number(&self) -> usize {
+        self.record.number
     }
 }
 
 impl Drop for Guard {
     #[inline]
     fn drop(&mut self) {
-        
         // Pairs with `oldest_epoch` and `Claim::new`: this thread's reads come before any freeing.
         self.record.epoch.store(0, Release);
     }
@@ -179,7 +167,7 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         #[cfg(not(penstock_loom))]
- UNFENCED.set(&TAKEN);
+        UNFENCED.set(&TAKEN);
         // Pairs with the load in `Claim::new`.
         self.0.is_claimed.store(false, Release);
     }

@@ -28,8 +28,8 @@ const HELD: u64 = POINTER | 1;
 const GONE: u64 = POINTER | 2;
 const MOVED: u64 = POINTER | 3;
 
-/// A first word as it was loaded. It owns nothing.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// A first word as it was loaded. It owns nothing. A packed state is lower than any other word.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Seen(u64);
 
 impl Seen {

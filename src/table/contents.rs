@@ -147,16 +147,18 @@ impl<K, C: Contents> Parts for Types<K, C> {
 pub(crate) type Shard<K, C> = directory::Shard<Array<Types<K, C>>>;
 pub(crate) type Entry<'a, K, C> = array::Entry<'a, Types<K, C>>;
 pub(crate) type Sighting<'a, K, C> = array::Sighting<'a, Types<K, C>>;
+pub(crate) type Reused<'a, K, C> = array::Reused<'a, Types<K, C>>;
 pub(crate) type Vacancy<'a, K, C> = array::Vacancy<'a, Types<K, C>>;
 
 /// What is known of a shard without its lock. The lock's holder writes it with the shard's chunks
 /// locked, and a reuse checks its chunk's version after reading it, so it is always relaxed.
+#[repr(C)] // The first word is in the line that a lookup reads.
 pub(crate) struct ShardStatus {
+    /// The time from which a new key may take an idle one's place.
+    pub(super) reuses_from: AtomicU64,
     pub(super) has_floor: AtomicBool,
     /// Whether any of its keys has kept anything from an earlier rule.
     pub(super) has_kept: AtomicBool,
-    /// The time from which a new key may take an idle one's place.
-    pub(super) reuses_from: AtomicU64,
     /// On a clock that can step back, the latest time at which a key may have done so. Any thread
     /// raises it, before it locks its chunk.
     pub(super) reused_at: AtomicU64,

@@ -3,7 +3,6 @@
 
 use crossbeam_utils::CachePadded;
 
-use crate::raw::epoch::Reader;
 use crate::sync::{AtomicU64, AtomicUsize, LOOM, OnceLock, Relaxed};
 
 const REUSE_COUNTS: usize = if LOOM { 2 } else { 128 };
@@ -105,11 +104,11 @@ impl Counts {
     }
 
     #[inline(always)]
-    pub(super) fn count_reuse(&self, reader: Reader<'_>) {
+    pub(super) fn count_reuse(&self, reader: usize) {
         let Some([own @ .., shared]) = self.reused.get().map(|counts| &**counts) else {
             return;
         };
-        match own.get(reader.number()) {
+        match own.get(reader) {
             Some(count) => count.store(count.load(Relaxed) + 1, Relaxed),
             None => _ = shared.fetch_add(1, Relaxed),
         }

@@ -30,7 +30,7 @@ mod side;
 mod sweep;
 
 pub(crate) use contents::{
-    Contents, Converted, Entry, KeyState, Loss, Shard, Sighting, Spending, Vacancy,
+    Contents, Converted, Entry, KeyState, Loss, Reused, Shard, Sighting, Spending, Vacancy,
 };
 pub(crate) use counts::Reservation;
 #[cfg(feature = "snapshot")]

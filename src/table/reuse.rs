@@ -5,13 +5,14 @@
 //! a new key reuses an entry. That touches nothing but its own chunk: no shard's lock, no shared
 //! count, no clean-up.
 
-use super::contents::{Contents, Entry, Types, Vacancy};
+use super::contents::{Contents, Entry, Reused, Vacancy};
 use super::key::{self, Key, Lookup};
 use super::locked::Locked;
 use super::lookup::Table;
-use crate::raw::array::{Reused, Shape};
+
+use crate::raw::array::{Shape, Tries};
 use crate::raw::directory::Range;
-use crate::raw::epoch::Reader;
+
 use crate::raw::slot::{Held, Rest};
 use crate::sync::{LOOM, Relaxed};
 
@@ -29,25 +30,26 @@ pub(super) fn can_reuse<C: Contents>(shape: Shape) -> bool {
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
-    /// Gives `key`, which was absent, the place of an idle one that `renew` holds at the time `now`.
-    /// The clock has to be read after the lookup.
+    /// Gives `key`, which was absent, the place of an idle one that `hold_if_idle` holds at the time
+    /// `now`. The clock has to be read after the lookup.
     #[inline(always)]
     pub(crate) fn reuse<'a, Q: Lookup<K> + ?Sized>(
         &self,
         key: &Q,
         vacancy: Vacancy<'a, K, C>,
+        tries: Tries,
         now: u64,
-        reader: Reader<'_>,
-        renew: impl FnMut(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
-    ) -> Option<Reused<'a, Types<K, C>>> {
+        hold_if_idle: impl Fn(Entry<'a, K, C>) -> Option<Held<'a, C::Heap>>,
+    ) -> Option<Reused<'a, K, C>> {
         let status = &vacancy.array.shared;
         if now < status.reuses_from.load(Relaxed)
             || self.contents.can_step_back() && now < status.reused_at.fetch_max(now, Relaxed)
         {
             return None;
         }
-        let reused = vacancy.reuse(
-            renew,
+        vacancy.reuse(
+            tries,
+            hold_if_idle,
             #[inline(always)]
             |stored| {
                 key::with_words(
@@ -56,9 +58,13 @@ impl<K: Key, C: Contents> Table<K, C> {
                     |words| stored[..words.len()].write(words),
                 )
             },
-        )?;
+        )
+    }
+
+    /// Counts a key that has lost its entry to another.
+    #[inline(always)]
+    pub(crate) fn count_reuse(&self, reader: usize) {
         self.counts.count_reuse(reader);
-        Some(reused)
     }
 }
 

@@ -1,27 +1,60 @@
 //! Giving a new key the place of a full bucket.
+//!
+//! The call is decided first, on a bucket that is in no slot. The result holds if that bucket then
+//! finds a place.
 
 use super::contents::Buckets;
 use super::route::Keys;
 use crate::clock::Timeline;
-use crate::local::account::{Account, Wakeups};
-use crate::local::driver::{self, Operation, Timed};
-use crate::local::operations::Reset;
-use crate::model::hint::less_likely;
-use crate::model::packed::are_past;
+use crate::local::account::Account;
+use crate::local::driver::{Operation, Timed};
+use crate::model::meter::Meter;
+use crate::model::packed::{Effect, are_past, run_on_word, run_on_words};
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
-use crate::raw::array::Reused;
-use crate::raw::epoch::Reader;
-use crate::raw::slot::{Held, Rest, Seen, Slot, SlotMut, Word};
-use crate::table::{Entry, Key, Lookup, Vacancy};
+use crate::raw::array::Tries;
+
+use crate::raw::slot::{Held, Rest, Slot, Word};
+use crate::table::{Key, Lookup, Reused, Vacancy};
 
 /// A bucket has to have been full for this many nanoseconds, which is more than another thread can
 /// read its clock early. No later call then has a time at which the bucket was not full.
 const MARGIN: u64 = 4_096;
 
 impl<K: Key> Keys<K> {
-    /// Gives a key that was absent a full bucket under `plan`, and applies `operation` to that. If
-    /// there is no entry to reuse, it gives the operation back.
+    /// The first round of [`Keys::run_reusing`], in line, so that the caller pays only for what it reads
+    /// of the result. It tries one entry, for a token bucket.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn first_reuse<Q: Lookup<K> + ?Sized, O: Operation>(
+        &self,
+        key: &Q,
+        vacancy: Vacancy<'_, K, Buckets>,
+        operation: &mut O,
+        reader: usize,
+    ) -> Option<Timed<O>> {
+        let (rule, time) = (&*vacancy.array.rule, self.time());
+        let meter = rule.only()?;
+        let (bucket, mut word, now) = (meter.smooth()?, 0, time.now_uncached());
+        let effect = run_on_word(
+            rule,
+            meter,
+            bucket,
+            &mut word,
+            time.moment(now, false),
+            operation,
+        );
+        let Effect::Wrote(output) = effect else {
+            return None;
+        };
+        let is_placed = self.place(key, vacancy, Tries::Oldest, rule, now, &[word]);
+        is_placed.then(|| {
+            self.table.count_reuse(reader);
+            (output, now)
+        })
+    }
+
+    /// Applies `operation` to a full bucket under `plan`, for a key that was absent. The caller's guard
+    /// is still held.
     #[inline(never)]
     pub(super) fn run_reusing<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
@@ -29,78 +62,93 @@ impl<K: Key> Keys<K> {
         plan: Option<&Quota>,
         vacancy: Vacancy<'_, K, Buckets>,
         mut operation: O,
-        reader: Reader<'_>,
-    ) -> Result<Timed<O>, O> {
-        vacancy.prefetch();
-        let time = self.time();
-        let now = time.now_uncached();
-        let Some(then) = now.checked_sub(MARGIN).filter(|_| operation.writes()) else {
-            return Err(operation);
+        reader: usize,
+    ) -> O::Output {
+        let rule = match plan {
+            None => Some(&*vacancy.array.rule),
+            Some(plan) => rule_in_chunk(vacancy, plan),
+        };
+        if let Some(rule) = rule
+            && let Some(width) = rule.width()
+        {
+            let (mut words, now) = ([0; MAX_WIDTH], self.time().now_uncached());
+            let moment = self.time().moment(now, rule.is_aligned);
+            if let Effect::Wrote(output) =
+                run_on_words(rule, &[0; MAX_WIDTH], &mut words, moment, &mut operation)
+                && self.place(key, vacancy, Tries::All, rule, now, &words[..width])
+            {
+                self.table.count_reuse(reader);
+                self.table.sweep_if_due(now);
+                return output;
+            }
+        }
+        self.run_unknown(key, plan, operation)
+    }
+
+    /// Stores a key and its bucket's `words` in place of a bucket under the same `rule` that is past.
+    #[inline(always)]
+    fn place<Q: Lookup<K> + ?Sized>(
+        &self,
+        key: &Q,
+        vacancy: Vacancy<'_, K, Buckets>,
+        tries: Tries,
+        rule: &Rule,
+        now: u64,
+        words: &[u64],
+    ) -> bool {
+        let (Some(then), [first, rest @ ..]) = (now.checked_sub(MARGIN), words) else {
+            return false;
         };
         let reused = self.table.reuse(
             key,
             vacancy,
+            tries,
             now,
-            reader,
             #[inline(always)]
-            |entry| hold_if_past(entry, plan, time, then),
+            |entry| match std::ptr::eq(&**entry.rule(), rule) {
+                true => hold_if_past(entry.slot(), rule, self.time(), then),
+                false => None,
+            },
         );
         let Some(Reused { entry, mut held }) = reused else {
-            return Err(operation);
+            return false;
         };
-        let (rest, rule) = (entry.slot().rest, entry.rule());
-        // A full bucket has no waiters to wake.
-        let wakeups = &mut Wakeups::default();
-        held.word = Word::packed(0);
-        rest.write(&[0; MAX_WIDTH]);
-        let slot = SlotMut::new(&mut held.word, rest);
-        let (output, changed) = driver::run_at(slot, rule, time, now, &mut operation, wakeups);
-        if !changed {
-            less_likely();
-            // The entry may have had the word 0 before, and must not have it again.
-            let slot = SlotMut::new(&mut held.word, rest);
-            driver::run_at(slot, rule, time, then, &mut Reset(), wakeups);
-        }
-        Ok((output, now))
+        entry.slot().rest.write(rest);
+        held.word = Word::packed(*first);
+        true
     }
 }
 
-/// Holds an entry's slot, if it is under the rule that a new key with this `plan` would get, and its
-/// bucket [is past](crate::model::meter::Meter::is_past) at the time `then`.
+/// What `plan` compiles to, if an entry of the key's chunk is under it. An entry keeps its rule, so
+/// only such a one can be reused.
+#[inline]
+fn rule_in_chunk<'a, K: Key>(vacancy: Vacancy<'a, K, Buckets>, plan: &Quota) -> Option<&'a Rule> {
+    let mut rules = vacancy
+        .entries()
+        .filter_map(|entry| Some(&**entry.own_rule()?));
+    rules.find(|rule| rule.scope == Scope::Call && rule.is_for(plan))
+}
+
+/// Holds a slot whose bucket [is past](Meter::is_past) at the time `then`.
 #[inline(always)]
-fn hold_if_past<'a, K: Key>(
-    entry: Entry<'a, K, Buckets>,
-    plan: Option<&Quota>,
-    time: &Timeline,
-    then: u64,
-) -> Option<Held<'a, Account>> {
-    let rule: &Rule = match (entry.own_rule(), plan) {
-        (None, None) => entry.rule(),
-        (Some(own), Some(plan)) if own.scope == Scope::Call && own.is_for(plan) => own,
-        _ => return None,
-    };
-    let seen = entry.cell().load();
-    let word = seen.packed()?;
-    match rule.only().filter(|meter| !meter.is_log()) {
-        Some(meter) => (meter.is_past(&[word], time.moment(then, rule.is_aligned)))
-            .then(|| entry.cell().hold(seen))?,
-        None => hold_words_if_past(entry.slot(), seen, rule, time, then),
-    }
-}
-
-/// The same for a state of several words, whose first was `seen`.
-#[inline(never)]
-fn hold_words_if_past<'a>(
+fn hold_if_past<'a>(
     slot: Slot<'a, Account>,
-    seen: Seen,
     rule: &Rule,
     time: &Timeline,
     then: u64,
 ) -> Option<Held<'a, Account>> {
-    let (width, mut words) = (rule.width()?, [0; MAX_WIDTH]);
-    words[0] = seen.packed()?;
+    let seen = slot.cell.load();
+    let first = seen.packed()?;
+    if let Some(bucket) = rule.only().and_then(Meter::smooth) {
+        return bucket.is_past(first, then).then(|| slot.cell.hold(seen))?;
+    }
+    let (width, mut words) = (rule.width()?, [first; MAX_WIDTH]);
     slot.rest.read(&mut words[1..width]);
-    let is_past = are_past(rule, &mut words[..width], time.moment(then, rule.is_aligned));
-    let held = is_past.then(|| slot.cell.hold(seen))?;
-    held.filter(|_| slot.rest.equal(&words[1..width]))
+    let is_past = are_past(
+        rule,
+        &mut words[..width],
+        time.moment(then, rule.is_aligned),
+    );
+    let held = is_past.then(|| slot.cell.hold(seen))??;
+    slot.rest.equal(&words[1..width]).then_some(held)
 }

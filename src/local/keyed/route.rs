@@ -14,6 +14,7 @@ use crate::local::operations::{CopyBucket, IsIdle};
 
 use crate::model::change::Change;
 use crate::model::decision::{Denied, Reason};
+use crate::model::hint::apart;
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 
@@ -122,15 +123,16 @@ impl<K: Key> Keys<K> {
         let (shard, sighting) = match self.table.find(key, &guard) {
             Search::Present(shard, sighting) => (shard, sighting),
             Search::Absent(shard, vacancy) if O::ONLY_TAKES && shard.shape().reuses => {
-                let reused = self.run_reusing(key, plan, vacancy.reload(), operation, guard.reader());
-                drop(guard);
-                return O::reload(match reused {
-                    Ok((output, now)) => {
-                        self.table.sweep_if_due(now);
-                        output
-                    }
-                    Err(operation) => self.run_unknown(key, plan, operation),
-                });
+                if plan.is_none()
+                    && let Some((output, now)) =
+                        self.first_reuse(key, vacancy, &mut operation, guard.number())
+                {
+                    drop(guard);
+                    self.table.sweep_if_due(now);
+                    return output;
+                }
+                let vacancy = apart(vacancy).reload();
+                return O::reload(self.run_reusing(key, plan, vacancy, operation, guard.number()));
             }
             Search::Absent(..) | Search::Empty => {
                 drop(guard);

@@ -90,8 +90,7 @@ impl<R: Refill> TokenBucket<R> {
             gained: gained.into(),
             progress,
         };
-        !visit(&mut level)
-            || (self.encode(level.missing, gained).map(|new| *word = new)).is_some()
+        !visit(&mut level) || (self.encode(level.missing, gained).map(|new| *word = new)).is_some()
     }
 
     /// Whether the bucket in `word` is full at `now`, and no word written from then on can equal it.
@@ -209,7 +208,9 @@ impl<R: Refill> Balance for Level<'_, R> {
     /// Waiters make it later still, and `cost` is at most the burst.
     #[inline(always)]
     fn is_due_soon(&self, _: u64, cost: u64) -> bool {
-        self.bucket.refill.is_soon(self.progress, self.short_of(cost))
+        self.bucket
+            .refill
+            .is_soon(self.progress, self.short_of(cost))
     }
 
     #[inline(always)]

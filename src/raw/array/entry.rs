@@ -1,12 +1,14 @@
 //! The parts of one entry of an array.
 
+use std::hint::select_unpredictable;
 use std::mem::needs_drop;
 use std::ptr::NonNull;
 
 use super::tags::SLOTS;
 use super::{Array, NewKey, Parts};
 use crate::model::hint::less_likely;
-use crate::raw::slot::{Cell, Slot, Word};
+use crate::raw::cpu::prefetch_to_write;
+use crate::raw::slot::{Cell, Seen, Slot};
 use crate::sync::{Arc, AtomicU64, contain_panic};
 
 /// A written entry of an array.
@@ -44,6 +46,23 @@ impl<'a, P: Parts> Chunk<'a, P> {
     #[inline(always)]
     pub(super) fn address(self, slot: usize) -> *mut u8 {
         self.start.wrapping_add(slot * self.stride)
+    }
+
+    /// The slot with the lowest first word, in the half of the chunk where the entry `near` is. Words
+    /// rise with time, so it is the most likely to be idle. It is found with no branch.
+    ///
+    /// # Safety
+    /// The chunk exists.
+    #[inline(always)]
+    pub(super) unsafe fn oldest(self, near: usize) -> usize {
+        let first = near & (SLOTS / 2);
+        let half = self.address(first);
+        prefetch_to_write(half);
+        // SAFETY: `Array::new` has written a cell at the start of every entry.
+        let cell = |slot: usize| unsafe { &*half.add(slot * self.stride).cast::<Cell<P::Heap>>() };
+        let word = |slot| (cell(slot).load(), slot);
+        let lower = |a: (Seen, _), b: (Seen, _)| select_unpredictable(b.0 < a.0, b, a);
+        first + (1..SLOTS / 2).map(word).fold(word(0), lower).1
     }
 
     /// # Safety
@@ -84,7 +103,7 @@ impl<P: Parts> Array<P> {
         unsafe { self.chunk(0).entry(index) }
     }
 
-    /// Writes an entry whose slot is gone.
+    /// Writes all of an entry but its first word, which is gone.
     ///
     /// # Safety
     /// It exists, has never been written, and no other thread writes it.
@@ -102,12 +121,12 @@ impl<P: Parts> Array<P> {
         };
         assert!(has_shape && (rule.is_none() || self.shape.has_own_rules));
         self.checked[index].write(true);
-        // SAFETY: the entry has no tag, so no reader looks at it. `has_shape` and `Array::new` give
+        // SAFETY: the entry has no tag, so no reader looks at these parts. `has_shape` and `Array::new` give
         // each part its room.
         unsafe {
             let entry = self.entry(index);
             let words = entry.part::<AtomicU64>(0);
-            entry.part(0).write(Cell::new(Word::<P::Heap>::GONE));
+
             match key {
                 NewKey::Owned(key) => entry.part(Self::KEY_OFFSET).write(key),
                 NewKey::Words(&[word]) => words.add(1).write(AtomicU64::new(word)),

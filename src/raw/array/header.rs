@@ -36,7 +36,7 @@ pub(super) struct Stamp<'a> {
 
 #[inline]
 fn overflow_bit(hash: u64) -> u32 {
-    1 << (hash >> 8 & 7)
+    hash as u32 >> 8 & 7
 }
 
 impl Header {
@@ -65,7 +65,7 @@ impl Header {
     /// Notes that a key with `hash` found no room here, and is in a later chunk.
     #[inline]
     pub(super) fn set_overflow(&self, hash: u64) {
-        (self.ended).store(self.ended.load(Relaxed) | overflow_bit(hash), Release);
+        (self.ended).store(self.ended.load(Relaxed) | 1 << overflow_bit(hash), Release);
     }
 
     /// Keeps the entry at `slot` from being reused, unless that has begun.
@@ -101,7 +101,7 @@ impl Stamp<'_> {
     /// Whether a key with `hash` may be in a later chunk.
     #[inline]
     pub(super) fn has_overflow(self, hash: u64) -> bool {
-        self.ended & overflow_bit(hash) != 0
+        self.ended >> overflow_bit(hash) & 1 == 1
     }
 
     /// The chunk's first word, whose low bits are its fixed entries, if no change has begun since.

@@ -1,10 +1,9 @@
 //! A new key takes the place of an idle one in its home chunk, with no lock but that chunk's.
 //!
 //! 1. Its lookup found no such key, and left a stamp of the home chunk.
-//! 2. It holds the slot of an idle entry, so that no decision lands on the old key any more, and
-//!    gives it a fresh state.
+//! 2. It holds the slot of an idle entry, so that no decision lands on the old key any more.
 //! 3. It locks the chunk, unless that has changed since the stamp. So the key is still absent.
-//! 4. It writes its key and its tag, unlocks the chunk, decides, and lets go of the slot.
+//! 4. It writes its key and its tag, unlocks the chunk, and lets go of the slot with its own state in it.
 //!
 //! A call that found the old key must not take the new key's state for it. Calls are of two sorts:
 //!
@@ -14,9 +13,12 @@
 //!   of several words is held to be stored, and the chunk's version is compared meanwhile.
 //! - Any other first [fixes](Entry::fix) the entry, which is then never reused. A rebuild frees it.
 
+use std::ptr;
+
 use super::header::Stamp;
 use super::tags::SLOTS;
 use super::{Array, Entry, Parts};
+
 use crate::raw::cpu::prefetch_to_write;
 use crate::raw::slot::{Held, Rest, Seen};
 use crate::sync::AtomicU64;
@@ -44,6 +46,13 @@ pub(crate) struct Vacancy<'a, P: Parts> {
     hash: u64,
     /// Of its home chunk's stamp.
     ended: u32,
+}
+
+/// Which entries of its chunk a new key tries.
+#[derive(Clone, Copy)]
+pub(crate) enum Tries {
+    Oldest = 1,
+    All = SLOTS as isize,
 }
 
 /// An entry that has just passed to a new key, and its slot, which is still held.
@@ -143,6 +152,14 @@ impl<P: Parts> Entry<'_, P> {
     }
 }
 
+impl<P: Parts> Clone for Vacancy<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P: Parts> Copy for Vacancy<'_, P> {}
+
 impl<'a, P: Parts> Vacancy<'a, P> {
     #[inline]
     pub(super) fn new(array: &'a Array<P>, hash: u64, home: Stamp<'a>) -> Self {
@@ -151,59 +168,51 @@ impl<'a, P: Parts> Vacancy<'a, P> {
     }
 
     /// The same, copied field by field, so that only the branch that passes it on stores it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reload(&self) -> Self {
         Self { ..*self }
     }
 
+    /// The live entries of its chunk.
     #[inline]
-    fn home(&self) -> Stamp<'a> {
-        Stamp {
-            header: &self.array.headers[self.array.home(self.hash)],
-            ended: self.ended,
-        }
+    pub(crate) fn entries(self) -> impl Iterator<Item = Entry<'a, P>> {
+        let home = self.array.chunk(self.array.home(self.hash));
+        let live = self.array.headers[home.number].tags().live();
+        // SAFETY: its tag says that it is written.
+        live.map(move |slot| unsafe { home.entry(slot) })
     }
 
-    /// Starts to fetch what [`Vacancy::reuse`] most likely writes, so that the misses overlap.
-    #[inline(always)]
-    pub(crate) fn prefetch(&self) {
-        let (array, favourite) = (self.array, self.array.favourite(self.hash));
-        let start = array
-            .entries
-            .as_ptr()
-            .wrapping_add(favourite * array.stride);
-        prefetch_to_write(start);
-        prefetch_to_write(start.wrapping_add(array.stride - 1));
-        prefetch_to_write(std::ptr::from_ref(self.home().header).cast());
-    }
-
-    /// Gives the key the first entry that `renew` holds, and has `write_key` put it there. `None` if
-    /// there is none, or the chunk has changed.
+    /// Gives the key the first entry that `hold_if_idle` holds, and has `write_key` put it there.
+    /// `None` if there is none, or the chunk has changed.
     #[inline(always)]
     pub(crate) fn reuse(
         self,
-        mut renew: impl FnMut(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
+        tries: Tries,
+        hold_if_idle: impl Fn(Entry<'a, P>) -> Option<Held<'a, P::Heap>>,
         write_key: impl FnOnce(&[AtomicU64]),
     ) -> Option<Reused<'a, P>> {
-        let (array, home) = (self.array, self.home());
-        let (header, favourite) = (home.header, array.favourite(self.hash));
+        let Self { array, hash, ended } = self;
+        let (home, favourite) = (array.chunk(array.home(hash)), array.favourite(hash));
+        let header = &array.headers[home.number];
+        // SAFETY: the chunk has a header, so it exists.
+        let oldest = unsafe { home.oldest(favourite) };
+        prefetch_to_write(ptr::from_ref(header).cast());
+        let stamp = Stamp { header, ended };
         let (begun, tags) = (
-            home.current().filter(|_| array.shape.reuses)?,
+            stamp.current().filter(|_| array.shape.reuses)?,
             header.tags(),
         );
-        // In this order, narrow entries in the cache line that lookups fetch early come first.
-        for index in (0..SLOTS).map(|turn| favourite ^ turn) {
-            let slot = index % SLOTS;
+        for slot in (0..tries as usize).map(|turn| (oldest ^ turn) % SLOTS) {
             if tags.is_live(slot)
                 && begun >> slot & 1 == 0
                 // SAFETY: its tag says that it is written.
-                && let entry = unsafe { array.entry(index) }
-                && let Some(held) = renew(entry)
+                && let entry = unsafe { home.entry(slot) }
+                && let Some(held) = hold_if_idle(entry)
             {
-                home.try_lock(begun).then_some(())?;
+                stamp.try_lock(begun).then_some(())?;
                 write_key(entry.key_words());
-                header.set_tags(tags.with_key(slot, self.hash));
-                home.unlock();
+                header.set_tags(tags.with_key(slot, hash));
+                stamp.unlock();
                 return Some(Reused { entry, held });
             }
         }
