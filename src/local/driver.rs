@@ -16,7 +16,7 @@ use crate::clock::Timeline;
 use crate::model::decision::Denied;
 use crate::model::hint::{apart, less_likely};
 use crate::model::meter::Meter;
-use crate::model::packed::{Effect, OneWord, Words, Work, run_on_word, run_on_words};
+use crate::model::packed::{Effect, Opens, Words, Work, run_on_one, run_on_words};
 use crate::model::rule::{MAX_WIDTH, Rule};
 use crate::raw::slot::{Cell, Rest, Seen, Slot, SlotMut, Word};
 use crate::sync::{AtomicU64, lost_race};
@@ -187,7 +187,7 @@ impl<O: Operation> Try<'_, O> {
 
     /// For a state of one word.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn on_word<A: OneWord>(
+    fn on_word<A: Opens>(
         mut self,
         cell: &Cell<Account>,
         word: u64,
@@ -197,7 +197,7 @@ impl<O: Operation> Try<'_, O> {
     ) -> Result<Timed<O>, Miss> {
         let (mut new, mono) = (word, self.read_time());
         let now = self.time.moment(mono, A::CAN_ALIGN && rule.is_aligned);
-        let effect = run_on_word(rule, meter, algorithm, &mut new, now, self.operation);
+        let effect = run_on_one(rule, meter, algorithm, &mut new, now, self.operation);
         self.conclude(effect, Some(word), mono, || {
             cell.replace(word, Word::packed(new))
         })
@@ -212,13 +212,15 @@ impl<O: Operation> Try<'_, O> {
         rule: &Rule,
     ) -> Result<Timed<O>, Miss> {
         let (slot, last) = (sighted.slot(), self.last);
-        let rest = &slot.rest[..rule.width().ok_or(last)? - 1];
+        let Some(rest) = slot.rest.get(..rule.further_words()) else {
+            return Err(apart(last));
+        };
+        let slot = Slot { rest, ..slot };
         let (mut old, mut new) = ([0; MAX_WIDTH], [0; MAX_WIDTH]);
         copy_words(seen.packed().ok_or(last)?, rest, [&mut old, &mut new]);
-        // The first word is then loaded between two equal readings of the others, so all belong together.
-        let is_unchanged = |old: &[u64]| slot.cell.load() == seen && rest.equal(old);
+
         // A decision need not wait to know that: it looks after a denial, and storing a grant compares them.
-        if !sighted.is_current() || !O::DECIDES && !is_unchanged(&old[1..]) {
+        if !sighted.is_current() || !O::DECIDES && !slot.is(seen, &old[1..]) {
             return Err(last);
         }
         let mono = self.read_time();
@@ -231,7 +233,7 @@ impl<O: Operation> Try<'_, O> {
                 Effect::Wrote(output)
             }
             Effect::Read(_) if O::REPORTS => return Err(Miss::Doubted),
-            Effect::Read(_) if !is_unchanged(&old[1..]) => return Err(last),
+            Effect::Read(_) if !slot.is(seen, &old[1..]) => return Err(last),
             effect => effect,
         };
         self.conclude(
@@ -286,9 +288,10 @@ impl<O: Operation> Try<'_, O> {
 #[inline(always)]
 fn copy_words(first: u64, rest: &[AtomicU64], [old, new]: [&mut Words; 2]) {
     (old[0], new[0]) = (first, first);
-    for (word, (old, new)) in rest.words().zip(old[1..].iter_mut().zip(&mut new[1..])) {
-        (*old, *new) = (word, word);
-    }
+    rest.each(
+        #[inline(always)]
+        |at, word| (old[1 + at], new[1 + at]) = (word, word),
+    );
 }
 
 /// Applies `operation` to a slot, after the miss `last`. `None` if the state has left the slot.
@@ -345,7 +348,7 @@ pub(crate) fn run_at<O: Operation>(
         && let Some(bucket) = meter.smooth()
     {
         let now = time.moment(mono, false);
-        match run_on_word(rule, meter, bucket, &mut packed, now, operation) {
+        match run_on_one(rule, meter, bucket, &mut packed, now, operation) {
             Effect::Wrote(output) => {
                 *slot.word = Word::packed(packed);
                 return (output, true);

@@ -1,6 +1,7 @@
 //! The answer to a request for tokens.
 
 use core::fmt;
+use core::hint::select_unpredictable;
 use core::time::Duration;
 
 pub(crate) type Decision = Result<Granted, Denied>;
@@ -88,7 +89,23 @@ impl Span {
             let high = u128::from(span.high) * u128::from(factor) + (low >> 64);
             (high, low as u64)
         };
-        times(self, other.denominator) > times(other, self.denominator)
+        let (own, other) = (
+            times(self, other.denominator),
+            times(other, self.denominator),
+        );
+        own.0 + u128::from(own.1 > other.1) > other.0
+    }
+
+    /// The longer span. It has no branch, so it costs nothing to a caller who does not read it.
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        let is_longer = other.exceeds(self);
+        let pick = |own, other| select_unpredictable(is_longer, other, own);
+        Self {
+            low: pick(self.low, other.low),
+            high: pick(self.high, other.high),
+            denominator: pick(self.denominator, other.denominator),
+        }
     }
 }
 
@@ -121,10 +138,9 @@ impl Granted {
     /// The tighter of two limits, in each respect.
     #[inline(always)]
     pub(crate) fn and(self, other: Self) -> Self {
-        let later = other.reset.exceeds(self.reset);
         Self {
             remaining: self.remaining.min(other.remaining),
-            reset: if later { other.reset } else { self.reset },
+            reset: self.reset.max(other.reset),
         }
     }
 }

@@ -108,7 +108,15 @@ impl Meter {
 
     #[inline(always)]
     pub(crate) fn is_log(&self) -> bool {
-        matches!(self.algorithm, Algorithm::Log(_))
+        self.log().is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn log(&self) -> Option<&Log> {
+        match &self.algorithm {
+            Algorithm::Log(log) => Some(log),
+            _ => None,
+        }
     }
 
     /// The words that its usual states take. `None` for a long log.
@@ -194,25 +202,31 @@ impl Meter {
         }
     }
 
-    /// Shows `visit` the state in `words` at `now`. If it returns true, its changes are stored.
+    /// Takes its share off the front of `words`, and shows `visit` the state there at `now`. If that
+    /// returns true, its changes are stored.
     /// Says whether the words could hold the state; if not, they are spoiled.
     #[inline(always)]
     pub(crate) fn open_words(
         &self,
-        words: &mut [u64],
+        words: &mut &mut [u64],
         now: Now,
         visit: impl FnOnce(&mut dyn Balance) -> bool,
     ) -> bool {
         // The commonest comes first, so that it takes a branch and not a jump table.
         if let Some(bucket) = self.smooth() {
-            return bucket.visit_word(&mut words[0], now.mono, visit);
+            let Some(word) = words.split_off_first_mut() else {
+                return false;
+            };
+            return bucket.visit_word(word, now.mono, visit);
         }
+        less_likely();
         let Algorithm::Log(log) = &self.algorithm else {
-            return self.open_windows(&mut words[0], now, visit);
+            let Some(word) = words.split_off_first_mut() else {
+                return false;
+            };
+            return self.open_windows(word, now, visit);
         };
-        let mut entries = ShortLog::new(words, now.mono);
-        visit(&mut log.open(&mut entries, now.mono));
-        entries.fits()
+        log.visit_words(words, now.mono, visit)
     }
 
     /// [`Meter::open_words`] for a limit that [has windows](Meter::has_windows).

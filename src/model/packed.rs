@@ -1,6 +1,6 @@
 //! A bucket that is packed into words, as it is in a slot.
 
-use super::algorithm::{Balance, Smooth, TokenBucket};
+use super::algorithm::{Balance, Log, Smooth, TokenBucket};
 use super::limits::Limits;
 use super::meter::Meter;
 use super::rule::{MAX_WIDTH, Rule};
@@ -26,24 +26,25 @@ pub(crate) trait Work {
     fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output>;
 }
 
-/// What opens a state of one word: the meter of a limit with windows, or a token bucket.
-pub(crate) trait OneWord {
-    const CAN_ALIGN: bool;
+/// What opens one limit's state where it is packed. The state is one word, or for a log several.
+pub(crate) trait Opens<State: ?Sized = u64> {
+    const CAN_ALIGN: bool = false;
 
     /// As [`Meter::open_words`].
-    fn open_word(
+    fn open_packed(
         &self,
-        word: &mut u64,
+        state: &mut State,
         now: Now,
         visit: impl FnOnce(&mut dyn Balance) -> bool,
     ) -> bool;
 }
 
-impl OneWord for Meter {
+/// For a limit with windows.
+impl Opens for Meter {
     const CAN_ALIGN: bool = true;
 
     #[inline(always)]
-    fn open_word(
+    fn open_packed(
         &self,
         word: &mut u64,
         now: Now,
@@ -53,11 +54,9 @@ impl OneWord for Meter {
     }
 }
 
-impl OneWord for TokenBucket<Smooth> {
-    const CAN_ALIGN: bool = false;
-
+impl Opens for TokenBucket<Smooth> {
     #[inline(always)]
-    fn open_word(
+    fn open_packed(
         &self,
         word: &mut u64,
         now: Now,
@@ -67,19 +66,31 @@ impl OneWord for TokenBucket<Smooth> {
     }
 }
 
-/// Runs `work` on the word of a rule that is one limit.
+impl Opens<[u64]> for Log {
+    #[inline(always)]
+    fn open_packed(
+        &self,
+        words: &mut [u64],
+        now: Now,
+        visit: impl FnOnce(&mut dyn Balance) -> bool,
+    ) -> bool {
+        self.visit_words(&mut &mut *words, now.mono, visit)
+    }
+}
+
+/// Runs `work` on the state of a rule that is one limit.
 #[inline(always)]
-pub(crate) fn run_on_word<W: Work>(
+pub(crate) fn run_on_one<State: ?Sized, W: Work>(
     rule: &Rule,
     meter: &Meter,
-    algorithm: &impl OneWord,
-    word: &mut u64,
+    algorithm: &impl Opens<State>,
+    state: &mut State,
     now: Now,
     work: &mut W,
 ) -> Effect<W::Output> {
     let (mut output, mut wrote) = (None, false);
-    let fits = algorithm.open_word(
-        word,
+    let fits = algorithm.open_packed(
+        state,
         now,
         #[inline(always)]
         |balance| {
@@ -107,6 +118,11 @@ pub(crate) fn run_on_words<W: Work>(
     now: Now,
     work: &mut W,
 ) -> Effect<W::Output> {
+    if let Some(meter) = rule.only()
+        && let Some(log) = meter.log()
+    {
+        return run_on_one(rule, meter, log, &mut new[..], now, work);
+    }
     let mut limits = Several {
         rule,
         old,
@@ -114,6 +130,7 @@ pub(crate) fn run_on_words<W: Work>(
         now,
         wrote: false,
         fits: true,
+        is_spoiled: false,
     };
     let output = work.run(&mut limits);
     effect(output, limits.fits, limits.wrote)
@@ -179,6 +196,8 @@ struct Several<'a> {
     now: Now,
     wrote: bool,
     fits: bool,
+    /// Whether `new` has changes that were undone. Few operations look at it again after that.
+    is_spoiled: bool,
 }
 
 impl Limits for Several<'_> {
@@ -186,7 +205,7 @@ impl Limits for Several<'_> {
 
     #[inline(always)]
     fn undo(&mut self) {
-        (*self.new, self.wrote) = (*self.old, false);
+        (self.is_spoiled, self.wrote) = (true, false);
     }
 
     #[inline(always)]
@@ -201,13 +220,14 @@ impl Limits for Several<'_> {
 
     #[inline(always)]
     fn each(&mut self, store: bool, mut visit: impl FnMut(usize, &Meter, &mut dyn Balance)) {
-        let mut start = 0;
+        if core::mem::take(&mut self.is_spoiled) {
+            *self.new = *self.old;
+        }
+        let mut words = &mut self.new[..];
+        self.wrote |= store;
         for (index, meter) in self.rule.meters().iter().enumerate() {
-            let words = &mut self.new[start..][..meter.width().unwrap_or(0)];
-            start += words.len();
-            self.wrote |= store;
             self.fits &= meter.open_words(
-                words,
+                &mut words,
                 self.now,
                 #[inline(always)]
                 |balance| {

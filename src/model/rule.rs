@@ -91,6 +91,12 @@ impl Rule {
         (self.width > 0).then_some(usize::from(self.width).min(MAX_WIDTH))
     }
 
+    /// Those after the first, or more than any slot has if it is always on the heap.
+    #[inline(always)]
+    pub(crate) fn further_words(&self) -> usize {
+        usize::from(self.width).wrapping_sub(1)
+    }
+
     #[inline(always)]
     pub(crate) fn limits(&self) -> impl ExactSizeIterator<Item = &Limit> {
         self.meters().iter().map(|meter| &meter.limit)

@@ -19,6 +19,7 @@ use core::ptr;
 
 use super::checked::Checked;
 use super::cpu::prefetch;
+use crate::model::rule::MAX_WIDTH;
 use crate::sync::{AcqRel, Acquire, AtomicU64, Backoff, Mutex, Release, store_release};
 
 /// Set above an address that is shifted right by one. An alignment of 8 keeps the low two bits of
@@ -223,6 +224,12 @@ impl<T> Clone for Slot<'_, T> {
 impl<T> Copy for Slot<'_, T> {}
 
 impl<T> Slot<'_, T> {
+    /// Whether it still has the words that were read of it. The first is then loaded between two equal
+    /// readings of the others, so all belong together.
+    #[inline(always)]
+    pub(crate) fn is(self, first: Seen, rest: &[u64]) -> bool {
+        self.cell.load() == first && self.rest.equal(rest)
+    }
     /// Shows `leaves` the slot's word, and if it returns true, replaces that word with `mark`.
     ///
     /// If `is_one_word` and the state is packed, no other thread waits: `leaves` sees a copy, and
@@ -308,7 +315,8 @@ impl<'a, T> SlotMut<'a, T> {
 
 /// A slot's words after the first, or a key's.
 pub(crate) trait Rest {
-    fn words(&self) -> impl ExactSizeIterator<Item = u64>;
+    /// Shows `visit` each word, with its index.
+    fn each(&self, visit: impl FnMut(usize, u64));
     /// Copies them into `words`, as far as both go.
     fn read(&self, words: &mut [u64]);
 
@@ -324,36 +332,70 @@ pub(crate) trait Rest {
 // or as that holder left it, and reads a clock no older than the holder's.
 impl Rest for [AtomicU64] {
     #[inline(always)]
-    fn words(&self) -> impl ExactSizeIterator<Item = u64> {
-        self.iter().map(|stored| stored.load(Acquire))
+    fn each(&self, mut visit: impl FnMut(usize, u64)) {
+        all_below(
+            self.len(),
+            #[inline(always)]
+            |at| {
+                visit(at, self[at].load(Acquire));
+                true
+            },
+        );
     }
 
     #[inline(always)]
     fn read(&self, words: &mut [u64]) {
-        for (word, stored) in words.iter_mut().zip(self.words()) {
-            *word = stored;
-        }
+        self[..self.len().min(words.len())].each(
+            #[inline(always)]
+            |at, word| words[at] = word,
+        );
     }
 
     #[inline(always)]
     fn equal(&self, words: &[u64]) -> bool {
-        words
-            .iter()
-            .zip(self.words())
-            .all(|(&word, stored)| word == stored)
+        all_below(
+            self.len().min(words.len()),
+            #[inline(always)]
+            |at| self[at].load(Acquire) == words[at],
+        )
     }
 
     #[inline(always)]
     fn write(&self, words: &[u64]) {
-        for (&word, stored) in words.iter().zip(self) {
-            stored.store(word, Release);
-        }
+        all_below(
+            self.len().min(words.len()),
+            #[inline(always)]
+            |at| {
+                self[at].store(words[at], Release);
+                true
+            },
+        );
     }
 
     #[inline(always)]
     fn copy_from(&self, other: &Self) {
-        for (stored, word) in self.iter().zip(other) {
-            stored.store(word.load(Acquire), Release);
-        }
+        other[..self.len().min(other.len())].each(
+            #[inline(always)]
+            |at, word| self[at].store(word, Release),
+        );
     }
+}
+
+/// Whether `test` holds for each index below `len`, which is under [`MAX_WIDTH`]. A loop would spend more on
+/// setting itself up than on so few words.
+#[inline(always)]
+fn all_below(len: usize, mut test: impl FnMut(usize) -> bool) -> bool {
+    debug_assert!(len < MAX_WIDTH);
+    macro_rules! each {
+        ($($at:literal)*) => {$(
+            if $at >= len {
+                return true;
+            } else if !test($at) {
+                return false;
+            }
+        )*};
+    }
+    const { assert!(MAX_WIDTH == 12) };
+    each!(0 1 2 3 4 5 6 7 8 9 10);
+    true
 }

@@ -9,7 +9,7 @@ use crate::clock::Timeline;
 use crate::local::account::Account;
 use crate::local::driver::{Operation, Timed};
 use crate::model::meter::Meter;
-use crate::model::packed::{Effect, are_past, run_on_word, run_on_words};
+use crate::model::packed::{Effect, are_past, run_on_one, run_on_words};
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 use crate::raw::array::Tries;
@@ -35,7 +35,7 @@ impl<K: Key> Keys<K> {
         let (rule, time) = (&*vacancy.array.rule, self.time());
         let meter = rule.only()?;
         let (bucket, mut word, now) = (meter.smooth()?, 0, time.now_uncached());
-        let effect = run_on_word(
+        let effect = run_on_one(
             rule,
             meter,
             bucket,

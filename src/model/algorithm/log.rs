@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::balance::{Balance, Dates, Grant, TOKEN, Usage, whole};
-use super::entries::Entries;
+use super::entries::{Entries, ShortLog};
 use crate::model::decision::Span;
 
 /// [`Balance::lower_to`] rounds expiries up to this many steps a period, so that a log which
@@ -32,6 +32,23 @@ impl Log {
     pub(crate) fn open<E: Entries>(self, entries: &mut E, now: u64) -> OpenLog<'_, E> {
         let log = self;
         OpenLog { log, entries, now }
+    }
+
+    /// Takes a short log's share off the front of `words`, and shows it to `visit`. Says whether the
+    /// words hold its changes.
+    #[inline(always)]
+    pub(crate) fn visit_words(
+        self,
+        words: &mut &mut [u64],
+        now: u64,
+        visit: impl FnOnce(&mut dyn Balance) -> bool,
+    ) -> bool {
+        let Some(words) = words.split_off_mut(..self.count as usize) else {
+            return false;
+        };
+        let mut entries = ShortLog::new(words, now);
+        visit(&mut self.open(&mut entries, now));
+        entries.fits()
     }
 
     /// Copies one log's entries to another that is empty.
