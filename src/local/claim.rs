@@ -128,6 +128,12 @@ impl Operation for Step<'_> {
     fn reload((decision, Now { mono, wall }): Self::Output) -> Self::Output {
         (Take::reload(decision), Now { mono, wall })
     }
+
+    #[inline(always)]
+    fn copied(self) -> Self {
+        let attempt = self.attempt.copied();
+        Self { attempt, ..self }
+    }
 }
 
 /// What a claim asks of one bucket.

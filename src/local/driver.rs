@@ -23,7 +23,7 @@ use crate::sync::{AtomicU64, lost_race};
 
 /// Something to do to one bucket. Its [`Work`] may run more than once, on copies, and the last run
 /// counts. `on_heap` runs at most once.
-pub(crate) trait Operation: Work {
+pub(crate) trait Operation: Work + Sized {
     /// Whether it decides on a call. Those that do choose the key's quota; others use its last.
     const DECIDES: bool = false;
 
@@ -77,6 +77,13 @@ pub(crate) trait Operation: Work {
     #[inline(always)]
     fn reload(output: Self::Output) -> Self::Output {
         output
+    }
+
+    /// The same operation, copied field by field for a call that is not inlined. One that is too large
+    /// for registers would otherwise be kept in memory on the hot path too.
+    #[inline(always)]
+    fn copied(self) -> Self {
+        self
     }
 }
 

@@ -141,6 +141,16 @@ impl Operation for Attempt {
     fn for_invalid_quota() -> Decision {
         Take::for_invalid_quota()
     }
+
+    #[inline(always)]
+    fn copied(self) -> Self {
+        let Request { cost, reserve } = self.request;
+        let request = Request {
+            cost,
+            reserve: reserve.map(core::convert::identity),
+        };
+        Self { request, ..self }
+    }
 }
 
 /// An [`Attempt`] that also reports how the bucket stands after it: always for a denial, and for a

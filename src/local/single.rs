@@ -113,7 +113,7 @@ impl Single {
             &mut operation,
         ) {
             Ok((output, _)) => output,
-            Err(miss) => O::reload(self.run_again(operation, miss)),
+            Err(miss) => O::reload(self.run_again(operation.copied(), miss)),
         }
     }
 

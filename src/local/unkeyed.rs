@@ -48,7 +48,7 @@ impl Access for Unkeyed {
     fn run<O: Operation>(&self, operation: O) -> O::Output {
         #[cfg(feature = "std")]
         if let Some(stripes) = &self.stripes {
-            return O::reload(stripes.run(&self.single, None, operation));
+            return O::reload(stripes.run(&self.single, None, operation.copied()));
         }
         self.single.run(operation)
     }
@@ -82,7 +82,7 @@ impl Planned for LimiterBucket<'_> {
     fn run_under<O: Operation>(&self, plan: Option<&Quota>, operation: O) -> O::Output {
         match plan {
             None => self.bucket.run(operation),
-            Some(plan) => O::reload(self.bucket.run_planned(plan, operation)),
+            Some(plan) => O::reload(self.bucket.run_planned(plan, operation.copied())),
         }
     }
 

@@ -132,11 +132,17 @@ impl<K: Key> Keys<K> {
                     return output;
                 }
                 let vacancy = apart(vacancy).reload();
-                return O::reload(self.run_reusing(key, plan, vacancy, operation, guard.number()));
+                return O::reload(self.run_reusing(
+                    key,
+                    plan,
+                    vacancy,
+                    operation.copied(),
+                    guard.number(),
+                ));
             }
             Search::Absent(..) | Search::Empty => {
                 drop(guard);
-                return O::reload(self.run_unknown(key, plan, operation));
+                return O::reload(self.run_unknown(key, plan, operation.copied()));
             }
         };
         let (entry, rule) = (sighting.entry, rule_to_try(sighting, plan, &operation));
@@ -155,7 +161,7 @@ impl<K: Key> Keys<K> {
                 plan,
                 shard,
                 entry.index_by_address(),
-                operation,
+                operation.copied(),
                 miss,
             )),
         }
