@@ -159,8 +159,7 @@ impl Meter {
 
     /// When `state` will be full, if nothing more is taken.
     pub(crate) fn full_at(&self, state: &mut State, now: Now) -> u64 {
-        let to_full = self.open(state, now, false, |balance| balance.wait(balance.burst()));
-        now.mono.saturating_add(to_full.nanos())
+        self.open(state, now, false, |balance| balance.full_at(now.mono))
     }
 
     /// Shows `visit` the state at `now`, and stores its changes if `store` is set. A log's expired

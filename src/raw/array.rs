@@ -80,6 +80,7 @@ pub(crate) struct Array<P: Parts> {
     owns: PhantomData<(P::Key, Cell<P::Heap>)>,
 }
 
+#[repr(C)] // What an insert reads shares a line with the lock.
 struct Locked<S> {
     /// The entries ever written, and those of them that have not been removed.
     written: usize,

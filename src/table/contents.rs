@@ -176,20 +176,22 @@ impl Default for ShardStatus {
 }
 
 /// What a shard's lock guards, besides inserts.
+#[repr(C)] // What an insert reads comes first.
 pub(crate) struct ShardState<C: Contents> {
-    pub(super) floor: C::Floor,
     /// When a key was last dropped, or the floor last began or ended. No key is created earlier,
     /// whatever a clock says.
     pub(super) evicted_at: u64,
-    pub(super) kept: Lists<C::Kept>,
-    /// What `kept` adds to the table's count of its bytes, and the changes since that was counted.
-    pub(super) kept_bytes: usize,
-    pub(super) uncounted_changes: usize,
+
     /// The entries that came while the table was over a quarter full. Only those are dropped at
     /// the cap for having spent little.
     pub(super) droppable: Marks,
     /// Those marks count only until the table is next under a quarter full, which changes this.
     pub(super) generation: u64,
+    pub(super) floor: C::Floor,
+    pub(super) kept: Lists<C::Kept>,
+    /// What `kept` adds to the table's count of its bytes, and the changes since that was counted.
+    pub(super) kept_bytes: usize,
+    pub(super) uncounted_changes: usize,
     /// The entries that started from the floor, for as long as there is one.
     pub(super) from_floor: Marks,
     /// How many keys the next array should have room for, beyond those that it starts with.

@@ -32,19 +32,24 @@ pub(crate) struct Arrival<'a, C: Contents> {
 
 impl<K: Key, C: Contents> Table<K, C> {
     /// Locks the shard that `probe` belongs in.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock<'a, Q: ?Sized>(
         &'a self,
         probe: &Probe<'_, K, Q>,
         guard: &'a Guard,
     ) -> Locked<'a, K, C> {
         loop {
-            match self.lock_at(probe.words.len(), probe.hash, guard) {
-                Some(mut locked) => {
-                    locked.writer.lock_home(probe.hash);
-                    return locked;
-                }
-                None => self.start(probe.words.len()),
+            let Some(shard) = self.shards.get(probe.words.len(), probe.hash, guard) else {
+                self.start(probe.words.len());
+                continue;
+            };
+            // It is built in place, since a copy would wait for the stores before it.
+            if let Some(writer) = shard.lock_home(probe.hash, || shard.next(0).is_none()) {
+                return Locked {
+                    table: self,
+                    shard,
+                    writer,
+                };
             }
         }
     }

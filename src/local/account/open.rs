@@ -130,10 +130,6 @@ impl Account {
         }
     }
 
-    pub(crate) fn has_waiters(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| !queue.is_vacant())
-    }
-
     /// The moment `mono`, or the latest one seen.
     #[inline]
     pub(crate) fn advance(&mut self, time: &Timeline, mono: u64, with_wall: bool) -> Now {

@@ -3,14 +3,15 @@
 use super::floor::Floor;
 use super::plans::Plans;
 use crate::clock::Timeline;
-use crate::local::account::{Account, Wakeups};
-use crate::local::driver;
+use crate::local::account::{Account, OpenAccount, Wakeups};
+use crate::local::driver::{self, Operation};
 use crate::local::operations::IsIdle;
-use crate::model::algorithm::TOKEN;
+use crate::model::algorithm::{Balance, TOKEN};
 use crate::model::change::Change;
 use crate::model::kept::Kept;
 use crate::model::limits::Limits;
-use crate::model::meter::{Meter, State};
+use crate::model::meter::Meter;
+use crate::model::packed::Work;
 use crate::model::rule::{Rule, Scope};
 use crate::model::time::Now;
 use crate::raw::slot::Word;
@@ -23,17 +24,58 @@ pub(crate) struct Buckets {
     pub(crate) plans: Plans,
 }
 
-/// Shows `visit` each of a key's counts: its limits', and those that it keeps.
-fn each_count(
-    rule: &Rule,
-    states: &mut [State],
-    kept: &[Kept],
-    now: Now,
-    mut visit: impl FnMut(&Meter, &mut State),
-) {
-    (rule.meters().iter().zip(states)).for_each(|(meter, state)| visit(meter, state));
-    let kept = kept.iter().filter(|kept| now.mono < kept.until());
-    kept.for_each(|kept| visit(kept.meter(), &mut kept.state()));
+/// Shows a closure each limit of a bucket, perhaps more than once. It gives when the bucket's block
+/// ends, or `None` if it has waiters.
+struct Inspect<F>(F);
+
+impl<F: FnMut(&Meter, &dyn Balance, u64)> Work for Inspect<F> {
+    type Output = Option<u64>;
+
+    #[inline(always)]
+    fn run(&mut self, limits: &mut impl Limits) -> Option<Self::Output> {
+        let mono = limits.now().mono;
+        limits.each(
+            false,
+            #[inline(always)]
+            |_, meter, balance| self.0(meter, balance, mono),
+        );
+        Some(Some(0))
+    }
+}
+
+impl<F: FnMut(&Meter, &dyn Balance, u64)> Operation for Inspect<F> {
+    fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output {
+        self.run(&mut account.bucket.limits(account.rule, account.now));
+        (!account.has_waiters()).then_some(account.bucket.blocked_until)
+    }
+}
+
+impl Buckets {
+    /// Shows `visit` each of a key's counts, with its moment and whether it is in force or only kept.
+    /// The result is that of [`Inspect`].
+    #[inline(always)]
+    fn each_count(
+        &self,
+        state: KeyState<'_, Self>,
+        now: u64,
+        mut visit: impl FnMut(&Meter, &dyn Balance, Now, bool),
+    ) -> Option<u64> {
+        let (KeyState { slot, rule, kept }, now) = (state, self.time.moment(now, true));
+        let inspect = &mut Inspect(
+            #[inline(always)]
+            |meter: &Meter, balance: &dyn Balance, mono| visit(meter, balance, now.at(mono), true),
+        );
+        // A look wakes nobody.
+        let wakeups = &mut Wakeups::default();
+        let (blocked_until, _) = driver::run_at(slot, rule, &self.time, now.mono, inspect, wakeups);
+        for kept in kept.iter().filter(|kept| now.mono < kept.until()) {
+            let meter = kept.meter();
+            meter.open(&mut kept.state(), now, false, |balance| {
+                visit(meter, balance, now, false)
+            });
+        }
+        blocked_until
+    }
 }
 
 /// Whole tokens, rounded up, so that keys which made the same calls a moment apart go together.
@@ -87,39 +129,32 @@ impl Contents for Buckets {
     }
 
     fn loss(&self, state: KeyState<'_, Self>, floor: &mut Floor, now: u64) -> Loss {
-        let KeyState { slot, rule, kept } = state;
-        Account::with(slot, rule, |account| {
-            if account.has_waiters() {
-                return Loss::Waiters;
-            }
-            let now = account.advance(&self.time, now, true);
-            let mut penalty = account.bucket.blocked_for(now);
-            let mut limits = account.bucket.limits(rule, now);
-            limits.each(false, |_, _, balance| {
-                if balance.tokens() < 0 {
-                    penalty = penalty.max(balance.wait(0).nanos());
+        let (mut most, mut in_debt_until) = (Spending::default(), 0);
+        let blocked_until = self.each_count(
+            state,
+            now,
+            #[inline(always)]
+            |meter, balance, now, is_in_force| {
+                if is_in_force && balance.tokens() < 0 {
+                    in_debt_until =
+                        in_debt_until.max(now.mono.saturating_add(balance.wait(0).nanos()));
                 }
-            });
-            if penalty > 0 {
-                return Loss::Penalty(now.mono.saturating_add(penalty));
-            }
-            let mut most = Spending::default();
-            each_count(rule, limits.states, kept, now, |meter, state| {
-                let spent = meter.spent(state, now);
+                let spent = balance.spent();
                 let beyond = || whole(spent.saturating_sub(floor.spent(&meter.limit, now)));
                 most.beyond_floor = most.beyond_floor.max((spent > 0).then(beyond));
                 most.in_all = most.in_all.max(whole(spent));
-            });
-            Loss::Tokens(most)
-        })
+            },
+        );
+        match blocked_until.map(|end| end.max(in_debt_until)) {
+            None => Loss::Waiters,
+            Some(end) if end > now => Loss::Penalty(end),
+            Some(_) => Loss::Tokens(most),
+        }
     }
 
     fn lower_floor(&self, floor: &mut Floor, state: KeyState<'_, Self>, now: u64) {
-        let KeyState { slot, rule, kept } = state;
-        Account::with(slot, rule, |account| {
-            let now = account.advance(&self.time, now, true);
-            let lower = |meter: &Meter, state: &mut _| floor.lower_to(meter, state, now);
-            each_count(rule, &mut account.bucket.states, kept, now, lower);
+        self.each_count(state, now, |meter, balance, now, _| {
+            floor.lower_to(meter, balance, now)
         });
     }
 

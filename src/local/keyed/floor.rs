@@ -3,13 +3,18 @@
 //!
 //! A floor stands for spent tokens and nothing else, and no floor passes tokens to another.
 
-use crate::model::algorithm::{TOKEN, Usage};
+use crate::local::account::Account;
+use crate::model::algorithm::{Balance, TOKEN, Usage};
 use crate::model::bucket::Bucket;
 use crate::model::change::Change;
+use crate::model::limits::Limits;
 use crate::model::meter::{Meter, State};
+use crate::model::packed::{Effect, Work, run_on_words};
 use crate::model::quota::{Kind, Limit};
-use crate::model::rule::Rule;
+use crate::model::rule::{MAX_WIDTH, Rule};
 use crate::model::time::Now;
+use crate::raw::slot::{Rest, Word};
+use crate::sync::AtomicU64;
 
 /// The most kinds and periods that have a floor of their own. Any others share one.
 const MAX_LIMITS: usize = 32;
@@ -66,18 +71,48 @@ fn remembers_more(new: &Limit, old: &Limit) -> bool {
 
 impl LimitFloor {
     /// What it stands for. None of that is debt, even beyond the meter's burst.
+    #[inline]
     fn usage(&mut self, now: Now) -> Usage {
-        let burst = u64::MAX;
-        Usage {
-            burst,
-            ..self.meter.usage(&mut self.state, now)
-        }
+        let mut usage = self.meter.usage(&mut self.state, now);
+        usage.burst = u64::MAX;
+        usage
     }
 
     fn lower_to(&mut self, usage: &Usage, now: Now) {
         (self.meter).open(&mut self.state, now, true, |balance| {
             balance.lower_to(usage)
         });
+    }
+}
+
+/// Takes from limits, which are full when a floor was last lowered, what it stands for at a later time.
+struct Start<'a>(&'a mut Floor, u64);
+
+impl Work for Start<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run(&mut self, limits: &mut impl Limits) -> Option<()> {
+        let (floor, now, lowered) = (&mut *self.0, self.1, limits.now());
+        limits.each(
+            true,
+            #[inline(always)]
+            |_, meter, balance| {
+                let plateau = match floor.position(&meter.limit).map(|at| &mut floor.limits[at]) {
+                    Some(own) if now < own.until => {
+                        balance.adopt(&own.usage(lowered));
+                        own.other_windows
+                    }
+                    Some(_) => return,
+                    None => floor.others,
+                };
+                let spent = plateau.spent(now).min(u128::from(balance.burst()) * TOKEN);
+                if spent > 0 {
+                    balance.spend_up_to(spent);
+                }
+            },
+        );
+        Some(())
     }
 }
 
@@ -91,14 +126,24 @@ impl Floor {
         (self.limits.iter()).position(|floor| floor.meter.limit.has_kind_and_period_of(limit))
     }
 
-    /// Makes it no better off than a limit with this `state` would be without its debt.
-    pub(crate) fn lower_to(&mut self, meter: &Meter, state: &mut State, now: Now) {
-        let usage = meter.usage(state, now);
-        let until = match usage.debt() {
-            0 => meter.full_at(state, now),
-            _ => meter.full_at(&mut meter.adopt(&usage.clone().without_debt(), now), now),
+    /// Makes it no better off than a limit with this `balance` would be without its debt.
+    #[inline]
+    pub(crate) fn lower_to(&mut self, meter: &Meter, balance: &dyn Balance, now: Now) {
+        let mut usage = balance.usage();
+        let until = if usage.debt() == 0 {
+            balance.full_at(now.mono)
+        } else {
+            usage = usage.without_debt();
+            meter.full_at(&mut meter.adopt(&usage, now), now)
         };
-        self.add(meter, &usage.without_debt(), until, now);
+        self.add(meter, &usage, until, now);
+    }
+
+    /// The same, for a limit with this `state`.
+    pub(crate) fn lower_to_state(&mut self, meter: &Meter, state: &mut State, now: Now) {
+        meter.open(state, now, false, |balance| {
+            self.lower_to(meter, balance, now)
+        });
     }
 
     /// Makes it no better off than `other` is, which may be another shard's.
@@ -119,7 +164,9 @@ impl Floor {
         }
         // A limit that has had to share must not leave behind what it put there.
         let has_room = self.limits.len() < MAX_LIMITS && self.others.spent(now.mono) == 0;
-        if has_room && self.position(&meter.limit).is_none() {
+        let mut position = self.position(&meter.limit);
+        if has_room && position.is_none() {
+            position = Some(self.limits.len());
             let (meter, state, other_windows) =
                 (meter.clone(), meter.full(now), Plateau::default());
             self.limits.push(LimitFloor {
@@ -129,7 +176,7 @@ impl Floor {
                 until,
             });
         }
-        let floor = self.position(&meter.limit).map(|at| &mut self.limits[at]);
+        let floor = position.map(|at| &mut self.limits[at]);
         let Some(floor) = floor.filter(|floor| floor.meter.limit.is_like(&meter.limit)) else {
             let spent = usage.spent;
             return self.raise(&meter.limit, Plateau { spent, until }, now);
@@ -177,29 +224,37 @@ impl Floor {
     }
 
     /// What a new key under `rule` starts as, unless that is a full bucket. `now` has its wall time.
-    #[inline]
     pub(crate) fn start(&mut self, rule: &Rule, now: Now) -> Option<Bucket> {
-        let lowered = self.lowered;
-        let start = |meter: &Meter| {
-            let floor = self.position(&meter.limit).map(|at| &mut self.limits[at]);
-            let (mut state, plateau) = match floor {
-                Some(floor) if now.mono < floor.until => (
-                    meter.adopt(&floor.usage(lowered), lowered),
-                    floor.other_windows,
-                ),
-                Some(_) => return meter.full(now),
-                None => (meter.full(lowered), self.others),
-            };
-            let spent = (plateau.spent(now.mono)).min(u128::from(meter.limit.burst()) * TOKEN);
-            if spent > 0 {
-                meter.open(&mut state, lowered, true, |balance| {
-                    balance.spend_up_to(spent)
-                });
-            }
-            state
-        };
-        let mut bucket = Bucket::from_fn(rule, start);
+        let (mut bucket, lowered) = (Bucket::full(rule, self.lowered), self.lowered);
+        Start(self, now.mono).run(&mut bucket.limits(rule, lowered));
         (!bucket.is_idle(rule, now)).then_some(bucket)
+    }
+
+    /// The first word of a slot with that bucket, which may be full. It writes the slot's further words.
+    #[inline(never)]
+    pub(crate) fn start_word(
+        &mut self,
+        rule: &Rule,
+        now: Now,
+        rest: &[AtomicU64],
+    ) -> Word<Account> {
+        let (mut words, lowered) = ([0; MAX_WIDTH], self.lowered);
+        if rule.width().is_some()
+            && let Effect::Wrote(()) = run_on_words(
+                rule,
+                &[0; MAX_WIDTH],
+                &mut words,
+                lowered,
+                &mut Start(self, now.mono),
+            )
+        {
+            rest.write(&words[1..]);
+            return Word::packed(words[0]);
+        }
+        let bucket = self
+            .start(rule, now)
+            .unwrap_or_else(|| Bucket::full(rule, now));
+        Account::word_for(bucket, rule, now, rest)
     }
 
     /// Takes the keys that were dropped through a change of the limiter's quota, as those that are
@@ -212,7 +267,7 @@ impl Floor {
         {
             change.apply(&mut bucket, &[], now);
             for (meter, state) in new.meters().iter().zip(&mut bucket.states) {
-                self.lower_to(meter, state, now);
+                self.lower_to_state(meter, state, now);
             }
         }
     }

@@ -22,5 +22,5 @@ pub use view::KeyedView;
 pub(super) use {
     contents::Buckets,
     floor::{Floor, LimitFloor, Plateau},
-    route::{Keys, Retry, with_room},
+    route::{Keys, Retry, check_room},
 };

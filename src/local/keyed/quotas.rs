@@ -1,7 +1,7 @@
 //! Compiling quotas for a table, and giving them to all its keys or to one.
 
 use super::contents::Buckets;
-use super::route::{Keys, with_room};
+use super::route::{Keys, check_room};
 use crate::local::operations::Credit;
 use crate::model::error::Error;
 use crate::model::quota::Quota;
@@ -36,7 +36,7 @@ impl<K: Key> Keys<K> {
                     (_, None) if !had_own => {}
                     (Some(old), Some(new)) if Arc::ptr_eq(old.rule(), new) => {}
                     (Some(old), _) => {
-                        let shard = &mut with_room(shard, rule, wakeups)?;
+                        check_room(shard, rule)?;
                         self.change_rule(shard, probe, old, rule, wakeups)?;
                     }
                     (None, _) => _ = self.run_new(shard, probe, rule, &mut Credit(0), wakeups)?,

@@ -85,24 +85,24 @@ fn needs_lock<K: Key, O: Operation>(found: Found<'_, K, Buckets>) -> bool {
     O::RESETS && found.may_have_kept()
 }
 
-/// What has to happen, once the shard is unlocked, before an attempt can succeed.
+/// What has to happen before an attempt can succeed.
 pub(crate) enum Retry {
     Now,
+    /// The shard has to make room for an entry with this rule of its own.
+    AfterGrowing(Option<Arc<Rule>>),
     AfterMakingRoom,
 }
 
-/// The shard, if one more entry with this rule of its own fits. Otherwise it is replaced.
+/// Whether one more entry with this rule of its own fits.
 #[inline(always)]
-pub(crate) fn with_room<'a, K: Key>(
-    shard: Locked<'a, K, Buckets>,
+pub(crate) fn check_room<K: Key>(
+    shard: &Locked<'_, K, Buckets>,
     own_rule: Option<&Arc<Rule>>,
-    wakeups: &mut Wakeups,
-) -> Result<Locked<'a, K, Buckets>, Retry> {
-    if shard.has_room(own_rule) {
-        return Ok(shard);
+) -> Result<(), Retry> {
+    match shard.has_room(own_rule) {
+        true => Ok(()),
+        false => Err(Retry::AfterGrowing(own_rule.cloned())),
     }
-    shard.grow(own_rule, wakeups);
-    Err(Retry::Now)
 }
 
 impl<K: Key> Keys<K> {
@@ -234,7 +234,7 @@ impl<K: Key> Keys<K> {
             return O::for_invalid_quota();
         };
         let (rule, probe) = (rule.as_ref(), &mut self.table.probe(key));
-        let (output, now) = self.locked(probe, |mut shard, probe, wakeups| {
+        let (output, now) = self.locked(probe, |shard, probe, wakeups| {
             let Some(mut entry) = shard.find(probe) else {
                 return self.run_new(shard, probe, rule, &mut operation, wakeups);
             };
@@ -242,8 +242,8 @@ impl<K: Key> Keys<K> {
                 if let Some(rule) = rule.filter(|_| !O::DECIDES && !operation.writes()) {
                     return self.look_under(rule, shard, entry, &mut operation, wakeups);
                 }
-                shard = with_room(shard, rule, wakeups)?;
-                entry = self.change_rule(&mut shard, probe, entry, rule, wakeups)?;
+                check_room(shard, rule)?;
+                entry = self.change_rule(shard, probe, entry, rule, wakeups)?;
             }
             if O::RESETS {
                 shard.set_kept([entry.index(); 2], &[]);
@@ -263,7 +263,7 @@ impl<K: Key> Keys<K> {
     fn look_under<O: Operation>(
         &self,
         rule: &Rule,
-        mut shard: Locked<'_, K, Buckets>,
+        shard: &mut Locked<'_, K, Buckets>,
         entry: Entry<'_, K, Buckets>,
         operation: &mut O,
         wakeups: &mut Wakeups,
@@ -298,19 +298,26 @@ impl<K: Key> Keys<K> {
         &self,
         probe: &mut Probe<'k, K, Q>,
         mut attempt: impl FnMut(
-            Locked<'_, K, Buckets>,
+            &mut Locked<'_, K, Buckets>,
             &mut Probe<'k, K, Q>,
             &mut Wakeups,
         ) -> Result<R, Retry>,
     ) -> R {
         loop {
             let (mut wakeups, guard) = (Wakeups::default(), epoch::pin());
-            let result = attempt(self.table.lock(probe, &guard), probe, &mut wakeups);
-            drop(guard);
-            match result {
+            let mut shard = self.table.lock(probe, &guard);
+            let retry = match attempt(&mut shard, probe, &mut wakeups) {
                 Ok(result) => return result,
-                Err(Retry::Now) => self.table.collect(),
-                Err(Retry::AfterMakingRoom) => self.table.make_room(),
+                Err(retry) => retry,
+            };
+            match &retry {
+                Retry::AfterGrowing(own_rule) => shard.grow(own_rule.as_ref(), &mut wakeups),
+                Retry::Now | Retry::AfterMakingRoom => drop(shard),
+            }
+            drop(guard);
+            match retry {
+                Retry::AfterMakingRoom => self.table.make_room(),
+                Retry::Now | Retry::AfterGrowing(_) => self.table.collect(),
             }
         }
     }
@@ -319,7 +326,7 @@ impl<K: Key> Keys<K> {
     #[inline(always)]
     pub(crate) fn run_new<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
-        mut shard: Locked<'_, K, Buckets>,
+        shard: &mut Locked<'_, K, Buckets>,
         probe: &mut Probe<'_, K, Q>,
         own_rule: Option<&Arc<Rule>>,
         operation: &mut O,
@@ -328,7 +335,7 @@ impl<K: Key> Keys<K> {
         let (time, rule) = (self.time(), own_rule.unwrap_or(shard.rule()));
         let mut reservation = None;
         if operation.writes() {
-            shard = with_room(shard, own_rule, wakeups)?;
+            check_room(shard, own_rule)?;
             probe.prepare();
             reservation = self.reserve(rule)?;
         }
@@ -339,12 +346,22 @@ impl<K: Key> Keys<K> {
             !shard.floor().is_empty(),
         );
         let now = time.moment(mono, rule.is_aligned || has_floor);
-        let floor = has_floor.then(|| shard.floor().start(rule, now)).flatten();
-        let is_from_floor = floor.is_some();
-        let mut word = match floor {
-            Some(floor) => Account::word_for(floor, rule, now, rest),
-            None => Account::full_word(rule, now, rest),
+        let mut word = match has_floor {
+            true => shard.floor().start_word(rule, now, rest),
+            false => Account::full_word(rule, now, rest),
         };
+        let is_idle = |word: &mut _, wakeups: &mut _| {
+            driver::run_at(
+                SlotMut::new(word, rest),
+                rule,
+                time,
+                mono,
+                &mut IsIdle(),
+                wakeups,
+            )
+            .0
+        };
+        let is_from_floor = has_floor && !is_idle(&mut word, wakeups);
         let spared = sparing(rule, rule.can_block && is_from_floor);
         let (slot, rule) = (
             SlotMut::new(&mut word, rest),
@@ -355,9 +372,10 @@ impl<K: Key> Keys<K> {
             self.table.count_overflow_call();
         }
         // A refund to a full bucket, say, leaves nothing to keep.
-        let slot = SlotMut::new(&mut word, rest);
-        let is_idle = || driver::run_at(slot, rule, time, mono, &mut IsIdle(), wakeups).0;
-        if Buckets::is_pinned(rule) || changed && (O::DECIDES || is_from_floor || !is_idle()) {
+
+        if Buckets::is_pinned(rule)
+            || changed && (O::DECIDES || is_from_floor || !is_idle(&mut word, wakeups))
+        {
             let arrival = Arrival {
                 own_rule: own_rule.cloned(),
                 reservation,
@@ -379,7 +397,7 @@ impl<K: Key> Keys<K> {
     }
 
     /// Moves a key's `entry` to a rule of its own, or with `None` to the limiter's, and gives the
-    /// new entry. The shard [has room](with_room) for that.
+    /// new entry. The shard [has room](check_room) for that.
     pub(crate) fn change_rule<'a, Q: Lookup<K> + ?Sized>(
         &self,
         shard: &mut Locked<'a, K, Buckets>,

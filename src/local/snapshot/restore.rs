@@ -12,7 +12,7 @@ use crate::local::access::Access;
 use crate::local::account::{Account, OpenAccount, Wakeups};
 use crate::local::driver::{self, Miss};
 use crate::local::keyed::{
-    Buckets, Floor, KeyedLimiter, Keys, LimitFloor, Plateau, Retry, with_room,
+    Buckets, Floor, KeyedLimiter, Keys, LimitFloor, Plateau, Retry, check_room,
 };
 use crate::local::limiter::Limiter;
 use crate::local::operations::OnHeap;
@@ -139,13 +139,13 @@ impl<K: Key + DeserializeOwned> Keys<K> {
         };
         let own_rule = Some(saved.rule).filter(|rule| rule.scope != Scope::Limiter);
         self.locked(&mut self.table.probe(&key), |shard, probe, wakeups| {
-            let mut shard = with_room(shard, own_rule, wakeups)?;
+            check_room(shard, own_rule)?;
             let Some(mut entry) = shard.find(probe) else {
                 return self.add_saved(shard, probe, saved, read, is_from_floor);
             };
             // A key that is in use keeps its plan, or the quota that this process has given it.
             if saved.rule.scope == Scope::Key && entry.rule().scope != Scope::Key {
-                entry = self.change_rule(&mut shard, probe, entry, own_rule, wakeups)?;
+                entry = self.change_rule(shard, probe, entry, own_rule, wakeups)?;
             }
             let (index, slot, rule) = (entry.index(), entry.slot(), entry.rule());
             let kept = shard.kept(index);
@@ -161,7 +161,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
     /// Adds a key that is not in the shard, which has room for it.
     fn add_saved(
         &self,
-        mut shard: Locked<'_, K, Buckets>,
+        shard: &mut Locked<'_, K, Buckets>,
         probe: &mut Probe<'_, K, K>,
         saved: &Saved<'_>,
         now: Now,
@@ -213,7 +213,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
                     other_windows: spent,
                 } = owner
                 else {
-                    lowest.lower_to(meter, &mut state, now);
+                    lowest.lower_to_state(meter, &mut state, now);
                     continue;
                 };
                 let (meter, until) = (meter.clone(), now.mono.saturating_add(lasts));
@@ -229,7 +229,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
                 );
             }
             (held.kept.iter())
-                .for_each(|kept| lowest.lower_to(kept.meter(), &mut kept.state(), now));
+                .for_each(|kept| lowest.lower_to_state(kept.meter(), &mut kept.state(), now));
         };
         snapshot.each(Part::Floors, |rule| snapshot.compile(rule), |_| (), lower)?;
         if let Some(saved) = &saved_rule {

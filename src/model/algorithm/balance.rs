@@ -34,6 +34,12 @@ pub(crate) trait Balance {
     /// excess counts as taken the moment that it arrives, so no queue that long is served sooner.
     fn wait(&self, tokens: u64) -> Span;
 
+    /// When it will be full if nothing more is taken, on a clock that reads `now`.
+    #[inline]
+    fn full_at(&self, now: u64) -> u64 {
+        now.saturating_add(self.wait(self.burst()).nanos())
+    }
+
     /// The time until `cost` fits, once `ahead` tokens have gone to waiters. Each is under 2^61.
     #[inline(always)]
     fn wait_behind(&self, ahead: u64, cost: u64) -> Span {

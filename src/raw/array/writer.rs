@@ -33,6 +33,28 @@ impl<P: Parts> Array<P> {
         self.writer(self.locked.lock())
     }
 
+    /// Locks it, and also keeps other threads from adding a key with `hash` in an idle one's place.
+    /// `None` unless `is_wanted` holds under the lock.
+    #[inline(always)]
+    pub(crate) fn lock_home(
+        &self,
+        hash: u64,
+        is_wanted: impl FnOnce() -> bool,
+    ) -> Option<Writer<'_, P>> {
+        let (locked, home) = (self.locked.lock(), self.home(hash));
+        is_wanted().then_some(())?;
+        if self.shape.reuses {
+            self.headers[home].lock();
+        }
+        let chunks = home..home + usize::from(self.shape.reuses);
+        Some(Writer {
+            array: self,
+            locked,
+            is_shared: self.shape.reuses,
+            chunks,
+        })
+    }
+
     pub(crate) fn try_lock(&self) -> Option<Writer<'_, P>> {
         Some(self.writer(self.locked.try_lock()?))
     }
@@ -79,13 +101,6 @@ impl<'a, P: Parts> Writer<'a, P> {
     #[inline]
     pub(crate) fn state(&mut self) -> &mut P::Locked {
         &mut self.locked.state
-    }
-
-    /// Keeps other threads from adding a key with `hash`, until the writer is dropped. Call it first.
-    #[inline]
-    pub(crate) fn lock_home(&mut self, hash: u64) {
-        let home = self.array.home(hash);
-        self.lock_chunks(home..home + 1);
     }
 
     /// `chunks` include those that it has locked so far.
@@ -188,7 +203,7 @@ impl<'a, P: Parts> Writer<'a, P> {
 }
 
 impl<P: Parts> Drop for Writer<'_, P> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         (self.chunks.clone()).for_each(|chunk| self.array.headers[chunk].unlock());
     }
