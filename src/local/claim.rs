@@ -100,6 +100,11 @@ impl Operation for Step<'_> {
     }
 
     #[inline]
+    fn reports(&self) -> bool {
+        self.standing.is_some()
+    }
+
+    #[inline]
     fn writes(&self) -> bool {
         !self.only_looks && self.attempt.writes()
     }

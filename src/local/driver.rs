@@ -37,10 +37,13 @@ pub(crate) trait Operation: Work + Sized {
     /// Whether it never raises a balance. Any other that writes keeps its key's entry from being reused.
     const ONLY_TAKES: bool = false;
 
-    /// Whether its output tells of each limit, so that it has to see them all as they were at one moment.
-    const REPORTS: bool = !Self::DECIDES;
-
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output;
+
+    /// Whether its output tells of each limit, so that it has to see them all as they were at one moment.
+    #[inline(always)]
+    fn reports(&self) -> bool {
+        !Self::DECIDES
+    }
 
     /// Whether it can change a bucket, and so may need a slot for a new key.
     #[inline(always)]
@@ -235,11 +238,11 @@ impl<O: Operation> Try<'_, O> {
         let effect = match run_on_words(rule, &old, &mut new, now, self.operation) {
             // A take and its refund may have come between the readings. Storing the words again shows
             // that they were all there at once.
-            Effect::Read(output) if O::REPORTS && !self.doubts(&output, None) => {
+            Effect::Read(output) if self.operation.reports() && !self.doubts(&output, None) => {
                 new = old;
                 Effect::Wrote(output)
             }
-            Effect::Read(_) if O::REPORTS => return Err(Miss::Doubted),
+            Effect::Read(_) if self.operation.reports() => return Err(Miss::Doubted),
             Effect::Read(_) if !slot.is(seen, &old[1..]) => return Err(last),
             effect => effect,
         };

@@ -176,13 +176,18 @@ impl Work for Reported<'_> {
 
 impl Operation for Reported<'_> {
     const ONLY_TAKES: bool = true;
-    const REPORTS: bool = true;
+
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
         let decision = self.attempt.on_heap(account);
         account.report(self.standing);
         decision
+    }
+
+    #[inline]
+    fn reports(&self) -> bool {
+        true
     }
 
     #[inline]

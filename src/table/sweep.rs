@@ -23,7 +23,8 @@ const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
 const SHORT_GRACE: u64 = GRACE / 64;
 /// How many of a full shard's keys are looked at, to tell whether it is worth looking at all.
 const SAMPLE: usize = 32;
-/// The pause after a step, and after one that dropped most of the keys that it looked at.
+/// The pause after a step that dropped none of the keys that it looked at, some, and most.
+const LONG_PAUSE: u64 = 1_000_000_000;
 const PAUSE: u64 = 250_000_000;
 const SHORT_PAUSE: u64 = 1_000_000;
 /// Under light traffic, one call makes up for at most this many missed steps.
@@ -33,7 +34,8 @@ const MAX_STEPS: u64 = 16;
 struct Tidied {
     /// The hash to go on from, unless that was the last shard.
     next: Option<u64>,
-    is_productive: bool,
+    /// How long the next step can wait.
+    pause: u64,
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
@@ -55,19 +57,17 @@ impl<K: Key, C: Contents> Table<K, C> {
         };
         // The caller has its decision, which a panic in another key's code must not undo.
         contain_panic(|| {
-            if self.step((1 + late / PAUSE).min(MAX_STEPS)) {
-                self.sweep_due
-                    .store(now.saturating_add(SHORT_PAUSE), Relaxed);
-            }
+            let pause = self.step((1 + late / PAUSE).min(MAX_STEPS));
+            self.sweep_due.store(now.saturating_add(pause), Relaxed);
         });
         self.collect_all();
     }
 
-    /// Tidies up to `shards` shards, passing over any that is locked. Says whether it was worth it.
-    fn step(&self, mut shards: u64) -> bool {
-        let (mut deferred, mut is_productive) = (C::Deferred::default(), false);
+    /// Tidies up to `shards` shards, passing over any that is locked. Gives the pause until the next step.
+    fn step(&self, mut shards: u64) -> u64 {
+        let (mut deferred, mut pause) = (C::Deferred::default(), LONG_PAUSE);
         let (guard, Some(mut cursor)) = (epoch::pin(), self.sweep_cursor.try_lock()) else {
-            return false;
+            return PAUSE;
         };
         let mut sizes_ended = 0;
         while shards > 0 && sizes_ended < KEY_SIZES.len() {
@@ -81,11 +81,11 @@ impl<K: Key, C: Contents> Table<K, C> {
             if let Some(locked) = self.try_lock_at(KEY_SIZES[size], hash, &guard) {
                 let tidied = locked.tidy(GRACE, 4, &guard, &mut deferred);
                 (*cursor, shards) = (after(tidied.next), shards - 1);
-                is_productive |= tidied.is_productive;
+                pause = pause.min(tidied.pause);
             }
             sizes_ended += usize::from(cursor.0 != size);
         }
-        is_productive
+        pause
     }
 
     /// Drops every key that is idle, at once.
@@ -178,7 +178,12 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let has_floor = self.drop_idle(now, grace);
         let (len, size) = (self.writer.len(), self.shard.shape().key_words.into());
         table.counts.lower_cap();
-        let is_productive = before > 2 * len || kept_before > 2 * self.writer.state().kept_bytes;
+        let kept = self.writer.state().kept_bytes;
+        let pause = match () {
+            () if before > 2 * len || kept_before > 2 * kept => SHORT_PAUSE,
+            () if before > len || kept_before > kept => PAUSE,
+            () => LONG_PAUSE,
+        };
         let is_small = |len| len <= MAX_SHARD / 4;
         if let Some(other) = range.sibling().filter(|_| !has_floor && is_small(len))
             && let Some(mut sibling) = table.try_lock_at(size, other.start, guard)
@@ -188,18 +193,15 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         {
             self.rebuild(Some(sibling), None, deferred);
             // The joined shard is looked at again, since it may join its own sibling.
-            let (next, is_productive) = (Some(range.start.min(other.start)), true);
-            return Tidied {
-                next,
-                is_productive,
-            };
+            let (next, pause) = (Some(range.start.min(other.start)), SHORT_PAUSE);
+            return Tidied { next, pause };
         }
         if self.writer.removed() > (len + self.writer.removed()) / one_in {
             self.rebuild(None, None, deferred);
         }
         Tidied {
             next: range.end(),
-            is_productive,
+            pause,
         }
     }
 }
