@@ -224,8 +224,8 @@ impl Limits for Several<'_> {
             *self.new = *self.old;
         }
         let mut words = &mut self.new[..];
-        self.wrote |= store;
         for (index, meter) in self.rule.meters().iter().enumerate() {
+            self.wrote |= store;
             self.fits &= meter.open_words(
                 &mut words,
                 self.now,

@@ -69,9 +69,7 @@ pub(crate) struct Guard {
 #[inline(always)]
 pub(crate) fn pin() -> Guard {
     #[cfg(not(penstock_loom))]
-    if let record = UNFENCED.get()
-        && record.is_free()
-    {
+    if let Some(record) = Some(UNFENCED.get()).filter(|record| record.is_free()) {
         return announce(record);
     }
     pin_by_search()

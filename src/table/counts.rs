@@ -3,6 +3,7 @@
 
 use crossbeam_utils::CachePadded;
 
+use crate::raw::epoch::Guard;
 use crate::sync::{AtomicU64, AtomicUsize, LOOM, OnceLock, Relaxed};
 
 const REUSE_COUNTS: usize = if LOOM { 2 } else { 128 };
@@ -21,7 +22,7 @@ pub(super) struct Counts {
     pub(super) pinned: AtomicUsize,
     pub(super) bytes: AtomicUsize,
     pub(super) evicted: AtomicU64,
-    /// The idle keys whose entries were reused. Each count but the last is one thread's.
+    /// The idle keys whose entries were reused. Each count but the last has one writer at a time: the guard with its number.
     reused: OnceLock<Box<[CachePadded<AtomicU64>; REUSE_COUNTS]>>,
     pub(super) displaced: AtomicU64,
     pub(super) overflow_calls: AtomicU64,
@@ -104,11 +105,11 @@ impl Counts {
     }
 
     #[inline(always)]
-    pub(super) fn count_reuse(&self, reader: usize) {
+    pub(super) fn count_reuse(&self, guard: &Guard) {
         let Some([own @ .., shared]) = self.reused.get().map(|counts| &**counts) else {
             return;
         };
-        match own.get(reader) {
+        match own.get(guard.number()) {
             Some(count) => count.store(count.load(Relaxed) + 1, Relaxed),
             None => _ = shared.fetch_add(1, Relaxed),
         }

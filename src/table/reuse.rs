@@ -5,7 +5,7 @@
 //! a new key reuses an entry. That touches nothing but its own chunk: no shard's lock, no shared
 //! count, no clean-up.
 
-use super::contents::{Contents, Entry, Reused, Vacancy};
+use super::contents::{Contents, Entry, Reused, ShardStatus, Vacancy};
 use super::key::{self, Key, Lookup};
 use super::locked::Locked;
 use super::lookup::Table;
@@ -13,6 +13,7 @@ use super::lookup::Table;
 use crate::raw::array::{Shape, Tries};
 use crate::raw::directory::Range;
 
+use crate::raw::epoch::Guard;
 use crate::raw::slot::{Held, Rest};
 use crate::sync::{LOOM, Relaxed};
 
@@ -27,6 +28,14 @@ pub(super) fn share_of_large(range: Range) -> usize {
 /// Whether entries of this shape could pass from key to key.
 pub(super) fn can_reuse<C: Contents>(shape: Shape) -> bool {
     C::REUSES && shape.key_words > 0
+}
+
+impl ShardStatus {
+    /// False if no new key can reuse an entry for now.
+    #[inline(always)]
+    pub(crate) fn may_reuse(&self) -> bool {
+        self.reuses_from.load(Relaxed) != u64::MAX
+    }
 }
 
 impl<K: Key, C: Contents> Table<K, C> {
@@ -63,8 +72,8 @@ impl<K: Key, C: Contents> Table<K, C> {
 
     /// Counts a key that has lost its entry to another.
     #[inline(always)]
-    pub(crate) fn count_reuse(&self, reader: usize) {
-        self.counts.count_reuse(reader);
+    pub(crate) fn count_reuse(&self, guard: &Guard) {
+        self.counts.count_reuse(guard);
     }
 }
 

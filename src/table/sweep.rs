@@ -65,7 +65,7 @@ impl<K: Key, C: Contents> Table<K, C> {
 
     /// Tidies up to `shards` shards, passing over any that is locked. Gives the pause until the next step.
     fn step(&self, mut shards: u64) -> u64 {
-        let (mut deferred, mut pause) = (C::Deferred::default(), LONG_PAUSE);
+        let (mut deferred, mut pause) = (C::Deferred::default(), None);
         let (guard, Some(mut cursor)) = (epoch::pin(), self.sweep_cursor.try_lock()) else {
             return PAUSE;
         };
@@ -81,11 +81,11 @@ impl<K: Key, C: Contents> Table<K, C> {
             if let Some(locked) = self.try_lock_at(KEY_SIZES[size], hash, &guard) {
                 let tidied = locked.tidy(GRACE, 4, &guard, &mut deferred);
                 (*cursor, shards) = (after(tidied.next), shards - 1);
-                pause = pause.min(tidied.pause);
+                pause = Some(tidied.pause.min(pause.unwrap_or(LONG_PAUSE)));
             }
             sizes_ended += usize::from(cursor.0 != size);
         }
-        pause
+        pause.unwrap_or(PAUSE)
     }
 
     /// Drops every key that is idle, at once.

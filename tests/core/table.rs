@@ -234,3 +234,18 @@ fn a_change_does_not_depend_on_whether_a_full_key_has_been_dropped_yet() {
         assert_eq!(limiter.available(&0), 10);
     }
 }
+
+#[test]
+fn keys_under_no_limit_are_not_held() {
+    let (open, unlimited) = (
+        KeyedLimiter::<u64>::new(Quota::unlimited()).unwrap(),
+        Quota::unlimited(),
+    );
+    let limited = KeyedLimiter::<u64>::new(Quota::per_second(1)).unwrap();
+    for key in 0..1_000 {
+        open.try_acquire(&key, 1).unwrap();
+        open.charge(&key, 1).unwrap();
+        limited.try_acquire_with(&key, 1, &unlimited).unwrap();
+    }
+    assert_eq!([open.len(), limited.len()], [0, 0]);
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use penstock_loom::Limiter;
+use penstock_loom::{Claim, Limiter, Standing, try_acquire_all};
 
 use crate::{check, check_within, drained, lone, ms, race, spawn, take};
 
@@ -173,13 +173,12 @@ fn a_call_under_a_plan_racing_a_plain_one_is_decided_under_its_own_quota() {
     });
 }
 
-/// Guard: `Try::on_words` stores the words again before it reports them.
-#[test]
-fn a_standing_of_joined_limits_is_of_one_moment() {
-    check_within(3, || {
+fn is_of_one_moment(standing: fn(&Limiter) -> Standing) {
+    check_within(3, move || {
         let (limiter, _) = lone("9/s fixed and 7/h fixed");
-        let look =
-            |limiter: &Limiter| Vec::from_iter(limiter.standing().iter().map(|l| l.remaining()));
+        let look = move |limiter: &Limiter| {
+            Vec::from_iter(standing(limiter).iter().map(|l| l.remaining()))
+        };
         // Each word comes back to what it was, the first by the refund and the second by the take.
         let (seen, _) = race(&limiter, look, |limiter| {
             take(limiter);
@@ -187,5 +186,21 @@ fn a_standing_of_joined_limits_is_of_one_moment() {
             take(limiter)
         });
         assert!(seen == [9, 7] || seen == [8, 6], "{seen:?}");
+    });
+}
+
+/// Guard: `Try::on_words` stores the words again before it reports them.
+#[test]
+fn a_standing_of_joined_limits_is_of_one_moment() {
+    is_of_one_moment(Limiter::standing);
+}
+
+/// Guard: a `Step` reports if it keeps a receipt.
+#[test]
+fn the_receipt_for_a_claim_of_nothing_is_of_one_moment() {
+    is_of_one_moment(|limiter| {
+        let claim = limiter.claim(0).refundable();
+        try_acquire_all(&[&claim]).unwrap();
+        claim.into_receipt().unwrap().standing().clone()
     });
 }

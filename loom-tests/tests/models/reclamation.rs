@@ -10,7 +10,7 @@ fn rebuild(table: &Table) {
     table.set_quota(Quota::per_second(2)).unwrap();
 }
 
-/// Guards: the fences in `pin_fenced` and `heavy_fence`; the release in `Guard::drop`; and
+/// Guards: the fences in `pin_by_search` and `heavy_fence`; the release in `Guard::drop`; and
 /// `free_unseen` keeps what was retired in an epoch that a reader is still in.
 #[test]
 fn a_shard_is_not_freed_under_a_reader() {
@@ -38,7 +38,7 @@ fn a_rebuild_races_a_batch() {
     assert!(race(&table, rebuild, batch).1.iter().all(Result::is_ok));
 }
 
-/// Guard: `announce` keeps the epoch of a thread's first guard.
+/// Guard: `pin_by_search` gives an inner guard a record of its own.
 #[test]
 fn an_inner_guard_does_not_end_the_outer_ones_hold() {
     check_within(1, a_rebuild_races_a_batch);

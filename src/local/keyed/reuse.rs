@@ -8,6 +8,7 @@ use super::route::Keys;
 use crate::clock::Timeline;
 use crate::local::account::Account;
 use crate::local::driver::{Operation, Timed};
+use crate::model::hint::apart;
 use crate::model::meter::Meter;
 use crate::model::packed::{Effect, are_past, run_on_one, run_on_words};
 use crate::model::quota::Quota;
@@ -22,67 +23,76 @@ use crate::table::{Key, Lookup, Reused, Vacancy};
 const MARGIN: u64 = 4_096;
 
 impl<K: Key> Keys<K> {
-    /// The first round of [`Keys::run_reusing`], in line, so that the caller pays only for what it reads
-    /// of the result. It tries one entry, for a token bucket.
+    /// Applies `operation` to a full bucket under `plan`, for a key that was absent. If there is no
+    /// entry to reuse, or nothing to keep in one, it gives the operation back.
+    ///
+    /// A token bucket's first try is in line, so that the caller pays only for what it reads of the result.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn first_reuse<Q: Lookup<K> + ?Sized, O: Operation>(
-        &self,
-        key: &Q,
-        vacancy: Vacancy<'_, K, Buckets>,
-        operation: &mut O,
-        reader: usize,
-    ) -> Option<Timed<O>> {
-        let (rule, time) = (&*vacancy.array.rule, self.time());
-        let meter = rule.only()?;
-        let (bucket, mut word, now) = (meter.smooth()?, 0, time.now_uncached());
-        let effect = run_on_one(
-            rule,
-            meter,
-            bucket,
-            &mut word,
-            time.moment(now, false),
-            operation,
-        );
-        let Effect::Wrote(output) = effect else {
-            return None;
-        };
-        let is_placed = self.place(key, vacancy, Tries::Oldest, rule, now, &[word]);
-        is_placed.then(|| {
-            self.table.count_reuse(reader);
-            (output, now)
-        })
-    }
-
-    /// Applies `operation` to a full bucket under `plan`, for a key that was absent. The caller's guard
-    /// is still held.
-    #[inline(never)]
     pub(super) fn run_reusing<Q: Lookup<K> + ?Sized, O: Operation>(
         &self,
         key: &Q,
         plan: Option<&Quota>,
         vacancy: Vacancy<'_, K, Buckets>,
         mut operation: O,
-        reader: usize,
-    ) -> O::Output {
+    ) -> Result<Timed<O>, O> {
         let rule = match plan {
-            None => Some(&*vacancy.array.rule),
-            Some(plan) => rule_in_chunk(vacancy, plan),
+            None => &*vacancy.array.rule,
+            Some(plan) => match rule_in_chunk(vacancy.reload(), plan) {
+                Some(rule) => rule,
+                None => return Err(operation),
+            },
         };
-        if let Some(rule) = rule
-            && let Some(width) = rule.width()
-        {
-            let (mut words, now) = ([0; MAX_WIDTH], self.time().now_uncached());
-            let moment = self.time().moment(now, rule.is_aligned);
-            if let Effect::Wrote(output) =
-                run_on_words(rule, &[0; MAX_WIDTH], &mut words, moment, &mut operation)
-                && self.place(key, vacancy, Tries::All, rule, now, &words[..width])
+        let Some((meter, bucket)) = rule.only().and_then(|it| Some((it, it.smooth()?))) else {
+            let (vacancy, operation) = (apart(vacancy).reload(), operation.copied());
+            let (output, now) = self.run_reusing_words(key, vacancy, rule, operation)?;
+            return Ok((O::reload(output), now));
+        };
+        let (mut word, mono) = (0, self.time().now_uncached());
+        let now = self.time().moment(mono, false);
+        match run_on_one(rule, meter, bucket, &mut word, now, &mut operation) {
+            Effect::Wrote(output)
+                if self.place(key, vacancy, Tries::Oldest, rule, mono, &[word])
+                    || self.place_anywhere(key, apart(vacancy).reload(), rule, mono, &[word]) =>
             {
-                self.table.count_reuse(reader);
-                self.table.sweep_if_due(now);
-                return output;
+                Ok((output, mono))
             }
+            _ => Err(apart(operation)),
         }
-        self.run_unknown(key, plan, operation)
+    }
+
+    #[inline(never)]
+    fn run_reusing_words<Q: Lookup<K> + ?Sized, O: Operation>(
+        &self,
+        key: &Q,
+        vacancy: Vacancy<'_, K, Buckets>,
+        rule: &Rule,
+        mut operation: O,
+    ) -> Result<Timed<O>, O> {
+        let Some(width) = rule.width() else {
+            return Err(operation);
+        };
+        let (mut words, mono) = ([0; MAX_WIDTH], self.time().now_uncached());
+        let now = self.time().moment(mono, rule.is_aligned);
+        match run_on_words(rule, &[0; MAX_WIDTH], &mut words, now, &mut operation) {
+            Effect::Wrote(output)
+                if self.place_anywhere(key, vacancy, rule, mono, &words[..width]) =>
+            {
+                Ok((output, mono))
+            }
+            _ => Err(operation),
+        }
+    }
+
+    #[inline(never)]
+    fn place_anywhere<Q: Lookup<K> + ?Sized>(
+        &self,
+        key: &Q,
+        vacancy: Vacancy<'_, K, Buckets>,
+        rule: &Rule,
+        now: u64,
+        words: &[u64],
+    ) -> bool {
+        self.place(key, vacancy, Tries::All, rule, now, words)
     }
 
     /// Stores a key and its bucket's `words` in place of a bucket under the same `rule` that is past.
@@ -121,7 +131,7 @@ impl<K: Key> Keys<K> {
 
 /// What `plan` compiles to, if an entry of the key's chunk is under it. An entry keeps its rule, so
 /// only such a one can be reused.
-#[inline]
+#[inline(never)]
 fn rule_in_chunk<'a, K: Key>(vacancy: Vacancy<'a, K, Buckets>, plan: &Quota) -> Option<&'a Rule> {
     let mut rules = vacancy
         .entries()

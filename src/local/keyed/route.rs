@@ -14,7 +14,7 @@ use crate::local::operations::{CopyBucket, IsIdle};
 
 use crate::model::change::Change;
 use crate::model::decision::{Denied, Reason};
-use crate::model::hint::apart;
+
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 
@@ -122,23 +122,19 @@ impl<K: Key> Keys<K> {
         let guard = epoch::pin();
         let (shard, sighting) = match self.table.find(key, &guard) {
             Search::Present(shard, sighting) => (shard, sighting),
-            Search::Absent(shard, vacancy) if O::ONLY_TAKES && shard.shape().reuses => {
-                if plan.is_none()
-                    && let Some((output, now)) =
-                        self.first_reuse(key, vacancy, &mut operation, guard.number())
-                {
-                    drop(guard);
-                    self.table.sweep_if_due(now);
-                    return output;
-                }
-                let vacancy = apart(vacancy).reload();
-                return O::reload(self.run_reusing(
-                    key,
-                    plan,
-                    vacancy,
-                    operation.copied(),
-                    guard.number(),
-                ));
+            Search::Absent(shard, vacancy) if O::ONLY_TAKES && shard.shared.may_reuse() => {
+                return match self.run_reusing(key, plan, vacancy, operation) {
+                    Ok((output, now)) => {
+                        self.table.count_reuse(&guard);
+                        drop(guard);
+                        self.table.sweep_if_due(now);
+                        output
+                    }
+                    Err(operation) => {
+                        drop(guard);
+                        O::reload(self.run_unknown(key, plan, operation.copied()))
+                    }
+                };
             }
             Search::Absent(..) | Search::Empty => {
                 drop(guard);
