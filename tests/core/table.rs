@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use penstock::{Key, Limiter};
+use penstock::{Key, KeyedLimiter, Limiter, Quota};
 
 use crate::{KINDS, keyed, kinds_and_a_pair, ms, quota};
 
