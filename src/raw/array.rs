@@ -32,7 +32,7 @@ pub(crate) use self::writer::{NewKey, Writer};
 use super::checked::Checked;
 use super::cpu::prefetch;
 use super::slot::{Cell, Word};
-use crate::model::hint::less_likely;
+use crate::model::hint::{apart, less_likely};
 use crate::sync::{Arc, AtomicU64, Mutex};
 
 /// The types in an array.
@@ -253,13 +253,17 @@ impl<P: Parts> Array<P> {
         let (first, mut candidates) = unsafe { self.candidates(home.number, hash) };
         // SAFETY: it is given only candidates, whose tags say that they are written.
         let entry = |chunk, slot| unsafe { Chunk::entry(chunk, slot) };
-        // Nearly every key is the first candidate, which is quicker to try outside the loop.
-        if let Some(slot) = candidates.first()
-            && let Some(found) = Sighting::of(entry(home, slot), first, words, &is_key)
-        {
-            return Ok(found);
+        // Nearly every key is the first candidate or has none, which is quicker to see outside the loop.
+        match candidates.first() {
+            Some(slot) => match Sighting::of(entry(home, slot), first, words, &is_key) {
+                Some(found) => return Ok(found),
+                None => apart(()),
+            },
+            None if !first.has_overflow(hash) => {
+                return Err(apart(Vacancy::new(self, hash, first)));
+            }
+            None => apart(()),
         }
-        less_likely();
         let (mut chunk, mut stamp) = (home, first);
         candidates = candidates.after_first();
         // This ends, because some chunk was never full, and so has no overflow.

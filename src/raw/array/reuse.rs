@@ -193,15 +193,17 @@ impl<'a, P: Parts> Vacancy<'a, P> {
     ) -> Option<Reused<'a, P>> {
         let Self { array, hash, ended } = self;
         let (home, favourite) = (array.chunk(array.home(hash)), array.favourite(hash));
-        let header = &array.headers[home.number];
-        // SAFETY: the chunk has a header, so it exists.
-        let oldest = unsafe { home.oldest(favourite) };
+        debug_assert!(array.shape.reuses);
+        // SAFETY: `home` gives a chunk that exists.
+        let (header, oldest) = unsafe {
+            (
+                array.headers.get_unchecked(home.number),
+                home.oldest(favourite),
+            )
+        };
         prefetch_to_write(ptr::from_ref(header).cast());
         let stamp = Stamp { header, ended };
-        let (begun, tags) = (
-            stamp.current().filter(|_| array.shape.reuses)?,
-            header.tags(),
-        );
+        let (begun, tags) = (stamp.current()?, header.tags());
         for slot in (0..tries as usize).map(|turn| (oldest ^ turn) % SLOTS) {
             if tags.is_live(slot)
                 && begun >> slot & 1 == 0
