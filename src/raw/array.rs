@@ -70,6 +70,8 @@ pub(crate) struct Array<P: Parts> {
     stride: usize,
     pub(crate) rule: Arc<P::Rule>,
     shape: Shape,
+    /// The bits of a slot's number that name its group: as many entries as fit two cache lines.
+    group_mask: u8,
     pub(crate) shared: P::Shared,
     /// Where in an entry the further words and the rule are.
     rest_offset: usize,
@@ -142,6 +144,7 @@ impl<P: Parts> Array<P> {
             rest_offset,
             rule_offset,
             shape,
+            group_mask: (SLOTS - (1 << (2 * CACHE_LINE / stride).clamp(1, SLOTS).ilog2())) as u8,
             shared: P::Shared::default(),
             // Entries that are reused fill their chunks evenly, so few keys overflow.
             capacity: chunks * per_chunk + usize::from(shape.reuses) * chunks * SLOTS / 16,
@@ -217,15 +220,16 @@ impl<P: Parts> Array<P> {
     #[inline(always)]
     fn prefetch_entry(&self, home: Chunk<'_, P>, hash: u64, key_words: usize) {
         let may_be_narrow = key_words == 1 || key_words == 0 && size_of::<P::Key>() <= 8;
-        if may_be_narrow && home.stride == 2 * CACHE_LINE / SLOTS {
-            prefetch(home.start);
-            return prefetch(home.start.wrapping_add(CACHE_LINE));
-        } else if may_be_narrow {
-            less_likely();
+        let mut start = home.start;
+        // A whole chunk of the narrowest entries is two lines.
+        if !may_be_narrow || home.stride != 2 * CACHE_LINE / SLOTS {
+            if may_be_narrow {
+                less_likely();
+            }
+            start = home.address(self.favourite(hash) & usize::from(self.group_mask));
         }
-        let start = home.address(self.favourite(hash) % SLOTS);
         prefetch(start);
-        prefetch(start.wrapping_add(home.stride - 1));
+        prefetch(start.wrapping_add(CACHE_LINE));
     }
 
     /// A chunk's stamp, and then its slots that have the tag of `hash`.

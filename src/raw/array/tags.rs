@@ -82,16 +82,23 @@ impl Tags {
         Matches(equal_bytes(self.0, tag(hash)))
     }
 
-    /// The unwritten slot that is `favourite`, or else one in the same half of the chunk, or else any.
+    /// The unwritten slot that is `favourite`, or else its twin, or one in its half of the chunk, or any.
     #[inline(always)]
     pub(super) fn free_near(self, favourite: usize) -> Option<usize> {
-        let free = !self.written().0 & TOPS;
-        let (own, half) = (
-            free & 0xFF << (8 * favourite),
-            free & 0xFFFF_FFFF << (8 * (favourite & 4)),
-        );
-        let near = if half == 0 { free } else { half };
-        Slots(if own == 0 { near } else { own }).next()
+        let nearest = |free: u64, slots: usize| {
+            let group = u64::MAX >> (64 - 8 * slots) << (8 * (favourite & !(slots - 1)));
+            if free & group == 0 {
+                free
+            } else {
+                free & group
+            }
+        };
+        Slots(
+            [4, 2, 1]
+                .into_iter()
+                .fold(!self.written().0 & TOPS, nearest),
+        )
+        .next()
     }
 
     #[inline]
