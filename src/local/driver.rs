@@ -37,6 +37,9 @@ pub(crate) trait Operation: Work + Sized {
     /// Whether it never raises a balance. Any other that writes keeps its key's entry from being reused.
     const ONLY_TAKES: bool = false;
 
+    /// Whether its [time](Operation::time) may have been read for an earlier operation.
+    const SHARES_TIME: bool = false;
+
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output;
 
     /// Whether its output tells of each limit, so that it has to see them all as they were at one moment.
@@ -184,12 +187,13 @@ impl<O: Operation> Try<'_, O> {
         self.on_words(sighted, seen, rule)
     }
 
-    /// The time for this try. It is read after the state.
+    /// The time for this try. It is read after the state, unless it `may_be_old`.
     #[inline(always)]
-    fn read_time(&mut self) -> u64 {
+    fn read_time(&mut self, may_be_old: bool) -> u64 {
         match self.last {
+            Miss::NotTried if O::SHARES_TIME && !may_be_old => self.time.now_uncached(),
             Miss::NotTried => self.operation.time(self.time),
-            Miss::Lost(then) if !lost_race(then) && O::DECIDES => then,
+            Miss::Lost(then) if !lost_race(then) && O::DECIDES && may_be_old => then,
             Miss::Lost(_) => self.time.now_uncached(),
             Miss::Doubted | Miss::NeedsHeap => self.time.now_exact(),
         }
@@ -205,7 +209,7 @@ impl<O: Operation> Try<'_, O> {
         meter: &Meter,
         algorithm: &A,
     ) -> Result<Timed<O>, Miss> {
-        let (mut new, mono) = (word, self.read_time());
+        let (mut new, mono) = (word, self.read_time(true));
         let now = self.time.moment(mono, A::CAN_ALIGN && rule.is_aligned);
         let effect = run_on_one(rule, meter, algorithm, &mut new, now, self.operation);
         self.conclude(effect, Some(word), mono, || {
@@ -233,7 +237,8 @@ impl<O: Operation> Try<'_, O> {
         if !sighted.is_current() || !O::DECIDES && !slot.is(seen, &old[1..]) {
             return Err(last);
         }
-        let mono = self.read_time();
+        // A log forgets what has expired, so at an old time it may show room that it did not have.
+        let mono = self.read_time(false);
         let now = self.time.moment(mono, rule.is_aligned);
         let effect = match run_on_words(rule, &old, &mut new, now, self.operation) {
             // A take and its refund may have come between the readings. Storing the words again shows

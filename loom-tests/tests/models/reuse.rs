@@ -273,27 +273,3 @@ fn a_decision_does_not_land_on_a_log_that_took_its_place_and_was_refunded() {
         assert_eq!([old, new].map(|key| table.available(&key)), [1, 2]);
     });
 }
-
-/// Guard: `Keys::follow` does not use the time of a lost try again, where entries are reused.
-#[test]
-fn a_take_that_stalls_while_its_key_leaves_and_returns_is_not_backdated() {
-    let (old, new) = pair();
-    check_with_pauses(&[1], move || {
-        let (table, clock) = large("2/s log", [0, 1, 2], 1);
-        clock.advance(ms(10_000));
-        let has_returned = Arc::new(Mutex::new(false));
-        let seen = has_returned.clone();
-        let stalled = move |table: &Table| take_key(old)(table) == 1 && *seen.lock().unwrap();
-        let (is_last, was_drained) = race(&table, stalled, move |table| {
-            let was_drained = table.try_acquire(&old, 2).is_ok();
-            for key in [new, old] {
-                clock.advance(ms(1_001));
-                take_key(key)(table);
-            }
-            table.refund(&old, 1);
-            *has_returned.lock().unwrap() = true;
-            was_drained
-        });
-        assert!(!(is_last && was_drained) || table.available(&old) == 1);
-    });
-}

@@ -1,10 +1,12 @@
 //! The keyed table: first calls, rebuilds, splits, joins and sweeps.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use penstock_loom::MockClock;
 
-use crate::{Table, check, check_within, keyed, ms, race, take_key};
+use crate::{Table, check, check_with_pauses, check_within, keyed, ms, race, take_key};
 
 /// One word, a state on the heap, and two words of which the second binds.
 const QUOTAS: [&str; 3] = ["2/s", "2/s log and 900/h log", "9/s and 2/s fixed"];
@@ -197,4 +199,37 @@ fn a_reset_racing_a_cut_leaves_no_count_behind() {
             assert_eq!(table.available(&0), 100);
         });
     }
+}
+
+/// `take` stalls while another caller drains its key's log, takes again a period later, and refunds that.
+fn is_not_backdated(take: fn(&Table, u8) -> bool) {
+    check_with_pauses(&[1], move || {
+        let (table, clock) = keyed("2/s log");
+        take_key(0)(&table);
+        clock.advance(ms(10_000));
+        // loom does not see this one, so it orders nothing.
+        let has_refunded = Arc::new(AtomicBool::new(false));
+        let seen = has_refunded.clone();
+        let stalled = move |table: &Table| take(table, 0) && seen.load(Relaxed);
+        let (is_last, was_drained) = race(&table, stalled, move |table| {
+            let was_drained = table.try_acquire(&0, 2).is_ok();
+            clock.advance(ms(1_001));
+            table.refund(&0, take_key(0)(table));
+            has_refunded.store(true, Relaxed);
+            was_drained
+        });
+        assert!(!(is_last && was_drained) || table.available(&0) == 1);
+    });
+}
+
+/// Guard: `Try::on_words` does not use the time of a lost try again.
+#[test]
+fn a_take_that_stalls_for_a_whole_period_is_not_backdated() {
+    is_not_backdated(|table, key| table.try_acquire(&key, 1).is_ok());
+}
+
+/// Guard: nor does it use a time that calls share.
+#[test]
+fn a_batch_that_stalls_for_a_whole_period_is_not_backdated() {
+    is_not_backdated(|table, key| table.try_acquire_batch([(&key, 1)])[0].is_ok());
 }

@@ -195,11 +195,6 @@ impl<K: Key> Keys<K> {
         miss: Miss,
     ) -> Option<Timed<O>> {
         let mut wakeups = Wakeups::default();
-        // The key may have left and come back since that time, and have no record of what it had then.
-        let miss = match miss {
-            Miss::Lost(_) if found.shard.shape().reuses => Miss::Doubted,
-            miss => miss,
-        };
         loop {
             let rule = found.fix(key)?.entry.rule();
             if !suits::<O>(rule, plan) || needs_lock::<K, O>(found) {
