@@ -117,10 +117,7 @@ impl Timeline {
     pub(crate) fn doubts(&self, soon: bool) -> bool {
         match self.source {
             #[cfg(feature = "std")]
-            Source::Coarse(_) => {
-                less_likely();
-                Coarse::check_is_due()
-            }
+            Source::Coarse(_) => Coarse::check_is_due(),
             _ => soon,
         }
     }

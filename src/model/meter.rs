@@ -245,7 +245,6 @@ impl Meter {
         if let Algorithm::Stepped(bucket) = &self.algorithm {
             return bucket.visit_word(word, now, visit);
         }
-        less_likely();
         let Algorithm::Sliding(sliding) = &self.algorithm else {
             return false;
         };

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::grace::Leavers;
 use super::side::{Lists, Marks};
 use crate::raw::array::{self, Array, Parts};
 use crate::raw::directory;
@@ -188,6 +189,7 @@ pub(crate) struct ShardState<C: Contents> {
     /// Those marks count only until the table is next under a quarter full, which changes this.
     pub(super) generation: u64,
     pub(super) floor: C::Floor,
+    pub(super) leavers: Leavers,
     pub(super) kept: Lists<C::Kept>,
     /// What `kept` adds to the table's count of its bytes, and the changes since that was counted.
     pub(super) kept_bytes: usize,
@@ -202,6 +204,7 @@ impl<C: Contents> Default for ShardState<C> {
     fn default() -> Self {
         Self {
             floor: C::Floor::default(),
+            leavers: Leavers::default(),
             evicted_at: 0,
             kept: Lists::default(),
             kept_bytes: 0,

@@ -271,6 +271,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
             .writer
             .place(probe.hash, probe.take_key(), arrival.own_rule, true, put);
         self.count(entry, arrival.reservation);
+        self.writer.state().leavers.see(probe.hash);
         self.publish_reuse();
         if arrival.is_from_floor {
             (self.writer.state().from_floor).set(entry.index(), self.shard.slots());

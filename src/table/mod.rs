@@ -15,11 +15,13 @@
 //! | `counts` | the keys held, against the cap |
 //! | `rebuild` | replacing a shard, to grow, shrink, split or join it or to change its rule |
 //! | `sweep` | dropping keys that are idle |
+//! | `grace` | which idle keys a shard drops when it has to grow |
 //! | `cap` | dropping the least-spent keys when the table is full |
 
 mod cap;
 mod contents;
 mod counts;
+mod grace;
 mod key;
 mod locked;
 mod lookup;

@@ -281,6 +281,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
         let state = ShardState {
             // Shards that have a floor are not joined.
             floor: sources[0].floor().clone(),
+            leavers: sources[0].writer.state().leavers,
             evicted_at: sources.iter_mut().map(Self::evicted_at).fold(0, u64::max),
             ..ShardState::<C>::default()
         };

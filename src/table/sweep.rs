@@ -2,28 +2,18 @@
 //!
 //! One cursor goes round all the shards, so traffic to any key cleans them all. Steps are rare
 //! while they find little to drop, and frequent while they find much.
-//!
-//! A client under its limit is idle at each call. Dropping it at once would make it a new key every
-//! time, so a key has a grace period. A [large](super::reuse) table that would have to grow cuts that
-//! short, and has none once its keys turn over and new ones can reuse their entries. Either way
-//! only idle keys go, so no decision changes.
 
 use super::contents::Contents;
+use super::grace::GRACE;
 use super::key::{KEY_SIZES, Key};
 use super::locked::Locked;
 use super::lookup::Table;
 use super::rebuild::MAX_SHARD;
-use super::reuse::{can_reuse, share_of_large};
-use crate::raw::epoch::{self, Guard};
-use crate::sync::{Arc, LOOM, Relaxed, contain_panic};
 
-/// How long a key stays idle before it is dropped in the ordinary way. Times are nanoseconds.
-const GRACE: u64 = if LOOM { 0 } else { 2_000_000_000 };
-/// The same, in a large table that would have to grow.
-const SHORT_GRACE: u64 = GRACE / 64;
-/// How many of a full shard's keys are looked at, to tell whether it is worth looking at all.
-const SAMPLE: usize = 32;
-/// The pause after a step that dropped none of the keys that it looked at, some, and most.
+use crate::raw::epoch::{self, Guard};
+use crate::sync::{Relaxed, contain_panic};
+
+/// The nanoseconds after a step that dropped none of the keys that it looked at, some, and most.
 const LONG_PAUSE: u64 = 1_000_000_000;
 const PAUSE: u64 = 250_000_000;
 const SHORT_PAUSE: u64 = 1_000_000;
@@ -106,42 +96,6 @@ impl<K: Key, C: Contents> Table<K, C> {
 }
 
 impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
-    /// Replaces the shard with one that has room for an entry with the rule `own_rule`.
-    /// Afterwards call [`Table::collect`].
-    #[cold]
-    pub(crate) fn grow(mut self, own_rule: Option<&Arc<C::Rule>>, deferred: &mut C::Deferred) {
-        let (now, is_large) = (self.table.contents.now(), self.is_large());
-        let grace = match is_large {
-            true if self.shard.shape().reuses => 0,
-            true => SHORT_GRACE,
-            false => GRACE,
-        };
-        if self.has_idle_keys(now.saturating_sub(grace)) {
-            self.drop_idle(now, grace);
-        }
-        if is_large && grace > 0 && self.turns_over() && can_reuse::<C>(self.shard.shape()) {
-            self.drop_idle(now, 0);
-        }
-        if is_large {
-            // It fills up to its share again before it reuses entries.
-            let room = share_of_large(self.shard.range) * 3 / 2;
-            self.writer.state().expected = room.saturating_sub(self.writer.len()) as u32;
-        }
-        self.rebuild(None, own_rule, deferred);
-    }
-
-    /// Whether any of a sample of its keys has been idle `since`.
-    fn has_idle_keys(&mut self, since: u64) -> bool {
-        let (contents, mut found) = (&self.table.contents, false);
-        self.writer.entries().take(SAMPLE).any(|entry| {
-            self.drop_if(entry, |state, _| {
-                found = contents.is_idle(state, since);
-                false
-            });
-            found
-        })
-    }
-
     /// Drops the keys that have been idle for `grace`, and says whether the shard has a floor.
     pub(super) fn drop_idle(&mut self, now: u64, grace: u64) -> bool {
         let (table, since) = (self.table, now.saturating_sub(grace));

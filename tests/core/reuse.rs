@@ -144,3 +144,18 @@ fn regular_clients_who_stay_under_their_limit_keep_their_places() {
     let stats = limiter.stats();
     assert_eq!((stats.keys as u64, stats.evicted), (2 * MANY, 0));
 }
+
+#[test]
+fn regular_clients_whose_entries_cannot_be_reused_get_their_places_back() {
+    let (limiter, clock) = keyed::<(u64, u8)>("1000000/s");
+    let round = || {
+        let before = limiter.stats().evicted;
+        for key in 0..2 * MANY {
+            limiter.try_acquire(&(key, 0), 1).unwrap();
+            clock.advance(Duration::from_micros(1));
+        }
+        limiter.stats().evicted - before
+    };
+    let dropped = [(); 5].map(|()| round());
+    assert!(dropped[0] > 0 && dropped[4] == 0, "{dropped:?}");
+}
