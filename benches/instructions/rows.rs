@@ -227,11 +227,24 @@ fn new<K: Key>(key: fn(u64) -> K) {
     );
 }
 
-/// Every key is new, and none is forgotten.
+/// Every key is new, and none is forgotten. A table's seed decides when it is rebuilt, so there are
+/// several, and they start empty.
 fn growth() {
-    let race = Race::new(ADMIT, usize::MAX, number);
-    let ours = race.penstock(ADMIT.quota());
-    race.against_check(|key| ours.try_acquire(key, 1).is_ok());
+    const TABLES: usize = 5;
+    let race = Race::new(
+        Case {
+            warm_up: 0,
+            ..ADMIT
+        },
+        usize::MAX,
+        number,
+    );
+    let ours = [(); TABLES].map(|()| race.penstock(ADMIT.quota()));
+    let theirs = [(); TABLES].map(|()| race.governor());
+    race.run(
+        |key| ours[*key as usize % TABLES].try_acquire(key, 1).is_ok(),
+        |key| theirs[*key as usize % TABLES].check_key(key).is_ok(),
+    );
 }
 
 /// governor needs a limiter for each.
