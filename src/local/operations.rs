@@ -143,6 +143,10 @@ impl Operation for Attempt {
     }
 
     #[inline(always)]
+    #[expect(
+        clippy::map_identity,
+        reason = "it copies the option's parts one by one"
+    )]
     fn copied(self) -> Self {
         let Request { cost, reserve } = self.request;
         let request = Request {
