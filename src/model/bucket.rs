@@ -14,7 +14,7 @@ use super::time::Now;
 /// One state for each limit of a rule.
 pub(crate) type States = SmallVec<[State; 1]>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Bucket {
     pub(crate) states: States,
     /// When its block ends, or 0.

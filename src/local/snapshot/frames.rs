@@ -6,6 +6,7 @@ use crc32fast::Hasher;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::records::Frame;
 use crate::model::error::{Error, ErrorKind};
 
 const SIGNATURE: [u8; 8] = *b"penstock";
@@ -74,7 +75,7 @@ impl<W: Write> Frames<W> {
         Ok(Self::new(io))
     }
 
-    pub(super) fn write(&mut self, frame: &impl Serialize) -> Result<(), Error> {
+    pub(super) fn write(&mut self, frame: &Frame) -> Result<(), Error> {
         self.buffer.clear();
         encode(frame, &mut self.buffer)?;
         let (length, checksum) = ((self.buffer.len() as u64).to_le_bytes(), self.checksum());

@@ -1,14 +1,16 @@
 //! Reading a snapshot. All of it is read and checked before any of it is used.
 //!
-//! It is held as the bytes that it came as, and one frame is decoded at a time. Each bucket is played
+//! It is held as the bytes that it came as, and one record is decoded at a time. Each bucket is played
 //! forward on the clock of the limiter that was saved, by the time that the wall clock says has
 //! passed. It is then put on this limiter's clock, whose windows are moved to where the saved ones
 //! would be.
 
 use std::io::Read;
 
-use super::frames::{Frames, corrupt, decode, invalid};
-use super::records::{BucketRecord, Buckets, Frame, GivenBy, Owner, QuotaRecord, StateRecord};
+use serde::Deserialize;
+
+use super::frames::{Frames, corrupt, invalid};
+use super::records::{BucketRecord, BucketsStart, Frame, GivenBy, Owner, QuotaRecord};
 use super::usage::{Held, Keepers, MAX_SPENT};
 use crate::clock::Timeline;
 use crate::local::keyed::Plateau;
@@ -53,15 +55,14 @@ pub(super) enum Part {
 pub(super) struct Saved<'a> {
     /// With times from now on.
     pub(super) owner: Owner,
-    /// The encoding of its key, if it has one.
-    pub(super) key: &'a [u8],
     pub(super) rule: &'a Arc<Rule>,
     pub(super) held: &'a mut Held,
 }
 
-/// One frame, decoded.
-struct Decoded {
-    frame: Buckets,
+/// A frame of buckets, decoded as far as its records.
+struct Decoded<'a> {
+    start: BucketsStart<'a>,
+    records: &'a [u8],
     saved_at: Now,
     /// Its quotas, on the clock of the limiter that was saved.
     rules: Vec<Rule>,
@@ -69,7 +70,7 @@ struct Decoded {
 
 /// One of a frame's records, with what it refers to.
 struct Item<'a> {
-    record: &'a BucketRecord,
+    record: &'a mut BucketRecord,
     key: &'a [u8],
     rule: &'a Rule,
     read_at: Now,
@@ -85,8 +86,16 @@ fn part_of(owner: Owner) -> Part {
     }
 }
 
-fn frame(payload: &[u8]) -> Result<Frame, Error> {
-    decode(payload).ok_or_else(|| corrupt("a frame cannot be decoded"))
+fn undecodable() -> Error {
+    corrupt("a frame cannot be decoded")
+}
+
+/// A frame, and the records after it if it is of buckets.
+fn frame(payload: &[u8]) -> Result<(Frame<BucketsStart<'_>>, &[u8]), Error> {
+    match postcard::take_from_bytes(payload) {
+        Ok(parts @ ((Frame::Buckets(_), _) | (_, []))) => Ok(parts),
+        _ => Err(undecodable()),
+    }
 }
 
 impl QuotaRecord {
@@ -105,16 +114,17 @@ impl QuotaRecord {
     }
 }
 
-impl Decoded {
-    fn new(frame: Buckets) -> Result<Self, Error> {
+impl<'a> Decoded<'a> {
+    fn new(start: BucketsStart<'a>, records: &'a [u8]) -> Result<Self, Error> {
         let saved_at = Now {
-            mono: frame.time,
-            wall: frame.unix_time,
+            mono: start.time,
+            wall: start.unix_time,
         };
-        let rules = frame.quotas.iter().map(|record| record.compile(saved_at));
+        let rules = start.quotas.iter().map(|record| record.compile(saved_at));
         let rules: Vec<_> = rules.collect::<Result<_, _>>()?;
         Ok(Self {
-            frame,
+            start,
+            records,
             saved_at,
             rules,
         })
@@ -128,54 +138,51 @@ impl Decoded {
         )
     }
 
-    fn items(&self) -> impl Iterator<Item = Result<Item<'_>, Error>> {
-        let (mut keys, saved_at) = (&self.frame.keys[..], self.saved_at);
-        self.frame.buckets.iter().map(move |record| {
+    /// Decodes each record in turn. It is not generic, so that the decoder is built once, and in line.
+    fn each(&self, visit: &mut dyn FnMut(Item<'_>) -> Result<(), Error>) -> Result<(), Error> {
+        let (mut keys, saved_at) = (self.start.keys, self.saved_at);
+        let mut records = postcard::Deserializer::from_bytes(self.records);
+        for _ in 0..self.start.buckets {
+            let Ok(record) = &mut BucketRecord::deserialize(&mut records) else {
+                return Err(undecodable());
+            };
             let key = match record.owner {
                 Owner::Key { bytes, .. } => keys.split_off(..bytes as usize),
                 Owner::LimitFloor { other_windows, .. } if other_windows > MAX_SPENT => None,
                 _ => Some(&[][..]),
             };
             let rule = self.rules.get(record.quota as usize);
-            Ok(Item {
-                record,
+            visit(Item {
                 key: key.ok_or_else(|| corrupt("a bucket's owner is out of range"))?,
                 rule: rule.ok_or_else(|| corrupt("a bucket has no quota"))?,
                 read_at: saved_at.at(saved_at.mono.saturating_add(record.delay).min(LAST_TIME)),
-            })
-        })
-    }
-}
-
-impl Shard {
-    fn checked(
-        payload: &[u8],
-        frame: Buckets,
-        is_key: impl Fn(&[u8]) -> bool,
-    ) -> Result<Self, Error> {
-        let (decoded, mut has) = (Decoded::new(frame)?, [false; 3]);
-        let mut keepers = decoded.keepers();
-        for item in decoded.items() {
-            let Item {
                 record,
-                key,
-                rule,
-                read_at,
-            } = item?;
-            if !record.state.suits(rule, &mut keepers, read_at) {
-                let quota = rule.quota();
+            })?;
+        }
+        matches!(records.finalize(), Ok([]))
+            .then_some(())
+            .ok_or_else(undecodable)
+    }
+
+    /// Checks every record, and says whether there is any of each [`Part`].
+    fn check(&self, is_key: Option<fn(&[u8]) -> bool>) -> Result<[bool; 3], Error> {
+        let (mut keepers, mut has) = (self.keepers(), [false; 3]);
+        self.each(&mut |item| {
+            let BucketRecord { owner, state, .. } = &*item.record;
+            if !state.suits(item.rule, &mut keepers, item.read_at) {
+                let quota = item.rule.quota();
                 return Err(corrupt(format_args!(
                     "a bucket does not suit its quota, `{quota}`"
                 )));
-            } else if matches!(record.owner, Owner::Key { .. }) && !is_key(key) {
+            } else if matches!(owner, Owner::Key { .. })
+                && !is_key.is_some_and(|is_key| is_key(item.key))
+            {
                 return Err(invalid("its keys are of another type than this limiter's"));
             }
-            has[part_of(record.owner) as usize] = true;
-        }
-        Ok(Self {
-            payload: payload.into(),
-            has,
-        })
+            has[part_of(*owner) as usize] = true;
+            Ok(())
+        })?;
+        Ok(has)
     }
 }
 
@@ -187,7 +194,7 @@ impl Snapshot {
         is_key: Option<fn(&[u8]) -> bool>,
     ) -> Result<Self, Error> {
         let mut frames = Frames::open(input)?;
-        match frame(frames.read()?)? {
+        match frame(frames.read()?)?.0 {
             Frame::Head { is_keyed } if is_keyed == is_key.is_some() => {}
             Frame::Head { is_keyed: true } => return Err(invalid("it is of a `KeyedLimiter`")),
             Frame::Head { .. } => return Err(invalid("it is of a `Limiter`, which has no keys")),
@@ -196,10 +203,12 @@ impl Snapshot {
         let (mut shards, mut least_floor) = (Vec::new(), Plateau::default());
         let (end, unix_end, start) = loop {
             let payload = frames.read()?;
-            match frame(payload)? {
-                Frame::Buckets(buckets) => {
-                    let is_key = |key: &[u8]| is_key.is_some_and(|is_key| is_key(key));
-                    shards.push(Shard::checked(payload, buckets, is_key)?);
+            let (frame, records) = frame(payload)?;
+            match frame {
+                Frame::Buckets(start) => {
+                    let (has, payload) =
+                        (Decoded::new(start, records)?.check(is_key)?, payload.into());
+                    shards.push(Shard { payload, has });
                 }
                 Frame::End {
                     time,
@@ -235,46 +244,42 @@ impl Snapshot {
         })
     }
 
-    /// Calls `visit` with each bucket of `part` that holds anything. `compile` gives a saved rule's
-    /// twin on this limiter's clock. `expect` is shown each key a little earlier, to fetch its place.
-    pub(super) fn each(
+    /// Calls `visit` with each bucket of `part` that holds anything, and with what `decode_key` has made
+    /// of its key a little earlier. `compile` gives a saved rule's twin on this limiter's clock.
+    pub(super) fn each<K>(
         &self,
         part: Part,
         compile: impl Fn(&Rule) -> Result<Arc<Rule>, Error>,
-        expect: impl Fn(&[u8]),
-        mut visit: impl FnMut(Saved<'_>),
+        decode_key: impl Fn(&[u8]) -> K,
+        mut visit: impl FnMut(K, Saved<'_>),
     ) -> Result<(), Error> {
-        let mut keepers = Keepers::new(self.now, self.start);
+        let (mut keepers, held) = (Keepers::new(self.now, self.start), &mut Held::default());
         for shard in self.shards.iter().filter(|shard| shard.has[part as usize]) {
-            let Frame::Buckets(buckets) = frame(&shard.payload)? else {
+            let (Frame::Buckets(start), records) = frame(&shard.payload)? else {
                 continue;
             };
-            let decoded = Decoded::new(buckets)?;
+            let decoded = Decoded::new(start, records)?;
             let rules: Vec<_> = (decoded.rules.iter().map(&compile)).collect::<Result<_, _>>()?;
             let mut old_keepers = decoded.keepers();
-            for item in decoded.items() {
+            decoded.each(&mut |item| {
                 let Item {
                     record,
                     key,
                     rule: old,
                     read_at,
-                } = item?;
+                } = item;
                 if part_of(record.owner) != part {
-                    continue;
+                    return Ok(());
                 }
-                expect(key);
-                let held = record.state.held(old, &mut old_keepers, read_at);
-                let Held { bucket, kept } = &mut held.expect("it was checked");
+                let (key, rule) = (decode_key(key), &rules[record.quota as usize]);
                 let then = Now {
                     mono: self.then.mono.max(read_at.mono),
                     wall: self.then.wall.max(read_at.wall),
                 };
-                let (blocked_for, rule) = (bucket.blocked_for(then), &rules[record.quota as usize]);
-                let state = StateRecord::of(&mut bucket.limits(old, then), blocked_for);
-                let held = state
-                    .with_kept(kept, then)
-                    .held(rule, &mut keepers, self.now);
-                let held = &mut held.expect("it was made from a bucket under that quota");
+                (held.load(&record.state, old, &mut old_keepers, read_at)).expect("it was checked");
+                held.store(&mut record.state, old, then);
+                (held.load(&record.state, rule, &mut keepers, self.now))
+                    .expect("it was made from a bucket under that quota");
                 let mut owner = record.owner;
                 if let Owner::LimitFloor { lasts, .. } = &mut owner {
                     *lasts = lasts.saturating_sub(then.mono - read_at.mono);
@@ -282,15 +287,11 @@ impl Snapshot {
                     && held.kept.is_empty()
                     && held.bucket.is_idle(rule, self.now)
                 {
-                    continue;
+                    return Ok(());
                 }
-                visit(Saved {
-                    owner,
-                    key,
-                    rule,
-                    held,
-                });
-            }
+                visit(key, Saved { owner, rule, held });
+                Ok(())
+            })?;
         }
         Ok(())
     }

@@ -10,12 +10,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Frame {
+pub(super) enum Frame<B = Buckets> {
     /// The first frame.
     Head {
         is_keyed: bool,
     },
-    Buckets(Buckets),
+    Buckets(B),
     /// The last frame. `start` is the time from which unaligned windows count.
     End {
         time: u64,
@@ -36,14 +36,17 @@ pub(super) enum Frame {
 
 /// One shard's buckets, or a `Limiter`'s only one.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Buckets {
+pub(super) struct Buckets<Keys = Vec<u8>, Records = Vec<BucketRecord>> {
     pub(super) time: u64,
     pub(super) unix_time: u64,
     pub(super) quotas: Vec<QuotaRecord>,
     /// Each key in its own encoding, one after another.
-    pub(super) keys: Vec<u8>,
-    pub(super) buckets: Vec<BucketRecord>,
+    pub(super) keys: Keys,
+    pub(super) buckets: Records,
 }
+
+/// The start of that encoding, which ends with the number of the records that follow.
+pub(super) type BucketsStart<'a> = Buckets<&'a [u8], usize>;
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct QuotaRecord {
@@ -107,6 +110,7 @@ impl Serialize for UsageRecords {
 }
 
 impl<'de> Deserialize<'de> for UsageRecords {
+    #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_seq(Self::default())
     }
@@ -119,6 +123,7 @@ impl<'de> Visitor<'de> for UsageRecords {
         formatter.write_str("a record for each limit")
     }
 
+    #[inline]
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut records: A) -> Result<Self, A::Error> {
         while let Some(record) = records.next_element()? {
             self.0.push(record);

@@ -50,7 +50,7 @@ impl Limiter {
     pub fn restore(&self, input: impl Read) -> Result<(), Error> {
         let snapshot = Snapshot::read(input, self.bucket.timeline(), None)?;
         self.bucket.set_quota(&self.quota(), Some(snapshot.start))?;
-        let restore = |saved: Saved<'_>| {
+        let restore = |(), saved: Saved<'_>| {
             let (wakeups, mut kept) = (&mut Wakeups::default(), self.bucket.single.kept());
             let merge =
                 |account: &mut OpenAccount<'_>| saved.merge_into(account, &kept, snapshot.now);
@@ -119,29 +119,29 @@ impl<K: Key + DeserializeOwned> KeyedLimiter<K> {
         let had_floor = snapshot.has(Part::Floors);
         for part in [Part::Protected, Part::Droppable] {
             let is_from_floor = had_floor && part == Part::Droppable;
-            let restore = |saved: Saved<'_>| keys.restore_key(&saved, snapshot.now, is_from_floor);
-            snapshot.each(part, compile, |key| keys.expect_key(key), restore)?;
+            let restore = |key: Option<K>, saved: Saved<'_>| {
+                if let Some(key) = key {
+                    keys.restore_key(&key, saved, snapshot.now, is_from_floor);
+                }
+            };
+            snapshot.each(part, compile, |key| keys.decode_key(key), restore)?;
         }
         keys.restore_floors(&snapshot, &common)
     }
 }
 
 impl<K: Key + DeserializeOwned> Keys<K> {
-    fn expect_key(&self, key: &[u8]) {
-        if let Some(key) = decode::<K>(key) {
-            self.table.prefetch(&key, &epoch::pin());
-        }
+    /// It also starts to fetch the key's place.
+    fn decode_key(&self, bytes: &[u8]) -> Option<K> {
+        decode(bytes).inspect(|key: &K| _ = self.table.prefetch(key, &epoch::pin()))
     }
 
-    fn restore_key(&self, saved: &Saved<'_>, read: Now, is_from_floor: bool) {
-        let Some(key) = decode::<K>(saved.key) else {
-            return;
-        };
+    fn restore_key(&self, key: &K, mut saved: Saved<'_>, read: Now, is_from_floor: bool) {
         let own_rule = Some(saved.rule).filter(|rule| rule.scope != Scope::Limiter);
-        self.locked(&mut self.table.probe(&key), |shard, probe, wakeups| {
+        self.locked(&mut self.table.probe(key), |shard, probe, wakeups| {
             check_room(shard, own_rule)?;
             let Some(mut entry) = shard.find(probe) else {
-                return self.add_saved(shard, probe, saved, read, is_from_floor);
+                return self.add_saved(shard, probe, &mut saved, read, is_from_floor);
             };
             // A key that is in use keeps its plan, or the quota that this process has given it.
             if saved.rule.scope == Scope::Key && entry.rule().scope != Scope::Key {
@@ -163,17 +163,18 @@ impl<K: Key + DeserializeOwned> Keys<K> {
         &self,
         shard: &mut Locked<'_, K, Buckets>,
         probe: &mut Probe<'_, K, K>,
-        saved: &Saved<'_>,
+        saved: &mut Saved<'_>,
         now: Now,
         is_from_floor: bool,
     ) -> Result<(), Retry> {
         let own_rule = Some(saved.rule).filter(|rule| rule.scope != Scope::Limiter);
-        let (rule, Held { bucket, kept }) = (own_rule.unwrap_or(shard.rule()), &*saved.held);
+        let (rule, Held { bucket, kept }) = (own_rule.unwrap_or(shard.rule()), &mut *saved.held);
         probe.prepare();
-        let (reservation, mut bucket) = (self.reserve(rule)?, bucket.clone());
-        let change =
-            |bucket| Change::new(saved.rule, rule, now.mono, false).apply(bucket, kept, now);
-        let changed = (!Arc::ptr_eq(saved.rule, rule)).then(|| change(&mut bucket));
+        // The last step that can ask for another attempt, so what was saved may change after it.
+        let reservation = self.reserve(rule)?;
+        if !Arc::ptr_eq(saved.rule, rule) {
+            *kept = Change::new(saved.rule, rule, now.mono, false).apply(bucket, kept, now);
+        }
         let floor = (!shard.floor().is_empty())
             .then(|| shard.floor().start(rule, now))
             .flatten();
@@ -186,12 +187,12 @@ impl<K: Key + DeserializeOwned> Keys<K> {
             reservation,
             is_from_floor,
         };
-        let kept = changed.as_deref().unwrap_or(kept);
+
         let entry = shard.insert(probe, arrival, |entry| {
             if !kept.is_empty() {
                 entry.fix();
             }
-            Account::word_for(bucket, rule, now, entry.slot().rest)
+            Account::word_for(std::mem::take(bucket), rule, now, entry.slot().rest)
         });
         shard.set_kept([entry.index(); 2], kept);
         Ok(())
@@ -201,9 +202,7 @@ impl<K: Key + DeserializeOwned> Keys<K> {
     fn restore_floors(&self, snapshot: &Snapshot, common: &Rule) -> Result<(), Error> {
         let (mut lowest, now) = (Floor::default(), snapshot.now);
         let mut saved_rule = None;
-        let lower = |Saved {
-                         owner, rule, held, ..
-                     }: Saved<'_>| {
+        let lower = |(), Saved { owner, rule, held }: Saved<'_>| {
             saved_rule = (rule.scope == Scope::Limiter)
                 .then(|| rule.clone())
                 .or(saved_rule.take());

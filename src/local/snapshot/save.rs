@@ -89,15 +89,16 @@ impl Buckets {
         &mut self,
         owner: Owner,
         quota: usize,
-        (state, read): (StateRecord, Now),
+        (mut state, read): (StateRecord, Now),
         kept: &[Kept],
         time: &Timeline,
     ) {
+        state.set_kept(kept, time.moment(read.mono, !kept.is_empty()));
         self.buckets.push(BucketRecord {
             owner,
             quota: quota as u32,
             delay: read.mono.saturating_sub(self.time),
-            state: state.with_kept(kept, time.moment(read.mono, !kept.is_empty())),
+            state,
         });
     }
 }

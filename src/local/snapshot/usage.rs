@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::records::{EarlierRecord, RoleRecord, StateRecord, UsageRecord};
 use crate::model::algorithm::{Dates, TOKEN, Usage};
-use crate::model::bucket::{Bucket, States};
+use crate::model::bucket::Bucket;
 use crate::model::kept::{self, Keeper, Kept, KeptCounts};
 use crate::model::limits::Limits;
 use crate::model::meter::{Meter, State};
@@ -21,6 +21,7 @@ pub(super) const MAX_SPENT: u128 = 4 * MAX_TOKENS as u128 * TOKEN;
 const MAX_EARLIER: usize = 4_096;
 
 impl UsageRecord {
+    #[inline(always)]
     pub(super) fn of(usage: Usage) -> Self {
         match usage.dates {
             Dates::Unknown => Self::Spent(usage.spent),
@@ -35,6 +36,7 @@ impl UsageRecord {
     }
 
     /// Whether a bucket under `limit` could have left it.
+    #[inline]
     fn suits(&self, limit: &Limit) -> bool {
         let kind = if limit.count() == 0 {
             Kind::Bucket
@@ -63,44 +65,59 @@ impl UsageRecord {
 
     /// The state that it stands for at `now`. `None` if it does not [suit](Self::suits) the meter.
     fn state(&self, meter: &Meter, now: Now) -> Option<State> {
+        let mut state = meter.full(now);
+        self.spend(&mut state, meter, now).map(|()| state)
+    }
+
+    /// The same, in place of a `state` that is full.
+    #[inline]
+    fn spend(&self, state: &mut State, meter: &Meter, now: Now) -> Option<()> {
         self.suits(&meter.limit).then_some(())?;
-        let (mut state, burst) = (meter.full(now), meter.limit.burst());
-        meter.open(&mut state, now, true, |balance| match *self {
-            Self::Spent(spent) => balance.spend_up_to(spent),
-            Self::Sliding { previous, current } => {
-                let (spent, age, length) = (0, 0, 0);
-                let dates = Dates::Windows {
-                    previous,
-                    current,
-                    age,
-                    length,
-                };
-                balance.lower_to(&Usage {
-                    spent,
-                    burst,
-                    dates,
-                });
-            }
-            Self::Log { ref entries, debt } => {
-                let (spent, dates) = (
-                    u128::from(burst + debt) * TOKEN,
-                    Dates::Entries(entries[..].into()),
-                );
-                balance.adopt(&Usage {
-                    spent,
-                    burst,
-                    dates,
-                });
-            }
-        });
-        Some(state)
+        let burst = meter.limit.burst();
+        meter.open(
+            state,
+            now,
+            true,
+            #[inline(always)]
+            |balance| match *self {
+                Self::Spent(spent) => balance.spend_up_to(spent),
+                Self::Sliding { previous, current } => {
+                    let (spent, age, length) = (0, 0, 0);
+                    let dates = Dates::Windows {
+                        previous,
+                        current,
+                        age,
+                        length,
+                    };
+                    balance.lower_to(&Usage {
+                        spent,
+                        burst,
+                        dates,
+                    });
+                }
+                Self::Log { ref entries, debt } => {
+                    let (spent, dates) = (
+                        u128::from(burst + debt) * TOKEN,
+                        Dates::Entries(entries[..].into()),
+                    );
+                    balance.adopt(&Usage {
+                        spent,
+                        burst,
+                        dates,
+                    });
+                }
+            },
+        );
+        Some(())
     }
 }
 
-/// What a record says that a bucket held.
+/// What a record says that a bucket held. One is used for record after record, since moving it costs
+/// as much as filling it.
+#[derive(Default)]
 pub(super) struct Held {
     pub(super) bucket: Bucket,
-    pub(super) kept: Vec<Kept>,
+    pub(super) kept: KeptCounts,
 }
 
 /// The limits of kept counts, by their text, each compiled once for one limiter's clock.
@@ -146,44 +163,66 @@ impl StateRecord {
         record
     }
 
-    pub(super) fn with_kept(mut self, kept: &[Kept], now: Now) -> Self {
-        let record = |kept: &Kept| EarlierRecord {
-            role: RoleRecord::SetAside(kept.meter().limit.to_string()),
-            bucket: None,
-            usage: UsageRecord::of(kept.meter().usage(&mut kept.state(), now)),
-            successor: None,
-            kept_for: kept.until() - now.mono,
-        };
-        let kept = kept.iter().filter(|kept| now.mono < kept.until());
-        self.earlier.extend(kept.map(record));
-        self
+    #[inline]
+    pub(super) fn set_kept(&mut self, kept: &[Kept], now: Now) {
+        self.earlier.clear();
+        for kept in kept.iter().filter(|kept| now.mono < kept.until()) {
+            self.earlier.push(EarlierRecord {
+                role: RoleRecord::SetAside(kept.meter().limit.to_string()),
+                bucket: None,
+                usage: UsageRecord::of(kept.meter().usage(&mut kept.state(), now)),
+                successor: None,
+                kept_for: kept.until() - now.mono,
+            });
+        }
     }
 
-    /// Whether [`StateRecord::held`] would give anything.
+    /// Whether [`Held::load`] would succeed.
+    #[inline]
     pub(super) fn suits(&self, rule: &Rule, keepers: &mut Keepers, now: Now) -> bool {
         let mut limits = self.limits.0.iter().zip(rule.limits());
         self.limits.0.len() == rule.meters().len()
             && limits.all(|(usage, limit)| usage.suits(limit))
-            && (self.earlier.is_empty() || self.held(rule, keepers, now).is_some())
+            && (self.earlier.is_empty() || Held::default().load(self, rule, keepers, now).is_some())
+    }
+}
+
+impl Held {
+    /// Writes how it stands at `now` over the `record` that it was loaded from.
+    pub(super) fn store(&mut self, record: &mut StateRecord, rule: &Rule, now: Now) {
+        record.blocked_for = self.bucket.blocked_for(now);
+        self.bucket.limits(rule, now).each(
+            false,
+            #[inline(always)]
+            |index, _, balance| {
+                record.limits.0[index] = UsageRecord::of(balance.usage());
+            },
+        );
+        record.set_kept(&self.kept, now);
     }
 
-    /// What it stands for at `now`. `None` if no bucket under `rule` could have left it.
-    pub(super) fn held(&self, rule: &Rule, keepers: &mut Keepers, now: Now) -> Option<Held> {
-        if self.limits.0.len() != rule.meters().len() || self.earlier.len() > MAX_EARLIER {
+    /// Becomes what `record` stands for at `now`. `None` if no bucket under `rule` could have left that.
+    pub(super) fn load(
+        &mut self,
+        record: &StateRecord,
+        rule: &Rule,
+        keepers: &mut Keepers,
+        now: Now,
+    ) -> Option<()> {
+        if record.limits.0.len() != rule.meters().len() || record.earlier.len() > MAX_EARLIER {
             return None;
         }
-        let mut held = Held {
-            bucket: Bucket::new(States::new()),
-            kept: Vec::new(),
+        self.bucket.states.clear();
+        for (usage, meter) in record.limits.0.iter().zip(rule.meters()) {
+            self.bucket.states.push(meter.full(now));
+            usage.spend(self.bucket.states.last_mut()?, meter, now)?;
+        }
+        self.bucket.blocked_until = match record.blocked_for {
+            0 => 0,
+            blocked_for => now.mono.saturating_add(blocked_for),
         };
-        for (usage, meter) in self.limits.0.iter().zip(rule.meters()) {
-            held.bucket.states.push(usage.state(meter, now)?);
-        }
-        if self.blocked_for > 0 {
-            held.bucket.blocked_until = now.mono.saturating_add(self.blocked_for);
-        }
-        let mut counts = KeptCounts::new();
-        for earlier in &self.earlier {
+        self.kept.clear();
+        for earlier in &record.earlier {
             match &earlier.role {
                 RoleRecord::SetAside(text) | RoleRecord::SetAsideAndMissed(text) => {
                     let keeper = keepers.get(text)?;
@@ -192,22 +231,19 @@ impl StateRecord {
                     // 0.2 could keep a token bucket for longer than it said.
                     let to_full = earlier.bucket.map_or(0, |_| meter.full_at(&mut state, now));
                     let until = now.mono.saturating_add(earlier.kept_for).max(to_full);
-                    kept::add(&mut counts, keeper.keep(0, state, now, until), now);
+                    kept::add(&mut self.kept, keeper.keep(0, state, now, until), now);
                 }
                 RoleRecord::Carried(_) => {
                     let index = usize::from(earlier.successor?);
                     let meter = rule.meters().get(index)?;
                     let usage = meter.usage(&mut earlier.usage.state(meter, now)?, now);
-                    meter.open(&mut held.bucket.states[index], now, true, |it| {
+                    meter.open(&mut self.bucket.states[index], now, true, |it| {
                         it.lower_to(&usage)
                     });
                 }
                 RoleRecord::Ceiling | RoleRecord::Source(..) => {}
             }
         }
-        if !counts.is_empty() {
-            held.kept = counts.into_vec();
-        }
-        Some(held)
+        Some(())
     }
 }
