@@ -149,9 +149,10 @@ fn a_flood_of_keys_is_given_back() {
     let _turn = alone();
     for text in ["1/s", "1/s log"] {
         let (held, (limiter, clock)) = (gauge(), keyed::<u64>(text));
-        (1..50_000).for_each(|key| limiter.charge(&key, 1).unwrap());
-        assert!(held() > 800_000);
-        for _ in 0..10_000 {
+        (1..100_000).for_each(|key| limiter.charge(&key, 1).unwrap());
+        assert!(held() > 1_600_000);
+        // A second to refill, two of grace, one until the next step, and one to tidy every shard.
+        for _ in 0..5_000 {
             clock.advance(Duration::from_millis(1));
             _ = limiter.try_acquire(&0, 1);
         }

@@ -6,6 +6,7 @@ use crossbeam_utils::CachePadded;
 use super::contents::{Contents, Entry, Shard, Types, Vacancy};
 use super::counts::Counts;
 use super::key::{self, KEY_SIZES, Key, KeyWords, Lookup, MAX_KEY_WORDS};
+use super::sweep::Cursor;
 use crate::raw::array::{Array, Sighting};
 use crate::raw::directory::Directory;
 use crate::raw::epoch::{self, Guard};
@@ -24,8 +25,8 @@ pub(crate) struct Table<K, C: Contents> {
     pub(super) counts: CachePadded<Counts>,
     /// The rule of the keys that have none of their own. A shard takes it when it is rebuilt.
     pub(super) rule: Mutex<Arc<C::Rule>>,
-    /// The next key size and hash to sweep. Whoever holds it is the only one sweeping.
-    pub(super) sweep_cursor: Mutex<(usize, u64)>,
+    /// Whoever holds it is the only one sweeping.
+    pub(super) sweep_cursor: Mutex<Cursor>,
     /// For each key size, the next hash to drop keys from at the cap.
     pub(super) cap_cursors: Mutex<[u64; KEY_SIZES.len()]>,
 }

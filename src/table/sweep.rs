@@ -13,12 +13,27 @@ use super::rebuild::MAX_SHARD;
 use crate::raw::epoch::{self, Guard};
 use crate::sync::{Relaxed, contain_panic};
 
-/// The nanoseconds after a step that dropped none of the keys that it looked at, some, and most.
+/// The most nanoseconds after a step that dropped none of the keys that it looked at, some, and most.
+/// A pause is also at most twice the last, so that one tidy shard does not hold up the rest.
 const LONG_PAUSE: u64 = 1_000_000_000;
 const PAUSE: u64 = 250_000_000;
 const SHORT_PAUSE: u64 = 1_000_000;
 /// Under light traffic, one call makes up for at most this many missed steps.
 const MAX_STEPS: u64 = 16;
+
+/// Where clean-up goes on.
+pub(super) struct Cursor {
+    /// An index into [`KEY_SIZES`], and a hash.
+    next: (usize, u64),
+    last_pause: u64,
+}
+
+impl Default for Cursor {
+    fn default() -> Self {
+        let (next, last_pause) = ((0, 0), LONG_PAUSE);
+        Self { next, last_pause }
+    }
+}
 
 /// What became of a shard that was tidied.
 struct Tidied {
@@ -61,21 +76,22 @@ impl<K: Key, C: Contents> Table<K, C> {
         };
         let mut sizes_ended = 0;
         while shards > 0 && sizes_ended < KEY_SIZES.len() {
-            let (size, hash) = *cursor;
+            let (size, hash) = cursor.next;
             // The cursor moves on first, so that a key that panics does not stop it for good.
             let shard = self.shards.get(KEY_SIZES[size], hash, &guard);
             let after = |next: Option<u64>| {
                 next.map_or(((size + 1) % KEY_SIZES.len(), 0), |hash| (size, hash))
             };
-            *cursor = after(shard.and_then(|shard| shard.range.end()));
+            cursor.next = after(shard.and_then(|shard| shard.range.end()));
             if let Some(locked) = self.try_lock_at(KEY_SIZES[size], hash, &guard) {
                 let tidied = locked.tidy(GRACE, 4, &guard, &mut deferred);
-                (*cursor, shards) = (after(tidied.next), shards - 1);
+                (cursor.next, shards) = (after(tidied.next), shards - 1);
                 pause = Some(tidied.pause.min(pause.unwrap_or(LONG_PAUSE)));
             }
-            sizes_ended += usize::from(cursor.0 != size);
+            sizes_ended += usize::from(cursor.next.0 != size);
         }
-        pause.unwrap_or(PAUSE)
+        cursor.last_pause = pause.unwrap_or(PAUSE).min(2 * cursor.last_pause);
+        cursor.last_pause
     }
 
     /// Drops every key that is idle, at once.
