@@ -10,6 +10,15 @@ pub(crate) trait Entries {
     /// The expiry of the `nth` oldest token, counting from 1 to [`Entries::held`].
     fn expiry(&self, nth: u64) -> u64;
 
+    /// When `tokens` of a log of this `count` are free, from 1 to all. It is no later than now if they are.
+    #[inline(always)]
+    fn free_at(&self, count: u64, tokens: u64) -> u64 {
+        match tokens.saturating_sub(count - self.held()) {
+            0 => 0,
+            missing => self.expiry(missing),
+        }
+    }
+
     /// The tokens that expire after `time`.
     fn held_after(&self, time: u64) -> u64;
 
@@ -28,17 +37,24 @@ pub(crate) trait Entries {
 /// One word for each token of the count: its expiry, in rising order. Words have no room for debt.
 pub(crate) struct ShortLog<'a> {
     words: &'a mut [u64],
-    /// How many of the words have expired.
-    free: usize,
+    now: u64,
     debt: u64,
 }
 
 impl<'a> ShortLog<'a> {
     #[inline(always)]
     pub(crate) fn new(words: &'a mut [u64], now: u64) -> Self {
-        let free = words.iter().take_while(|&&expiry| expiry <= now).count();
         let debt = 0;
-        Self { words, free, debt }
+        Self { words, now, debt }
+    }
+
+    /// How many of the words have expired. A bare verdict does not need to know.
+    #[inline(always)]
+    fn free(&self) -> usize {
+        self.words
+            .iter()
+            .take_while(|&&expiry| expiry <= self.now)
+            .count()
     }
 
     /// Whether the words hold all of it, each with its top bit clear.
@@ -51,16 +67,21 @@ impl<'a> ShortLog<'a> {
 impl Entries for ShortLog<'_> {
     #[inline(always)]
     fn held(&self) -> u64 {
-        (self.words.len() - self.free) as u64
+        (self.words.len() - self.free()) as u64
     }
 
     #[inline(always)]
     fn expiry(&self, nth: u64) -> u64 {
-        self.words[self.free + nth as usize - 1]
+        self.words[self.free() + nth as usize - 1]
+    }
+
+    #[inline(always)]
+    fn free_at(&self, _: u64, tokens: u64) -> u64 {
+        self.words[tokens as usize - 1]
     }
 
     fn held_after(&self, time: u64) -> u64 {
-        let held = self.words[self.free..].iter();
+        let held = self.words[self.free()..].iter();
         held.filter(|&&expiry| expiry > time).count() as u64
     }
 
@@ -73,14 +94,13 @@ impl Entries for ShortLog<'_> {
                 .iter_mut()
                 .rfold(expires, |next, word| core::mem::replace(word, next));
         }
-        self.free -= tokens as usize;
     }
 
     fn remove(&mut self, last: u64, tokens: u64) {
-        let older = &mut self.words[..self.free + last as usize];
+        let end = self.free() + last as usize;
+        let older = &mut self.words[..end];
         older.rotate_right(tokens as usize);
         older[..tokens as usize].fill(0);
-        self.free += tokens as usize;
     }
 
     #[inline(always)]

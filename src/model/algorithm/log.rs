@@ -101,27 +101,30 @@ impl<E: Entries> Balance for OpenLog<'_, E> {
     }
 
     #[inline(always)]
+    fn has(&self, tokens: u64) -> bool {
+        let (count, needed) = (self.log.count, tokens.saturating_add(self.entries.debt()));
+        tokens == 0 || needed <= count && self.entries.free_at(count, needed) <= self.now
+    }
+
+    #[inline(always)]
     fn wait(&self, tokens: u64) -> Span {
         let Log { count, period } = self.log;
-        let missing = tokens as i64 - self.tokens();
-        if missing <= 0 {
-            return Span::ZERO;
-        }
-        // Tokens come free in the entries' order, round after round; the free ones come last.
-        let (rounds, nth) = match missing as u64 {
-            missing if missing <= count => (0, missing),
-            missing => ((missing - 1) / count, (missing - 1) % count + 1),
+        // Tokens come free in their order, round after round.
+        let (rounds, nth) = match tokens + self.entries.debt() {
+            0 => return Span::ZERO,
+            needed if needed <= count => (0, needed),
+            needed => ((needed - 1) / count, (needed - 1) % count + 1),
         };
-        let first = match nth <= self.entries.held() {
-            true => self.entries.expiry(nth).saturating_sub(self.now),
-            false => period,
-        };
+        let first = self.entries.free_at(count, nth).saturating_sub(self.now);
         Span::from_nanos(u128::from(rounds) * u128::from(period) + u128::from(first))
     }
 
     #[inline(always)]
     fn debit(&mut self, tokens: u64) {
-        let logged = tokens.min(self.log.count - self.entries.held());
+        let logged = match self.has(tokens) {
+            true => tokens,
+            false => tokens.min(self.log.count - self.entries.held()),
+        };
         (self.entries).push(self.now.saturating_add(self.log.period), logged);
         self.entries.set_debt(self.entries.debt() + tokens - logged);
     }
