@@ -50,14 +50,21 @@ pub struct InFlightLimiter<K> {
 #[must_use = "the place is free again as soon as the permit is dropped"]
 pub struct Permit<'a, K: Key> {
     limiter: &'a InFlightLimiter<K>,
-    key: StoredKey<K>,
+    holder: Holder<K>,
 }
 
 /// A [`Permit`] that keeps its limiter alive, and so can go to another task.
 #[must_use = "the place is free again as soon as the permit is dropped"]
 pub struct OwnedPermit<K: Key> {
     limiter: Arc<InFlightLimiter<K>>,
+    holder: Holder<K>,
+}
+
+/// The key that holds a permit.
+struct Holder<K> {
     key: StoredKey<K>,
+    /// The index of its entry when it got the permit. That spares a search, unless it has moved since.
+    index: usize,
 }
 
 /// The key already has all the permits that its [`InFlightLimiter`] allows.
@@ -142,8 +149,11 @@ impl<K: Key> InFlightLimiter<K> {
     /// A permit for `key`, unless it has all that it may.
     #[inline]
     pub fn try_acquire<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> Result<Permit<'_, K>, AtCapacity> {
-        let key = self.enter(key, self.max)?;
-        Ok(Permit { limiter: self, key })
+        let holder = self.enter(key, self.max)?;
+        Ok(Permit {
+            limiter: self,
+            holder,
+        })
     }
 
     /// Like [`try_acquire`](Self::try_acquire), for a permit that does not borrow the limiter.
@@ -162,14 +172,14 @@ impl<K: Key> InFlightLimiter<K> {
         key: &Q,
         max: u32,
     ) -> Result<OwnedPermit<K>, AtCapacity> {
-        let (key, limiter) = (self.enter(key, max)?, self.clone());
-        Ok(OwnedPermit { limiter, key })
+        let (holder, limiter) = (self.enter(key, max)?, self.clone());
+        Ok(OwnedPermit { limiter, holder })
     }
 
     /// The permits that `key` has out.
     pub fn in_flight<Q: Lookup<K> + ?Sized>(&self, key: &Q) -> u32 {
-        self.update(&self.table.stored(key), |_| None)
-            .map_or(0, |word| word as u32)
+        self.update(&self.table.stored(key), None, |_| None)
+            .map_or(0, |(word, _)| word as u32)
     }
 
     /// The keys held. Those with no permit out are among them for a few seconds.
@@ -188,7 +198,7 @@ impl<K: Key> InFlightLimiter<K> {
     }
 
     #[inline(always)]
-    fn enter<Q: Lookup<K> + ?Sized>(&self, key: &Q, max: u32) -> Result<StoredKey<K>, AtCapacity> {
+    fn enter<Q: Lookup<K> + ?Sized>(&self, key: &Q, max: u32) -> Result<Holder<K>, AtCapacity> {
         // A pseudo-random sequence, so that limiters which a thread calls in turn all get readings.
         thread_local!(static DICE: Cell<u32> = const { Cell::new(0) });
         DICE.set(
@@ -206,27 +216,35 @@ impl<K: Key> InFlightLimiter<K> {
         );
         let add = |word: u64| ((word as u32) < max).then(|| stamp + (word & PERMITS) + 1);
         loop {
-            match self.update(&stored, add) {
-                Some(word) if (word as u32) < max => return Ok(stored),
+            let index = match self.update(&stored, None, add) {
+                Some((word, index)) if (word as u32) < max => Some(index),
                 Some(_) => return Err(AtCapacity),
-                None if self.insert(key, stamp + 1) => return Ok(stored),
-                None => {}
+                None => self.insert(key, stamp + 1),
+            };
+            if let Some(index) = index {
+                return Ok(Holder { key: stored, index });
             }
         }
     }
 
-    /// Stores what `change` gives for a key's word, if anything, and gives the word as it was.
+    /// Stores what `change` gives for a key's word, if anything, and gives the word as it was
+    /// and its entry's index. `last` is as for [`Table::find_stored`].
     #[inline(always)]
-    fn update(&self, key: &StoredKey<K>, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+    fn update(
+        &self,
+        key: &StoredKey<K>,
+        last: Option<usize>,
+        change: impl Fn(u64) -> Option<u64>,
+    ) -> Option<(u64, usize)> {
         let guard = epoch::pin();
-        let mut found = self.table.find_stored(key, &guard)?;
+        let mut found = self.table.find_stored(key, last, &guard)?;
         loop {
             let cell = found.entry.cell();
             match cell.load().packed() {
                 Some(word)
                     if change(word).is_none_or(|new| cell.replace(word, Word::packed(new))) =>
                 {
-                    return Some(word);
+                    return Some((word, found.entry.index()));
                 }
                 Some(_) => _ = lost_race(self.table.contents.time.now_uncached()),
                 None => found = found.follow()?,
@@ -234,18 +252,18 @@ impl<K: Key> InFlightLimiter<K> {
         }
     }
 
-    /// Adds a key with its first word. False if the caller has to look for it again.
+    /// Adds a key with its first word, and gives its entry's index. `None` if the caller has to look for it again.
     #[cold]
-    fn insert<Q: Lookup<K> + ?Sized>(&self, key: &Q, word: u64) -> bool {
+    fn insert<Q: Lookup<K> + ?Sized>(&self, key: &Q, word: u64) -> Option<usize> {
         let (mut probe, guard) = (self.table.probe(key), epoch::pin());
         let mut shard = self.table.lock(&probe, &guard);
         if shard.find(&probe).is_some() {
-            return false;
+            return None;
         } else if !shard.has_room(None) {
             shard.grow(None, &mut ());
             drop(guard);
             self.table.collect();
-            return false;
+            return None;
         }
         probe.prepare();
         let arrival = Arrival {
@@ -253,27 +271,29 @@ impl<K: Key> InFlightLimiter<K> {
             reservation: self.table.reserve(),
             is_from_floor: false,
         };
-        shard.insert(&mut probe, arrival, |_| Word::packed(word));
-        true
+        let entry = shard.insert(&mut probe, arrival, |_| Word::packed(word));
+        Some(entry.index())
     }
 
     #[inline(always)]
-    fn leave(&self, key: &StoredKey<K>) {
-        self.update(key, |word| (word & PERMITS > 0).then(|| word - 1));
+    fn leave(&self, holder: &Holder<K>) {
+        self.update(&holder.key, Some(holder.index), |word| {
+            (word & PERMITS > 0).then(|| word - 1)
+        });
     }
 }
 
 impl<K: Key> Drop for Permit<'_, K> {
     #[inline]
     fn drop(&mut self) {
-        self.limiter.leave(&self.key);
+        self.limiter.leave(&self.holder);
     }
 }
 
 impl<K: Key> Drop for OwnedPermit<K> {
     #[inline]
     fn drop(&mut self) {
-        self.limiter.leave(&self.key);
+        self.limiter.leave(&self.holder);
     }
 }
 

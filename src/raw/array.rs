@@ -243,6 +243,21 @@ impl<P: Parts> Array<P> {
         (stamp, stamp.header.tags().matching(hash))
     }
 
+    /// What [`Array::find`] would give, if that has this [`Entry::index`].
+    #[inline(always)]
+    pub(crate) fn find_at(
+        &self,
+        index: usize,
+        words: &[u64],
+        is_key: impl Fn(&P::Key) -> bool,
+    ) -> Option<Entry<'_, P>> {
+        let stamp = self.headers.get(index / SLOTS)?.stamp();
+        stamp.header.tags().is_live(index % SLOTS).then_some(())?;
+        // SAFETY: its tag says that it is written.
+        let entry = unsafe { self.entry(index) };
+        Sighting::of(entry, stamp, words, is_key).map(|_| entry)
+    }
+
     /// The live entry whose key is `words`, or if there are none, the one that `is_key` accepts.
     #[inline(always)]
     pub(crate) fn find(
@@ -303,5 +318,44 @@ impl<P: Parts> Drop for Array<P> {
                 Self::layout(self.headers.len(), self.stride),
             )
         };
+    }
+}
+
+#[cfg(all(test, not(penstock_loom)))]
+mod tests {
+    use super::*;
+
+    struct Words;
+
+    impl Parts for Words {
+        type Key = ();
+        type Heap = ();
+        type Rule = ();
+        type Shared = ();
+        type Locked = ();
+    }
+
+    #[test]
+    fn an_index_finds_only_the_live_entry_of_the_same_key() {
+        let shape = Shape {
+            key_words: 1,
+            width: 1,
+            has_own_rules: false,
+            reuses: false,
+        };
+        let array = Array::<Words>::new(4, false, shape, Arc::new(()), ());
+        let add = |key| {
+            array
+                .lock()
+                .place(0, NewKey::Words(&[key]), None, true, |_| ())
+                .index()
+        };
+        let (dropped, other) = (add(7), add(8));
+        array.lock().remove(dropped);
+        let live = add(7);
+        for index in 0..2 * array.slots() {
+            let found = array.find_at(index, &[7], |()| false).map(Entry::index);
+            assert_eq!(found, (index == live).then_some(live), "{dropped}, {other}");
+        }
     }
 }

@@ -75,38 +75,22 @@ pub(crate) enum Search<'a, K: Key, C: Contents> {
     Empty,
 }
 
-impl<'a, K: Key, C: Contents> Search<'a, K, C> {
-    #[inline(always)]
-    fn of(
-        shard: Option<&'a Shard<K, C>>,
-        hash: u64,
-        words: &[u64],
-        is_key: impl Fn(&K) -> bool,
-    ) -> Self {
-        let Some(shard) = shard else {
-            return Self::Empty;
-        };
-        match shard.find(hash, words, is_key) {
-            Ok(sighting) => Self::Present(shard, sighting),
-            Err(vacancy) => Self::Absent(shard, vacancy),
-        }
-    }
-
-    /// The entry, which in a table that reuses entries may be another key's by now.
-    #[inline]
-    pub(crate) fn found(self) -> Option<Found<'a, K, C>> {
-        match self {
-            Self::Present(shard, Sighting { entry, .. }) => Some(Found { shard, entry }),
-            Self::Absent(..) | Self::Empty => None,
-        }
-    }
-}
-
 /// A copy of a key, with its hash. Short text is kept as words, so that it needs no allocation.
 pub(crate) struct StoredKey<K> {
     hash: u64,
     words: KeyWords,
     key: Option<K>,
+}
+
+impl<K: Key> StoredKey<K> {
+    #[inline(always)]
+    fn with_words<R>(&self, then: impl FnOnce(&[u64]) -> R) -> R {
+        match &self.key {
+            Some(key) => key::with_words::<K, K, R>(key, then),
+            None if key::is_text::<K>() => then(&self.words),
+            None => unreachable!("only text is kept as words"),
+        }
+    }
 }
 
 /// In place of 0 or 1 for one of a shard's successors: the shard itself.
@@ -219,12 +203,13 @@ impl<K: Key, C: Contents> Table<K, C> {
         hash: u64,
         guard: &'a Guard,
     ) -> Search<'a, K, C> {
-        Search::of(
-            self.shards.get(words.len(), hash, guard),
-            hash,
-            words,
-            |stored| key.is(stored),
-        )
+        let Some(shard) = self.shards.get(words.len(), hash, guard) else {
+            return Search::Empty;
+        };
+        match shard.find(hash, words, |stored| key.is(stored)) {
+            Ok(sighting) => Search::Present(shard, sighting),
+            Err(vacancy) => Search::Absent(shard, vacancy),
+        }
     }
 
     /// A copy of `key` to find it by later.
@@ -244,20 +229,26 @@ impl<K: Key, C: Contents> Table<K, C> {
         )
     }
 
+    /// It looks first at `last`, the index that the key once had, if that is given.
     #[inline(always)]
     pub(crate) fn find_stored<'a>(
         &'a self,
         stored: &StoredKey<K>,
+        last: Option<usize>,
         guard: &'a Guard,
     ) -> Option<Found<'a, K, C>> {
-        match &stored.key {
-            Some(key) => self.find_hashed(key, stored.hash, guard).found(),
-            None if key::is_text::<K>() => {
-                let shard = self.shards.get(stored.words.len(), stored.hash, guard);
-                Search::of(shard, stored.hash, &stored.words, |_| false).found()
-            }
-            None => None,
-        }
+        stored.with_words(
+            #[inline(always)]
+            |words| {
+                let shard = self.shards.get(words.len(), stored.hash, guard)?;
+                let is_key = |key: &K| stored.key.as_ref() == Some(key);
+                let entry = match last.and_then(|index| shard.find_at(index, words, is_key)) {
+                    Some(entry) => entry,
+                    None => shard.find(stored.hash, words, is_key).ok()?.entry,
+                };
+                Some(Found { shard, entry })
+            },
+        )
     }
 
     /// The rule of the keys that have none of their own.
