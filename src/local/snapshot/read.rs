@@ -7,8 +7,6 @@
 
 use std::io::Read;
 
-use serde::Deserialize;
-
 use super::frames::{Frames, corrupt, invalid};
 use super::records::{BucketRecord, BucketsStart, Frame, GivenBy, Owner, QuotaRecord};
 use super::usage::{Held, Keepers, MAX_SPENT};
@@ -142,10 +140,9 @@ impl<'a> Decoded<'a> {
     fn each(&self, visit: &mut dyn FnMut(Item<'_>) -> Result<(), Error>) -> Result<(), Error> {
         let (mut keys, saved_at) = (self.start.keys, self.saved_at);
         let mut records = postcard::Deserializer::from_bytes(self.records);
+        let record = &mut BucketRecord::default();
         for _ in 0..self.start.buckets {
-            let Ok(record) = &mut BucketRecord::deserialize(&mut records) else {
-                return Err(undecodable());
-            };
+            record.read(&mut records).map_err(|_| undecodable())?;
             let key = match record.owner {
                 Owner::Key { bytes, .. } => keys.split_off(..bytes as usize),
                 Owner::LimitFloor { other_windows, .. } if other_windows > MAX_SPENT => None,

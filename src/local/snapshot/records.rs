@@ -3,10 +3,9 @@
 //!
 //! Times are nanoseconds on the clock of the limiter that was saved.
 
-use std::fmt;
-
-use serde::de::{SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use postcard::Deserializer;
+use postcard::de_flavors::Slice;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 #[derive(Serialize, Deserialize)]
@@ -63,7 +62,7 @@ pub(super) enum GivenBy {
     Call,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 pub(super) struct BucketRecord {
     pub(super) owner: Owner,
     /// An index into the frame's quotas.
@@ -73,62 +72,58 @@ pub(super) struct BucketRecord {
     pub(super) state: StateRecord,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) enum Owner {
+    #[default]
     Limiter,
     /// The next `bytes` of the frame's keys, and whether the cap can drop it for having spent little.
-    Key {
-        bytes: u32,
-        is_droppable: bool,
-    },
+    Key { bytes: u32, is_droppable: bool },
     /// A floor as a whole bucket: what a new key under its quota starts as. Only 0.2 wrote one with
     /// a block or a debt, and they are passed over.
     BucketFloor,
     /// The floor for one kind and period, which ends `lasts` later. Under another zone or billing
     /// day, `other_windows` are spent for as long.
-    LimitFloor {
-        lasts: u64,
-        other_windows: u128,
-    },
+    LimitFloor { lasts: u64, other_windows: u128 },
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 pub(super) struct StateRecord {
-    pub(super) limits: UsageRecords,
+    /// One for each limit of the quota.
+    pub(super) limits: SmallVec<[UsageRecord; 1]>,
     pub(super) blocked_for: u64,
     pub(super) earlier: Vec<EarlierRecord>,
 }
 
-/// One for each limit of the quota. It is encoded as a `Vec` is, but one limit needs no allocation.
-#[derive(Default)]
-pub(super) struct UsageRecords(pub(super) SmallVec<[UsageRecord; 1]>);
-
-impl Serialize for UsageRecords {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0[..].serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for UsageRecords {
+impl BucketRecord {
+    /// Decodes the next record over this one. Returning it would take as long again, in copies.
     #[inline]
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Self::default())
-    }
-}
-
-impl<'de> Visitor<'de> for UsageRecords {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a record for each limit")
-    }
-
-    #[inline]
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut records: A) -> Result<Self, A::Error> {
-        while let Some(record) = records.next_element()? {
-            self.0.push(record);
+    pub(super) fn read<'a>(
+        &mut self,
+        from: &mut Deserializer<'a, Slice<'a>>,
+    ) -> postcard::Result<()> {
+        let Self {
+            owner,
+            quota,
+            delay,
+            state:
+                StateRecord {
+                    limits,
+                    blocked_for,
+                    earlier,
+                },
+        } = self;
+        *owner = Deserialize::deserialize(&mut *from)?;
+        (*quota, *delay) = Deserialize::deserialize(&mut *from)?;
+        limits.clear();
+        for _ in 0..usize::deserialize(&mut *from)? {
+            limits.push(Deserialize::deserialize(&mut *from)?);
         }
-        Ok(self)
+        *blocked_for = Deserialize::deserialize(&mut *from)?;
+        earlier.clear();
+        for _ in 0..usize::deserialize(&mut *from)? {
+            earlier.push(Deserialize::deserialize(&mut *from)?);
+        }
+        Ok(())
     }
 }
 

@@ -273,7 +273,6 @@ impl<K: Key + Serialize + DeserializeOwned> ShardCopy<K> {
             let mut state = StateRecord::default();
             state
                 .limits
-                .0
                 .push(UsageRecord::of(floor.meter.usage(&mut floor.state, now)));
             buckets.push(owner, buckets.quotas.len() - 1, (state, now), &[], time);
         }

@@ -158,7 +158,7 @@ impl StateRecord {
             ..Self::default()
         };
         limits.each(false, |_, _, balance| {
-            record.limits.0.push(UsageRecord::of(balance.usage()))
+            record.limits.push(UsageRecord::of(balance.usage()))
         });
         record
     }
@@ -180,8 +180,8 @@ impl StateRecord {
     /// Whether [`Held::load`] would succeed.
     #[inline]
     pub(super) fn suits(&self, rule: &Rule, keepers: &mut Keepers, now: Now) -> bool {
-        let mut limits = self.limits.0.iter().zip(rule.limits());
-        self.limits.0.len() == rule.meters().len()
+        let mut limits = self.limits.iter().zip(rule.limits());
+        self.limits.len() == rule.meters().len()
             && limits.all(|(usage, limit)| usage.suits(limit))
             && (self.earlier.is_empty() || Held::default().load(self, rule, keepers, now).is_some())
     }
@@ -195,7 +195,7 @@ impl Held {
             false,
             #[inline(always)]
             |index, _, balance| {
-                record.limits.0[index] = UsageRecord::of(balance.usage());
+                record.limits[index] = UsageRecord::of(balance.usage());
             },
         );
         record.set_kept(&self.kept, now);
@@ -209,11 +209,11 @@ impl Held {
         keepers: &mut Keepers,
         now: Now,
     ) -> Option<()> {
-        if record.limits.0.len() != rule.meters().len() || record.earlier.len() > MAX_EARLIER {
+        if record.limits.len() != rule.meters().len() || record.earlier.len() > MAX_EARLIER {
             return None;
         }
         self.bucket.states.clear();
-        for (usage, meter) in record.limits.0.iter().zip(rule.meters()) {
+        for (usage, meter) in record.limits.iter().zip(rule.meters()) {
             self.bucket.states.push(meter.full(now));
             usage.spend(self.bucket.states.last_mut()?, meter, now)?;
         }
