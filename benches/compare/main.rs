@@ -45,6 +45,7 @@ fn main() {
         ("batch", keyed::batches),
         ("shapes", keyed::shapes),
         ("huge", scale::ten_million),
+        ("filling", scale::filling),
         ("growth", scale::growth),
         ("cap", scale::at_the_cap),
         ("memory", memory::sizes),

@@ -10,13 +10,41 @@ use crate::chart::Chart;
 use crate::harness::heap::live_bytes;
 use crate::harness::{Round, quantile, race, row, table, time_threads};
 use crate::keyed::cell;
-use crate::work::{COLUMNS, Traffic, Verdict, each_hasher, governor, grouped, nanos, ratio};
+use crate::work::{
+    COLUMNS, Traffic, Verdict, each_hasher, governor, grouped, nanos, ratio, versus,
+};
 
 pub fn ten_million(chart: &mut Chart) {
     let traffic = Traffic::uniform(10_000_000, identity);
     table("Ten million keys", &COLUMNS);
     let [admit, _] = Verdict::BOTH.map(|verdict| cell("u64", &traffic, (1, verdict)));
     chart.add("10,000,000 u64 keys", admit);
+}
+
+/// Each round fills a new table. No key refills, so none can take another's place.
+pub fn filling(_: &mut Chart) {
+    fn fill(keys: &[u64], decide: impl Fn(&u64) -> bool + Sync) -> f64 {
+        time_threads(1, |_| {
+            assert!(keys.iter().all(|key| decide(black_box(key))));
+            keys.len()
+        })
+    }
+    table("New u64 keys that stay spent, 1 thread", &COLUMNS);
+    let mut random = fastrand::Rng::with_seed(1);
+    for count in [10_000, 100_000, 1_000_000] {
+        let keys = &Vec::from_iter((0..count).map(|_| random.u64(..)));
+        versus(
+            format!("from none to {}", grouped(count)),
+            Box::new(|| {
+                let ours = Verdict::Admit.penstock::<u64>();
+                fill(keys, |key| ours.try_acquire(key, 1).is_ok())
+            }),
+            each_hasher!(S => Box::new(|| {
+                let theirs = governor::<u64, S>(Verdict::Admit.governor_quota());
+                fill(keys, |key| theirs.check_key(key).is_ok())
+            }) as Round<'_>),
+        );
+    }
 }
 
 pub fn growth(_: &mut Chart) {
