@@ -145,7 +145,7 @@ impl Operation for Attempt {
     #[inline(always)]
     #[expect(
         clippy::map_identity,
-        reason = "it copies the option's parts one by one"
+        reason = "copying the option whole would keep the request out of registers"
     )]
     fn copied(self) -> Self {
         let Request { cost, reserve } = self.request;

@@ -243,7 +243,8 @@ impl<P: Parts> Array<P> {
         (stamp, stamp.header.tags().matching(hash))
     }
 
-    /// What [`Array::find`] would give, if that has this [`Entry::index`].
+    /// The entry with this [`Entry::index`], if it is live and has the key. In an array that reuses
+    /// entries it could be another key's at once, so use [`Array::find`] there.
     #[inline(always)]
     pub(crate) fn find_at(
         &self,

@@ -22,7 +22,7 @@ const SAMPLE: usize = 32;
 pub(super) enum Leavers {
     #[default]
     Unknown,
-    /// It looks out for one of them, until that would have been dropped anyway.
+    /// It looks out for one of them. Another may be chosen after `until`, when this one would have gone anyway.
     Watched {
         hash: u64,
         until: u64,
@@ -64,6 +64,7 @@ impl<'a, K: Key, C: Contents> Locked<'a, K, C> {
             self.writer.state().expected = room.saturating_sub(self.writer.len()) as u32;
         }
         if grace == GRACE && self.turns_over() {
+            // The keys that came back may have been replaced by a flood, so it has to find out again.
             self.writer.state().leavers = Leavers::Unknown;
         }
         self.rebuild(None, own_rule, deferred);

@@ -13,10 +13,12 @@ use super::rebuild::MAX_SHARD;
 use crate::raw::epoch::{self, Guard};
 use crate::sync::{Relaxed, contain_panic};
 
-/// The most nanoseconds after a step that dropped none of the keys that it looked at, some, and most.
-/// A pause is also at most twice the last, so that one tidy shard does not hold up the rest.
+/// The longest pause, in nanoseconds, after a step that dropped none of the keys that it looked at.
+/// Any pause is also at most twice the last, so that one tidy shard does not hold up the rest.
 const LONG_PAUSE: u64 = 1_000_000_000;
+/// After a step that dropped some of them.
 const PAUSE: u64 = 250_000_000;
+/// After a step that dropped most of them.
 const SHORT_PAUSE: u64 = 1_000_000;
 /// Under light traffic, one call makes up for at most this many missed steps.
 const MAX_STEPS: u64 = 16;
