@@ -100,7 +100,11 @@ mod tests {
 
     /// A limiter on a coarse clock whose thread is gone, as after a fork.
     fn frozen(quota: &str) -> Limiter {
-        let coarse = Coarse::without_thread(Duration::from_micros(100));
+        frozen_at(Duration::from_micros(100), quota)
+    }
+
+    fn frozen_at(resolution: Duration, quota: &str) -> Limiter {
+        let coarse = Coarse::without_thread(resolution);
         let builder = Limiter::builder(quota.parse::<Quota>().unwrap());
         let clock = Clock(Ok(Source::Coarse(Arc::new(coarse))));
         builder.clock(clock).build().unwrap()
@@ -114,6 +118,23 @@ mod tests {
                 assert!(limiter.try_acquire(1).is_ok(), "{quota}");
                 std::thread::sleep(Duration::from_millis(3));
             }
+        }
+    }
+
+    #[test]
+    fn a_log_dates_a_grant_by_the_real_time() {
+        for quota in ["1/h log", "1/h log and 9/s", "1/h log and 99/h log"] {
+            // The cached time stays at 0, since it lags by less than the resolution.
+            let limiter = frozen_at(Duration::from_secs(1), quota);
+            std::thread::sleep(Duration::from_millis(50));
+            let start = std::time::Instant::now();
+            limiter.try_acquire(1).unwrap();
+            let wait = limiter.try_acquire_refundable(1).unwrap_err().retry_after();
+            let lasts = wait.unwrap() + start.elapsed();
+            assert!(
+                lasts > Duration::from_millis(3_599_975),
+                "{quota}: {lasts:?}"
+            );
         }
     }
 

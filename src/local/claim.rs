@@ -86,7 +86,6 @@ impl Work for Step<'_> {
 impl Operation for Step<'_> {
     const ONLY_TAKES: bool = true;
     const DECIDES: bool = true;
-    const SHARES_TIME: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output {
         let Attempt { request, mode } = self.attempt;

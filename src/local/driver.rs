@@ -10,6 +10,7 @@
 //!
 //! An old time can only understate a balance, so it mints nothing and is good enough for a grant.
 //! It is not trusted for a denial, which is made again at an exact time if there is any doubt.
+//! A log is the exception: it is always decided at a time that was read after its state.
 
 use super::account::{Account, OpenAccount, Wakeups};
 use crate::clock::Timeline;
@@ -37,9 +38,6 @@ pub(crate) trait Operation: Work + Sized {
     /// Whether it never raises a balance. Any other that writes keeps its key's entry from being reused.
     const ONLY_TAKES: bool = false;
 
-    /// Whether its [time](Operation::time) may have been read for an earlier operation.
-    const SHARES_TIME: bool = false;
-
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Self::Output;
 
     /// Whether its output tells of each limit, so that it has to see them all as they were at one moment.
@@ -54,7 +52,7 @@ pub(crate) trait Operation: Work + Sized {
         true
     }
 
-    /// The time for the first try.
+    /// The time for the first try. It may be cached, or shared with earlier operations.
     #[inline(always)]
     fn time(&mut self, time: &Timeline) -> u64 {
         time.now_uncached()
@@ -187,14 +185,13 @@ impl<O: Operation> Try<'_, O> {
         self.on_words(sighted, seen, rule)
     }
 
-    /// The time for this try. It is read after the state, unless it `may_be_old`.
+    /// The time for this try. Unless it `may_be_old`, it is read now, and so after the state.
     #[inline(always)]
     fn read_time(&mut self, may_be_old: bool) -> u64 {
         match self.last {
-            Miss::NotTried if O::SHARES_TIME && !may_be_old => self.time.now_uncached(),
-            Miss::NotTried => self.operation.time(self.time),
+            Miss::NotTried if may_be_old => self.operation.time(self.time),
             Miss::Lost(then) if !lost_race(then) && O::DECIDES && may_be_old => then,
-            Miss::Lost(_) => self.time.now_uncached(),
+            Miss::NotTried | Miss::Lost(_) => self.time.now_uncached(),
             Miss::Doubted | Miss::NeedsHeap => self.time.now_exact(),
         }
     }
@@ -238,7 +235,7 @@ impl<O: Operation> Try<'_, O> {
             return Err(last);
         }
         // A log forgets what has expired, so at an old time it may show room that it did not have.
-        let mono = self.read_time(false);
+        let mono = self.read_time(!rule.has_log);
         let now = self.time.moment(mono, rule.is_aligned);
         let effect = match run_on_words(rule, &old, &mut new, now, self.operation) {
             // A take and its refund may have come between the readings. Storing the words again shows

@@ -3,8 +3,7 @@
 //! This is the only file that lists the algorithms.
 
 use super::algorithm::{
-    Balance, Base, Counts, Log, LongLog, ShortLog, Sliding, Smooth, Steps, TokenBucket, Usage,
-    Windows,
+    Balance, Base, Counts, Log, LongLog, Sliding, Smooth, Steps, TokenBucket, Usage, Windows,
 };
 use super::hint::less_likely;
 use super::quota::{Kind, Limit};
@@ -276,12 +275,7 @@ impl Meter {
             (Algorithm::Smooth(bucket), State::Base(base)) => bucket.pack(*base, now),
             (Algorithm::Stepped(bucket), State::Base(base)) => bucket.pack(*base, now),
             (Algorithm::Sliding(sliding), State::Counts(counts)) => sliding.pack(*counts),
-            (Algorithm::Log(_), State::Log(long)) => {
-                words.fill(0);
-                let mut short = ShortLog::new(words, 0);
-                Log::copy(long, &mut short);
-                return short.fits();
-            }
+            (Algorithm::Log(_), State::Log(long)) => return Log::pack(long, now, words),
             _ => unreachable!("{MISMATCH}"),
         };
         word.map(|word| words[0] = word).is_some()
@@ -294,11 +288,7 @@ impl Meter {
             Algorithm::Smooth(bucket) => State::Base(bucket.unpack(words[0])),
             Algorithm::Stepped(bucket) => State::Base(bucket.unpack(words[0])),
             Algorithm::Sliding(sliding) => State::Counts(sliding.unpack(words[0])),
-            Algorithm::Log(_) => {
-                let mut long = LongLog::default();
-                Log::copy(&ShortLog::new(words, 0), &mut long);
-                State::Log(long)
-            }
+            Algorithm::Log(_) => State::Log(Log::unpack(words)),
         }
     }
 }

@@ -17,6 +17,7 @@ pub(crate) struct Rule {
     /// The words that its buckets take, or 0 if they are always on the heap.
     width: u8,
     pub(crate) is_aligned: bool,
+    pub(crate) has_log: bool,
     /// Whether a denial can start a block.
     pub(crate) can_block: bool,
     pub(crate) scope: Scope,
@@ -53,6 +54,7 @@ impl Rule {
         let mut rule = Self {
             width: 0,
             is_aligned: quota.is_aligned(),
+            has_log: false,
             can_block: quota.limits().iter().any(|limit| limit.block().is_some()),
             scope,
             meters: match quota.limits() {
@@ -62,6 +64,7 @@ impl Rule {
             start,
             tally: None,
         };
+        rule.has_log = rule.meters().iter().any(Meter::is_log);
         let width: Option<usize> = rule.meters().iter().map(Meter::width).sum();
         // Even `unlimited` takes a word, since a slot has at least one.
         rule.width = width.filter(|&w| w <= MAX_WIDTH).map_or(0, |w| w.max(1)) as u8;

@@ -1,11 +1,13 @@
 //! One bucket.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use penstock_loom::{Claim, Limiter, Standing, try_acquire_all};
 
-use crate::{check, check_within, drained, lone, ms, race, spawn, take};
+use crate::{check, check_with_pauses, check_within, drained, lone, ms, race, spawn, take};
 
 /// Loom switches threads only at its own operations. On any other atomics, this would see one
 /// order of the two calls.
@@ -202,5 +204,43 @@ fn the_receipt_for_a_claim_of_nothing_is_of_one_moment() {
         let claim = limiter.claim(0).refundable();
         try_acquire_all(&[&claim]).unwrap();
         claim.into_receipt().unwrap().standing().clone()
+    });
+}
+
+/// A take stalls on a new log. Another caller takes the token, and a period later leaves the log `emptied`.
+fn is_not_backdated(emptied: fn(&Limiter)) {
+    check_with_pauses(&[1], move || {
+        let (limiter, clock) = lone("1/s log");
+        // loom does not see this one, so it orders nothing.
+        let is_empty = Arc::new(AtomicBool::new(false));
+        let seen = is_empty.clone();
+        let stalled = move |limiter: &Limiter| take(limiter) == 1 && seen.load(Relaxed);
+        let (is_last, was_drained) = race(&limiter, stalled, move |limiter| {
+            let was_drained = take(limiter) == 1;
+            clock.advance(ms(1_001));
+            if was_drained {
+                emptied(limiter);
+            }
+            is_empty.store(true, Relaxed);
+            was_drained
+        });
+        assert!(!(is_last && was_drained) || limiter.available() == 0);
+    });
+}
+
+/// Guard: `ShortLog::remove` dates the tokens that it frees.
+#[test]
+fn a_take_that_stalls_while_a_log_is_refunded_whole_is_not_backdated() {
+    is_not_backdated(|limiter| limiter.refund(take(limiter)));
+}
+
+/// Guard: `Log::pack` gives an empty log an expired entry.
+#[test]
+fn a_take_that_stalls_while_a_log_visits_the_heap_is_not_backdated() {
+    is_not_backdated(|limiter| {
+        limiter.block(ms(1)).unwrap();
+        // On the heap, a look drops the entries that have expired.
+        let _ = limiter.standing();
+        limiter.unblock();
     });
 }

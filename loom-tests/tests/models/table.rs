@@ -201,21 +201,24 @@ fn a_reset_racing_a_cut_leaves_no_count_behind() {
     }
 }
 
-/// `take` stalls while another caller drains its key's log, takes again a period later, and refunds that.
+/// `take` stalls while another caller drains its key's log, which a period later forgets that.
 fn is_not_backdated(take: fn(&Table, u8) -> bool) {
     check_with_pauses(&[1], move || {
         let (table, clock) = keyed("2/s log");
         take_key(0)(&table);
         clock.advance(ms(10_000));
         // loom does not see this one, so it orders nothing.
-        let has_refunded = Arc::new(AtomicBool::new(false));
-        let seen = has_refunded.clone();
+        let has_forgotten = Arc::new(AtomicBool::new(false));
+        let seen = has_forgotten.clone();
         let stalled = move |table: &Table| take(table, 0) && seen.load(Relaxed);
         let (is_last, was_drained) = race(&table, stalled, move |table| {
             let was_drained = table.try_acquire(&0, 2).is_ok();
             clock.advance(ms(1_001));
-            table.refund(&0, take_key(0)(table));
-            has_refunded.store(true, Relaxed);
+            table.block(&0, ms(1)).unwrap();
+            // On the heap, a look drops the entries that have expired.
+            let _ = table.standing(&0);
+            table.unblock(&0);
+            has_forgotten.store(true, Relaxed);
             was_drained
         });
         assert!(!(is_last && was_drained) || table.available(&0) == 1);

@@ -36,7 +36,6 @@ impl Work for TakeAt {
 impl Operation for TakeAt {
     const ONLY_TAKES: bool = true;
     const DECIDES: bool = true;
-    const SHARES_TIME: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {
         self.take.on_heap(account)

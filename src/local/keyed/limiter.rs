@@ -188,7 +188,7 @@ impl<K: Key> KeyedLimiter<K> {
     /// Decides many `(key, cost)` pairs, with the results of the same calls made in order.
     ///
     /// On a large table it is several times faster: the cache misses of up to 64 keys overlap, and
-    /// they share one clock read.
+    /// they share one clock read. Only a `log` reads the clock for each key.
     ///
     /// ```
     /// # use penstock::KeyedLimiter;

@@ -10,7 +10,7 @@ pub(crate) trait Entries {
     /// The expiry of the `nth` oldest token, counting from 1 to [`Entries::held`].
     fn expiry(&self, nth: u64) -> u64;
 
-    /// When `tokens` of a log of this `count` are free, from 1 to all. It is no later than now if they are.
+    /// When `tokens` (1 to `count`) will be free. If they already are, it is now or earlier.
     #[inline(always)]
     fn free_at(&self, count: u64, tokens: u64) -> u64 {
         match tokens.saturating_sub(count - self.held()) {
@@ -35,6 +35,9 @@ pub(crate) trait Entries {
 }
 
 /// One word for each token of the count: its expiry, in rising order. Words have no room for debt.
+///
+/// A log that has been used never has all its words 0 again. A caller that read those and then
+/// stalled would take the log for unchanged, and date its grant before others that have since expired.
 pub(crate) struct ShortLog<'a> {
     words: &'a mut [u64],
     now: u64,
@@ -48,7 +51,7 @@ impl<'a> ShortLog<'a> {
         Self { words, now, debt }
     }
 
-    /// How many of the words have expired. A bare verdict does not need to know.
+    /// How many of the words have expired.
     #[inline(always)]
     fn free(&self) -> usize {
         self.words
@@ -96,11 +99,12 @@ impl Entries for ShortLog<'_> {
         }
     }
 
+    /// They expire now.
     fn remove(&mut self, last: u64, tokens: u64) {
-        let end = self.free() + last as usize;
-        let older = &mut self.words[..end];
+        let free = self.free();
+        let older = &mut self.words[free..free + last as usize];
         older.rotate_right(tokens as usize);
-        older[..tokens as usize].fill(0);
+        older[..tokens as usize].fill(self.now);
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::balance::{Balance, Dates, Grant, TOKEN, Usage, whole};
-use super::entries::{Entries, ShortLog};
+use super::entries::{Entries, LongLog, ShortLog};
 use crate::model::decision::Span;
 
 /// [`Balance::lower_to`] rounds expiries up to this many steps a period, so that a log which
@@ -51,11 +51,29 @@ impl Log {
         entries.fits()
     }
 
-    /// Copies one log's entries to another that is empty.
-    pub(crate) fn copy(from: &impl Entries, to: &mut impl Entries) {
-        list(from).for_each(|(expires, tokens)| to.push(expires, tokens));
-        to.set_debt(from.debt());
+    /// Writes a log into a short one's `words`, and says whether they hold it.
+    pub(crate) fn pack(long: &LongLog, now: u64, words: &mut [u64]) -> bool {
+        words.fill(0);
+        let mut short = ShortLog::new(words, 0);
+        if long.held() == 0 {
+            // A token that has just expired keeps the words from being all 0.
+            short.push(now, 1);
+        }
+        copy(long, &mut short);
+        short.fits()
     }
+
+    pub(crate) fn unpack(words: &mut [u64]) -> LongLog {
+        let mut long = LongLog::default();
+        copy(&ShortLog::new(words, 0), &mut long);
+        long
+    }
+}
+
+/// Adds one log's entries and debt to another, which has none that are later.
+fn copy(from: &impl Entries, to: &mut impl Entries) {
+    list(from).for_each(|(expires, tokens)| to.push(expires, tokens));
+    to.set_debt(from.debt());
 }
 
 /// Each entry's expiry and tokens, oldest first.

@@ -17,7 +17,7 @@ mod windows;
 #[cfg(feature = "snapshot")]
 pub(crate) use balance::Dates;
 pub(crate) use balance::{Balance, Grant, TOKEN, Usage};
-pub(crate) use entries::{LongLog, ShortLog};
+pub(crate) use entries::LongLog;
 pub(crate) use log::Log;
 pub(crate) use refill::{Smooth, Steps};
 pub(crate) use sliding::{Counts, Sliding};
