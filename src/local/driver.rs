@@ -3,7 +3,7 @@
 //! | The state is | The driver |
 //! |---|---|
 //! | one word | works on a copy and stores it by compare-and-swap. It never waits for another thread. |
-//! | several words | works on a copy, and holds the slot just to store it. A denial writes nothing. |
+//! | several words | works on a copy, and holds the slot just to store it or report on it. A plain denial writes nothing. |
 //! | on the heap | holds the slot and works on the account |
 //!
 //! A state moves to the heap when an operation needs that, and back as soon as it fits again.
@@ -14,7 +14,7 @@
 
 use super::account::{Account, OpenAccount, Wakeups};
 use crate::clock::Timeline;
-use crate::model::decision::Denied;
+use crate::model::decision::{Denied, Span};
 use crate::model::hint::{apart, less_likely};
 use crate::model::meter::Meter;
 use crate::model::packed::{Effect, Opens, Words, Work, run_on_one, run_on_words};
@@ -234,15 +234,26 @@ impl<O: Operation> Try<'_, O> {
         if !sighted.is_current() || !O::DECIDES && !slot.is(seen, &old[1..]) {
             return Err(last);
         }
-        // A log forgets what has expired, so at an old time it may show room that it did not have.
-        let mono = self.read_time(!rule.has_log);
+        // At an old time, a log would date a grant too early.
+        let mut mono = self.read_time(!rule.has_log);
+        // All its free tokens may be dated just after this reading, and only a decision doubts a lack.
+        let is_due_soon = |word: &u64| word.wrapping_sub(mono) < Span::BRIEF_NANOS;
+        if !O::DECIDES && rule.has_log && old[..=rest.len()].iter().any(is_due_soon) {
+            mono = self.time.now_exact();
+        }
         let now = self.time.moment(mono, rule.is_aligned);
+        let hold = {
+            #[inline(always)]
+            || {
+                let held = slot.cell.hold(seen)?;
+                (rest.equal(&old[1..]) && sighted.is_current()).then_some(held)
+            }
+        };
         let effect = match run_on_words(rule, &old, &mut new, now, self.operation) {
-            // A take and its refund may have come between the readings. Storing the words again shows
-            // that they were all there at once.
+            // A take and its refund may have come between the readings. Holding the words shows that
+            // they are all there at once.
             Effect::Read(output) if self.operation.reports() && !self.doubts(&output, None) => {
-                new = old;
-                Effect::Wrote(output)
+                return self.conclude(Effect::Wrote(output), None, mono, || hold().is_some());
             }
             Effect::Read(_) if self.operation.reports() => return Err(Miss::Doubted),
             Effect::Read(_) if !slot.is(seen, &old[1..]) => return Err(last),
@@ -253,13 +264,13 @@ impl<O: Operation> Try<'_, O> {
             None,
             mono,
             #[inline(always)]
-            || match slot.cell.hold(seen) {
-                Some(mut held) if rest.equal(&old[1..]) && sighted.is_current() => {
+            || match hold() {
+                Some(mut held) => {
                     rest.write(&new[1..]);
                     held.word = Word::packed(new[0]);
                     true
                 }
-                _ => false,
+                None => false,
             },
         )
     }

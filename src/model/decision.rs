@@ -75,10 +75,12 @@ impl Span {
         Duration::from_nanos(self.nanos())
     }
 
-    /// Whether it is under 4 µs, which is more than a CPU can read its counter early.
+    /// 4 µs, which is more than a CPU can read its counter early.
+    pub(crate) const BRIEF_NANOS: u64 = 1 << 12;
+
     #[inline]
     pub(crate) fn is_brief(self) -> bool {
-        self.numerator() >> 12 < u128::from(self.denominator)
+        self.numerator() / u128::from(Self::BRIEF_NANOS) < u128::from(self.denominator)
     }
 
     /// Whether this is the longer span, by cross-multiplying in 192 bits.

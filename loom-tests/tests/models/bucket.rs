@@ -234,13 +234,41 @@ fn a_take_that_stalls_while_a_log_is_refunded_whole_is_not_backdated() {
     is_not_backdated(|limiter| limiter.refund(take(limiter)));
 }
 
-/// Guard: `Log::pack` gives an empty log an expired entry.
+fn visit_the_heap(limiter: &Limiter) {
+    limiter.block(ms(1)).unwrap();
+    // On the heap, a look drops the entries that have expired.
+    let _ = limiter.standing();
+    limiter.unblock();
+}
+
+/// Guard: `Log::pack` dates the tokens of an empty log.
 #[test]
 fn a_take_that_stalls_while_a_log_visits_the_heap_is_not_backdated() {
-    is_not_backdated(|limiter| {
-        limiter.block(ms(1)).unwrap();
-        // On the heap, a look drops the entries that have expired.
-        let _ = limiter.standing();
-        limiter.unblock();
-    });
+    is_not_backdated(visit_the_heap);
+}
+
+/// Guard: `Log::pack` dates every free token. Otherwise the words are again those that the stalled
+/// take read, since the last grant expires at the same moment as the first.
+#[test]
+fn a_take_that_stalls_for_exactly_a_logs_period_is_not_backdated() {
+    for takes_and_refunds in [false, true] {
+        check_with_pauses(&[1], move || {
+            let (limiter, clock) = lone("2/s log");
+            take(&limiter);
+            // loom does not see this one, so it orders nothing.
+            let is_empty = Arc::new(AtomicBool::new(false));
+            let seen = is_empty.clone();
+            let stalled = move |limiter: &Limiter| take(limiter) == 1 && seen.load(Relaxed);
+            let (is_last, was_drained) = race(&limiter, stalled, move |limiter| {
+                let was_drained = take(limiter) == 1;
+                clock.advance(ms(1_000));
+                let taken = if takes_and_refunds { take(limiter) } else { 0 };
+                visit_the_heap(limiter);
+                limiter.refund(taken);
+                is_empty.store(true, Relaxed);
+                was_drained
+            });
+            assert!(!(is_last && was_drained) || limiter.available() == 1);
+        });
+    }
 }

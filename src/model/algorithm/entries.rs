@@ -36,8 +36,8 @@ pub(crate) trait Entries {
 
 /// One word for each token of the count: its expiry, in rising order. Words have no room for debt.
 ///
-/// A log that has been used never has all its words 0 again. A caller that read those and then
-/// stalled would take the log for unchanged, and date its grant before others that have since expired.
+/// No word is ever earlier than the time at which its token came free. Otherwise a caller that stalled
+/// could find the words as it had read them, and date its grant before others that have since expired.
 pub(crate) struct ShortLog<'a> {
     words: &'a mut [u64],
     now: u64,

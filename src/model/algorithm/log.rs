@@ -53,12 +53,9 @@ impl Log {
 
     /// Writes a log into a short one's `words`, and says whether they hold it.
     pub(crate) fn pack(long: &LongLog, now: u64, words: &mut [u64]) -> bool {
-        words.fill(0);
-        let mut short = ShortLog::new(words, 0);
-        if long.held() == 0 {
-            // A token that has just expired keeps the words from being all 0.
-            short.push(now, 1);
-        }
+        // The long log has forgotten when its free tokens came free, but it was no later than this.
+        words.fill(now);
+        let mut short = ShortLog::new(words, now);
         copy(long, &mut short);
         short.fits()
     }
