@@ -42,18 +42,10 @@ lazy_static! {
     static RECORDS: Mutex<Vec<&'static Record>> = Mutex::default();
 }
 
-/// Stands for the record of a thread that has none yet, or has to fence. It is never free.
-#[cfg(not(penstock_loom))]
-static TAKEN: Record = Record {
-    epoch: AtomicU64::new(1),
-    is_claimed: AtomicBool::new(true),
-    number: 0,
-};
-
 #[cfg(not(penstock_loom))]
 thread_local! {
     /// The thread's first record, if it need not fence.
-    static UNFENCED: Cell<&'static Record> = const { Cell::new(&TAKEN) };
+    static UNFENCED: Cell<Option<&'static Record>> = const { Cell::new(None) };
     /// One for each guard that the thread has had at once, so that they can be dropped in any order.
     static CLAIMS: RefCell<Vec<Claim>> = const { RefCell::new(Vec::new()) };
 }
@@ -69,7 +61,7 @@ pub(crate) struct Guard {
 #[inline(always)]
 pub(crate) fn pin() -> Guard {
     #[cfg(not(penstock_loom))]
-    if let Some(record) = Some(UNFENCED.get()).filter(|record| record.is_free()) {
+    if let Some(record) = UNFENCED.get().filter(|record| record.is_free()) {
         return announce(record);
     }
     pin_by_search()
@@ -85,7 +77,7 @@ fn pin_by_search() -> Guard {
             let claim = Claim::new();
             #[cfg(not(penstock_loom))]
             if claims.is_empty() && membarrier::is_available() {
-                UNFENCED.set(claim.0);
+                UNFENCED.set(Some(claim.0));
             }
             let record = claim.0;
             claims.push(claim);
@@ -165,7 +157,7 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         #[cfg(not(penstock_loom))]
-        UNFENCED.set(&TAKEN);
+        UNFENCED.set(None);
         // Pairs with the load in `Claim::new`.
         self.0.is_claimed.store(false, Release);
     }
