@@ -16,6 +16,14 @@ use crate::work::{
     zipf,
 };
 
+const COLUMNS: [&str; 6] = [
+    "Work",
+    "penstock",
+    "governor with ahash",
+    "bare table",
+    "v. governor",
+    "bare v. governor",
+];
 const CLIENTS: usize = 3_000_000;
 /// The calls of one round, and the rounds' worth that are made ahead.
 const CALLS: usize = 1 << 19;
@@ -131,16 +139,7 @@ fn cells<K: Key>(name: &str, key: impl Fn(u64) -> K) -> Vec<[f64; 2]> {
 pub fn come_and_go(chart: &mut Chart) {
     table(
         "Keys that come and go, under `125/s`",
-        &[
-            "Work",
-            "penstock",
-            "governor with ahash",
-            "bare table",
-            "v. governor",
-            "bare v. governor",
-            "best sweep",
-            "admitted",
-        ],
+        &[&COLUMNS[..], &["best sweep", "admitted"]].concat(),
     );
     let mut ratios = cells("u64", identity);
     ratios.extend(cells("IpAddr", address));
@@ -170,17 +169,7 @@ pub fn come_and_go(chart: &mut Chart) {
 
 /// The cells of the grid of known keys in which the table matters most, beside their floor.
 pub fn floor_of_known_keys(_: &mut Chart) {
-    table(
-        "Known u64 keys, admitted",
-        &[
-            "Work",
-            "penstock",
-            "governor with ahash",
-            "bare table",
-            "v. governor",
-            "bare v. governor",
-        ],
-    );
+    table("Known u64 keys, admitted", &COLUMNS);
     for keys in [1_000, 100_000, 1_000_000] {
         let traffic = Traffic::uniform(keys, identity);
         for threads in [1, 2] {

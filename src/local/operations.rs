@@ -180,7 +180,6 @@ impl Work for Reported<'_> {
 
 impl Operation for Reported<'_> {
     const ONLY_TAKES: bool = true;
-
     const DECIDES: bool = true;
 
     fn on_heap(&mut self, account: &mut OpenAccount<'_>) -> Decision {

@@ -8,7 +8,6 @@ use super::decision::{Decision, Denied, Granted};
 use super::error::Error;
 use super::hint::less_likely;
 use super::meter::Meter;
-
 use super::rule::{Rule, Scope};
 use super::standing::{LimitStanding, Receipt, Standing};
 use super::time::Now;

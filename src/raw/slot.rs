@@ -230,6 +230,7 @@ impl<T> Slot<'_, T> {
     pub(crate) fn is(self, first: Seen, rest: &[u64]) -> bool {
         self.cell.load() == first && self.rest.equal(rest)
     }
+
     /// Shows `leaves` the slot's word, and if it returns true, replaces that word with `mark`.
     ///
     /// If `is_one_word` and the state is packed, no other thread waits: `leaves` sees a copy, and

@@ -9,10 +9,8 @@ use super::contents::{Contents, Entry, Reused, ShardStatus, Vacancy};
 use super::key::{self, Key, Lookup};
 use super::locked::Locked;
 use super::lookup::Table;
-
 use crate::raw::array::{Shape, Tries};
 use crate::raw::directory::Range;
-
 use crate::raw::epoch::Guard;
 use crate::raw::slot::{Held, Rest};
 use crate::sync::{LOOM, Relaxed};

@@ -9,7 +9,6 @@ use super::key::{KEY_SIZES, Key};
 use super::locked::Locked;
 use super::lookup::Table;
 use super::rebuild::MAX_SHARD;
-
 use crate::raw::epoch::{self, Guard};
 use crate::sync::{Relaxed, contain_panic};
 

@@ -11,7 +11,6 @@ use crate::model::decision::{Decision, Denied, Granted, Reason};
 use crate::model::error::Error;
 use crate::model::kept::{Kept, KeptCounts};
 use crate::model::limits::{Limits, NewBalance, Refund};
-
 use crate::model::request::{Request, Reserve, spare};
 use crate::model::rule::{MAX_WIDTH, Rule};
 use crate::model::standing::Standing;

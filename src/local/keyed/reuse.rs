@@ -8,19 +8,19 @@ use super::route::Keys;
 use crate::clock::Timeline;
 use crate::local::account::Account;
 use crate::local::driver::{Operation, Timed};
+use crate::model::decision::Span;
 use crate::model::hint::apart;
 use crate::model::meter::Meter;
 use crate::model::packed::{Effect, are_past, run_on_one, run_on_words};
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 use crate::raw::array::Tries;
-
 use crate::raw::slot::{Held, Rest, Slot, Word};
 use crate::table::{Key, Lookup, Reused, Vacancy};
 
 /// A bucket has to have been full for this many nanoseconds, which is more than another thread can
 /// read its clock early. No later call then has a time at which the bucket was not full.
-const MARGIN: u64 = 4_096;
+const MARGIN: u64 = Span::BRIEF_NANOS;
 
 impl<K: Key> Keys<K> {
     /// Applies `operation` to a full bucket under `plan`, for a key that was absent. If there is no

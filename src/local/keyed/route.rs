@@ -10,11 +10,10 @@ use crate::clock::Timeline;
 use crate::local::access::{Access, suits};
 use crate::local::account::{Account, Wakeups};
 use crate::local::driver::{self, Miss, Operation, Sighted, Timed};
-use crate::local::operations::{CopyBucket, IsIdle};
+use crate::local::operations::CopyBucket;
 
 use crate::model::change::Change;
 use crate::model::decision::{Denied, Reason};
-
 use crate::model::quota::Quota;
 use crate::model::rule::{MAX_WIDTH, Rule, Scope};
 
@@ -22,8 +21,8 @@ use crate::raw::epoch;
 use crate::raw::slot::{Rest, Seen, Slot, SlotMut, Word};
 use crate::sync::{Arc, AtomicU64};
 use crate::table::{
-    Arrival, Contents, Entry, Found, Key, Locked, Lookup, Probe, Reservation, Search, Shard,
-    Sighting, Table,
+    Arrival, Contents, Entry, Found, Key, KeyState, Locked, Lookup, Probe, Reservation, Search,
+    Shard, Sighting, Table,
 };
 
 /// The buckets of one limiter.
@@ -346,18 +345,11 @@ impl<K: Key> Keys<K> {
             true => shard.floor().start_word(rule, now, rest),
             false => Account::full_word(rule, now, rest),
         };
-        let is_idle = |word: &mut _, wakeups: &mut _| {
-            driver::run_at(
-                SlotMut::new(word, rest),
-                rule,
-                time,
-                mono,
-                &mut IsIdle(),
-                wakeups,
-            )
-            .0
+        let is_idle = |word: &mut _| {
+            let (slot, kept) = (SlotMut::new(word, rest), &[]);
+            (self.table.contents).is_idle(KeyState { slot, rule, kept }, mono)
         };
-        let is_from_floor = has_floor && !is_idle(&mut word, wakeups);
+        let is_from_floor = has_floor && !is_idle(&mut word);
         let spared = sparing(rule, rule.can_block && is_from_floor);
         let (slot, rule) = (
             SlotMut::new(&mut word, rest),
@@ -368,9 +360,8 @@ impl<K: Key> Keys<K> {
             self.table.count_overflow_call();
         }
         // A refund to a full bucket, say, leaves nothing to keep.
-
         if Buckets::is_pinned(rule)
-            || changed && (O::DECIDES || is_from_floor || !is_idle(&mut word, wakeups))
+            || changed && (O::DECIDES || is_from_floor || !is_idle(&mut word))
         {
             let arrival = Arrival {
                 own_rule: own_rule.cloned(),

@@ -103,7 +103,7 @@ impl Refill for Smooth {
 
     #[inline(always)]
     fn is_soon(&self, _: u64, units: i64) -> bool {
-        units < 4_096 << (u64::BITS - RATE_BITS)
+        units < (Span::BRIEF_NANOS as i64) << (u64::BITS - RATE_BITS)
     }
 }
 
@@ -148,6 +148,6 @@ impl Refill for Steps {
 
     #[inline(always)]
     fn is_soon(&self, position: Position, _: i64) -> bool {
-        position.left < 4_096
+        position.left < Span::BRIEF_NANOS
     }
 }

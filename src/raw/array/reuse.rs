@@ -18,7 +18,6 @@ use std::ptr;
 use super::header::Stamp;
 use super::tags::SLOTS;
 use super::{Array, Entry, Parts};
-
 use crate::raw::cpu::prefetch_to_write;
 use crate::raw::slot::{Held, Rest, Seen};
 use crate::sync::AtomicU64;
